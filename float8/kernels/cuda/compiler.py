@@ -1,0 +1,119 @@
+"""Compiles a kernel's source for one GPU architecture with NVRTC, which needs no GPU."""
+
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from float8.kernels.cache import cached_binary
+from float8.kernels.entry import Device
+
+OLDEST_CAPABILITY = 80
+# The names of the structs in formats.cuh.
+CUDA_TYPES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "FP16",
+    torch.float32: "FP32",
+    torch.float8_e4m3fn: "E4M3",
+    torch.float8_e5m2: "E5M2",
+    torch.float8_e4m3fnuz: "E4M3FNUZ",
+}
+_SOURCES = Path(__file__).parent
+
+
+class Variant(NamedTuple):
+    """The kernel `name` in `name.cu`, with values for the macros that the file leaves open."""
+
+    name: str
+    macros: tuple[tuple[str, str], ...]
+
+
+def variant(name: str, **macros: int | torch.dtype) -> Variant:
+    def spell(value: int | torch.dtype) -> str:
+        return CUDA_TYPES[value] if isinstance(value, torch.dtype) else str(int(value))
+
+    return Variant(name, tuple((macro, spell(value)) for macro, value in macros.items()))
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """Unpacks the (status, value) that every call of cuda-bindings returns."""
+    status, *values = result
+    if status:
+        raise RuntimeError(f"float8: a CUDA call failed with {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+@functools.cache
+def nvrtc_refusal(capability: int) -> str | None:
+    try:
+        from cuda.bindings import nvrtc
+
+        supported = checked(nvrtc.nvrtcGetSupportedArchs())
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        return f"NVRTC does not load ({reason}); the package's 'cuda' extra installs it"
+    return None if capability in supported else f"this NVRTC cannot compile for sm{capability}"
+
+
+def refusal(device: Device, *dtypes: torch.dtype) -> str | None:
+    """Why no kernel of this folder can run on the device with these dtypes."""
+    if not device.capability:
+        return "needs an NVIDIA GPU"
+    if device.capability < OLDEST_CAPABILITY:
+        return f"needs sm{OLDEST_CAPABILITY} or newer, and this GPU is sm{device.capability}"
+    for dtype in dtypes:
+        if dtype not in CUDA_TYPES:
+            return f"does not take {dtype}"
+    return nvrtc_refusal(device.capability)
+
+
+@functools.cache
+def read_sources() -> dict[str, str]:
+    return {path.name: path.read_text("utf-8") for path in sorted(_SOURCES.glob("*.cu*"))}
+
+
+def compile_cubin(kernel: Variant, capability: int, sources: dict[str, str]) -> tuple[bytes, str]:
+    """The machine code and the compiler's log, which reports registers, shared memory and spills."""
+    from cuda.bindings import nvrtc
+
+    file_name = f"{kernel.name}.cu"
+    headers = {name.encode(): text.encode() for name, text in sources.items() if name.endswith(".cuh")}
+    source = sources[file_name].encode()
+    program = checked(
+        nvrtc.nvrtcCreateProgram(source, file_name.encode(), len(headers), [*headers.values()], [*headers])
+    )
+    try:
+        options = [option.encode() for option in _options(kernel, capability)]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _read_output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
+        if failed:
+            raise RuntimeError(f"float8: NVRTC cannot compile {kernel} for sm{capability}:\n{log}")
+        return _read_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubin(kernel: Variant, capability: int) -> bytes:
+    from cuda.bindings import nvrtc
+
+    sources = read_sources()
+    inputs = repr((checked(nvrtc.nvrtcVersion()), _options(kernel, capability), kernel.name, sources))
+    return cached_binary(kernel.name, inputs, lambda: compile_cubin(kernel, capability, sources)[0])
+
+
+def _options(kernel: Variant, capability: int) -> list[str]:
+    return [
+        f"--gpu-architecture=sm_{capability}",
+        "--std=c++17",
+        "--device-as-default-execution-space",
+        "--fmad=false",  # the source says where it fuses, so that it rounds as the reference does
+        "--ptxas-options=--verbose",
+        *(f"-D{macro}={value}" for macro, value in kernel.macros),
+    ]
+
+
+def _read_output(program: Any, get_size: Any, get_output: Any) -> bytes:
+    output = bytes(bytearray(checked(get_size(program))))
+    checked(get_output(program, output))
+    return output

@@ -1,0 +1,40 @@
+"""Launches dequantize.cu."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from float8.kernels.cuda import compiler
+from float8.kernels.cuda.runtime import prepared_launch
+from float8.kernels.entry import Entry, describe
+from float8.recipe import Block, count_blocks
+
+_THREADS, _ROWS = 128, 4
+_ARGUMENTS = struct.Struct("3P 3q 4I")
+
+
+def refusal(qdata: Tensor, dtype: torch.dtype) -> str | None:
+    if reason := compiler.refusal(describe(qdata.device), dtype):
+        return reason
+    if qdata.numel() == 0 or qdata.stride(1) != 1:
+        return "needs rows that are contiguous and not empty"
+    return "takes under 2^31 rows and columns" if max(qdata.shape) >= 2**31 else None
+
+
+def variant(dense: torch.dtype, fp8: torch.dtype, aligned: bool) -> compiler.Variant:
+    return compiler.variant("dequantize", DENSE=dense, FP8=fp8, ALIGNED=aligned)
+
+
+def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
+    rows, columns = qdata.shape
+    block = (min(block[0] or rows, rows), min(block[1] or columns, columns))
+    aligned = (qdata.data_ptr() | qdata.stride(0) | columns | block[1]) % 8 == 0
+    blocks = count_blocks(rows, _ROWS) * count_blocks(columns, 8 * _THREADS)
+    launch = prepared_launch(variant(dtype, qdata.dtype, aligned), describe(qdata.device), _ARGUMENTS, blocks, _THREADS)
+    out = qdata.new_empty((rows, columns), dtype=dtype)
+    launch(qdata.data_ptr(), scale.data_ptr(), out.data_ptr(), qdata.stride(0), *scale.stride(), rows, columns, *block)
+    return out
+
+
+ENTRY = Entry("cuda_dequantize", refusal, dequantize)

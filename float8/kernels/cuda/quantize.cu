@@ -1,0 +1,80 @@
+// Quantizes x [rows, columns] to nearest, in groups of `width` consecutive values of a row. A team of threads keeps
+// a group in registers between finding its amax and encoding it, so x is read once.
+//
+// Macros: DENSE, FP8   the types of x and of the result
+//         TEAM         threads per group: a power of two
+//         VECTORS      how many vectors of eight each thread holds; TEAM x VECTORS x 8 >= width
+//         STORED_SCALE scale[0] is given and serves every group
+//         ALIGNED      every group starts and ends on a whole vector
+#include "vectors.cuh"
+
+struct Arguments {
+  const DENSE::Bits* x;
+  u8* codes;
+  float* scale;
+  i64 x_stride, columns, scale_row_stride, scale_group_stride;
+  u32 groups, groups_per_row, width;
+  float amax_min, amax_max;
+};
+
+constexpr int THREADS = TEAM > 128 ? TEAM : 128;
+
+inline float team_max(float value) {
+#pragma unroll
+  for (int distance = 1; distance < min(TEAM, 32); distance *= 2)
+    value = max_keeping_nan(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  if constexpr (TEAM > 32) {
+    __shared__ float warp_max[THREADS / 32];
+    if (threadIdx.x % 32 == 0) warp_max[threadIdx.x / 32] = value;
+    __syncthreads();
+#pragma unroll
+    for (int warp = 0; warp < TEAM / 32; ++warp)
+      value = max_keeping_nan(value, warp_max[threadIdx.x / TEAM * (TEAM / 32) + warp]);
+  }
+  return value;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a) {
+  const u32 group = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM;
+  const int member = threadIdx.x % TEAM;
+  const i64 row = group / a.groups_per_row, group_in_row = group % a.groups_per_row;
+  const i64 first_column = group_in_row * a.width;
+  // Spare teams stay, with nothing to read, since the reduction needs every thread.
+  const int length = group < a.groups ? min(i64(a.width), a.columns - first_column) : 0;
+  const DENSE::Bits* x = a.x + row * a.x_stride + first_column;
+  wait_for_previous_kernel();
+
+  DenseEight<DENSE> held[VECTORS];
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v) {
+    const int offset = (v * TEAM + member) * 8;
+    held[v] = DenseEight<DENSE>::load<ALIGNED>(x + offset, length - offset);
+  }
+
+  float values[8], amax = 0.f;
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v) {
+    held[v].widen(values);
+#pragma unroll
+    for (float value : values) amax = max_keeping_nan(amax, fabsf(value));
+  }
+
+  float scale;
+  if constexpr (STORED_SCALE) {
+    scale = a.scale[0];
+  } else {
+    amax = team_max(amax);
+    scale = scale_for<FP8>(amax, a.amax_min, a.amax_max);
+    if (member == 0 && length > 0) a.scale[row * a.scale_row_stride + group_in_row * a.scale_group_stride] = scale;
+  }
+
+  const Divisor divisor(scale, amax);
+  u8* codes = a.codes + row * a.columns + first_column;
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v) {
+    const int offset = (v * TEAM + member) * 8;
+    held[v].widen(values);
+    divisor.divide(values);
+    store_codes<ALIGNED>(codes + offset, length - offset, encode_eight_nearest<FP8>(values));
+  }
+}

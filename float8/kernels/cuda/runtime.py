@@ -1,0 +1,107 @@
+"""Loads compiled kernels and launches them on a tensor's device and torch's current stream.
+
+Launching is the hot path of eager decoding: whatever does not change from call to call is prepared once.
+"""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from float8.kernels.cuda.compiler import Variant, checked, cubin
+from float8.kernels.entry import Device
+
+
+class _ArgumentBuffer(threading.local):
+    """Every kernel takes one struct. The driver copies it during the launch, so a buffer per thread is enough."""
+
+    def __init__(self) -> None:
+        self.bytes = ctypes.create_string_buffer(4096)
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.bytes))
+        self.address = ctypes.addressof(self._pointers)
+
+
+_arguments = _ArgumentBuffer()
+
+
+class Launch:
+    """A kernel with its launch shape. Call it with the fields of the kernel's struct, in the order of `layout`."""
+
+    def __init__(self, kernel: Variant, device: Device, layout: struct.Struct, blocks: int, threads: int) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._pack = layout.pack_into
+        self._index = device.handle.index
+        self._context = _primary_context(self._index)
+        self._context_address = int(self._context)
+        self._function = _load(kernel, device)
+        self._shape = (blocks, threads, device.capability >= 90)
+        self._configs: dict[int, Any] = {}
+
+    def __call__(self, *fields: float) -> None:
+        driver, arguments = self._driver, _arguments
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        config = self._configs.get(stream)
+        if config is None:
+            config = self._configs[stream] = _config(*self._shape, stream)
+        self._pack(arguments.bytes, 0, *fields)
+        if int(driver.cuCtxGetCurrent()[1]) == self._context_address:
+            result = driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)
+        else:  # another device is current, or this thread has not used CUDA yet
+            with _entered(self._context):
+                result = driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)
+        if result[0]:
+            checked(result)
+
+
+prepared_launch = functools.lru_cache(maxsize=4096)(Launch)
+
+
+def _config(blocks: int, threads: int, starts_early: bool, stream: int) -> Any:
+    from cuda.bindings import driver
+
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.hStream = driver.CUstream(stream)
+    if starts_early:
+        # The launch overlaps the previous kernel's tail. Every kernel calls wait_for_previous_kernel() first.
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    from cuda.bindings import driver
+
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+
+@contextlib.contextmanager
+def _entered(context: Any) -> Iterator[None]:
+    from cuda.bindings import driver
+
+    checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        checked(driver.cuCtxPopCurrent())
+
+
+@functools.cache
+def _load(kernel: Variant, device: Device) -> Any:
+    from cuda.bindings import driver
+
+    image = cubin(kernel, device.capability)
+    with _entered(_primary_context(device.handle.index)):
+        module = checked(driver.cuModuleLoadData(image))
+        return checked(driver.cuModuleGetFunction(module, kernel.name.encode()))

@@ -1,0 +1,86 @@
+"""What an entry of a kernel table is, and what it is told about a call."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from float8.recipe import Block
+
+Run = TypeVar("Run")
+
+
+class Device(NamedTuple):
+    """What kernels may ask about a device. Tests fake one to reach other machines' refusals."""
+
+    handle: torch.device
+    capability: int = 0  # 90 for sm90, and 0 for anything but an NVIDIA GPU
+    multiprocessors: int = 0
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    if device.type != "cuda" or torch.version.hip:
+        return Device(device)
+    properties = torch.cuda.get_device_properties(device)
+    return Device(device, 10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+class Product(NamedTuple):
+    """A product x [m, k] @ weight [n, k].T + bias, without its data. x and the bias are contiguous."""
+
+    device: Device
+    m: int
+    n: int
+    k: int
+    out_shape: tuple[int, ...]  # x's leading dimensions, which hold its m rows, and then n
+    dtype: torch.dtype  # of x, the bias and the result
+    weight_dtype: torch.dtype
+    weight_strides: tuple[int, int]
+    weight_is_aligned: bool  # it starts on a 16-byte boundary, as x always does
+    block: Block
+    scale_strides: tuple[int, int]
+    has_bias: bool
+    activations: str
+    fast_accumulation: bool
+    activation_cap: float
+
+    @property
+    def must_quantize_activations(self) -> bool:
+        return self.activations in ("dynamic", "static")
+
+
+# Takes x, qdata, scale, bias and input_scale.
+Multiply = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+
+
+class Entry(Generic[Run]):
+    """One way to do a job. `refusal` takes a description of the job and says why this entry will not do it."""
+
+    def __init__(self, name: str, refusal: Callable[..., str | None], run: Run) -> None:
+        self.name = name
+        self.refusal = refusal
+        self.run = run
+
+    def __repr__(self) -> str:
+        return f"Entry({self.name!r})"
+
+
+# Products are planned once per shape, so their entries return the function that multiplies.
+ProductEntry = Entry[Callable[[Product], Multiply]]
+
+
+def never_refuses(*job: Any) -> None:
+    return None
+
+
+def first_to_accept(table: Iterable[Entry[Run]], *job: Any) -> Entry[Run]:
+    return next(entry for entry in table if entry.refusal(*job) is None)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor or a copy of it: contiguous, and starting on a 16-byte boundary."""
+    usable = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)

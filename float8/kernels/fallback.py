@@ -1,0 +1,76 @@
+"""The products that need no fp8 arithmetic: they dequantize the weight a piece at a time."""
+
+import torch
+from torch import Tensor
+
+from float8 import reference
+from float8.kernels import casts
+from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, never_refuses
+from float8.recipe import WHOLE, count_blocks
+
+SCRATCH_BYTES = 32 * 2**20
+
+
+def _activations(x: Tensor, input_scale: Tensor | None, p: Product, dtype: torch.dtype) -> Tensor:
+    """Rows of x with the values that fp8 would leave them, where the recipe demands it."""
+    if not p.must_quantize_activations:
+        return x
+    quantized = reference.quantize_activations(
+        x, p.block, p.weight_dtype, input_scale, p.activation_cap, casts.quantize
+    )
+    return casts.dequantize(*quantized, dtype)
+
+
+def _dequantized_refusal(p: Product) -> str | None:
+    if p.device.handle.type == "cpu":
+        return "needs an accelerator: on a CPU, float32 is as fast and more accurate"
+    if p.block[0] > _rows_per_piece(p) and count_blocks(p.n, p.block[0]) > 1:
+        return "a row of blocks does not fit its scratch memory"
+    return None
+
+
+def _rows_per_piece(p: Product) -> int:
+    return max(1, SCRATCH_BYTES // (p.k * p.dtype.itemsize))
+
+
+def _plan_dequantized(p: Product) -> Multiply:
+    """Rounds pieces of the weight to x's dtype, so that the device's 16-bit matrix units can multiply them."""
+    block_rows = p.block[0] if count_blocks(p.n, p.block[0]) > 1 else WHOLE
+    # Whole blocks, and where there is room a multiple of 128, which keeps every piece of the result aligned.
+    step, unit = _rows_per_piece(p), block_rows or 1
+    step -= step % (128 if 128 % unit == 0 and step >= 128 else unit)
+
+    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
+        x = _activations(x.view(p.m, p.k), input_scale, p, p.dtype)
+        out = x.new_empty(p.m, p.n)
+        for start in range(0, p.n, step):
+            rows = slice(start, start + step)
+            scales = scale[start // block_rows : (start + step) // block_rows] if block_rows else scale
+            weight = casts.dequantize(qdata[rows], scales, (block_rows, p.block[1]), p.dtype)
+            if bias is None:
+                torch.mm(x, weight.T, out=out[:, rows])
+            else:
+                torch.addmm(bias[rows], x, weight.T, out=out[:, rows])
+            del weight  # before the next piece is made
+        return out.view(p.out_shape)
+
+    return multiply
+
+
+def _plan_reference(p: Product) -> Multiply:
+    wide = torch.promote_types(p.dtype, torch.float32)
+    step = max(1, SCRATCH_BYTES // (max(p.n + p.k, 1) * wide.itemsize))
+
+    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
+        x = x.view(p.m, p.k)
+        out = x.new_empty(p.m, p.n)
+        for start in range(0, p.m, step):
+            rows = _activations(x[start : start + step], input_scale, p, wide)
+            out[start : start + step] = reference.linear(rows, qdata, scale, p.block, bias)
+        return out.view(p.out_shape)
+
+    return multiply
+
+
+DEQUANTIZED: ProductEntry = Entry("dequantize_matmul", _dequantized_refusal, _plan_dequantized)
+REFERENCE: ProductEntry = Entry("reference", never_refuses, _plan_reference)

@@ -1,0 +1,128 @@
+"""fp8 x fp8 products through `torch._scaled_mm`, with its limits per GPU and per torch build."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from float8 import reference
+from float8.kernels import casts
+from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned
+from float8.recipe import WHOLE, count_blocks
+
+# With this few rows a product only waits for its weight, so "auto" gains nothing by quantizing them.
+FEW_ROWS = 16
+
+
+def _multiply(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
+    return torch._scaled_mm(x, weight.T, x_scale, scale, bias, out_dtype=p.dtype, use_fast_accum=p.fast_accumulation)
+
+
+def _tensor_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
+    return _multiply(x, weight, aligned(x_scale), aligned(scale), bias, p)
+
+
+def _row_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
+    scale = reference.scales_of_rows(scale, p.block, slice(0, p.n), p.k)
+    return _multiply(x, weight, aligned(x_scale.expand(len(x), 1)), aligned(scale.expand(p.n, 1)).view(1, -1), bias, p)
+
+
+def _block_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
+    # cuBLAS reads both grids in fours, and some torch versions pass it unpadded ones without an error.
+    rows, k_blocks = len(x), scale.shape[1]
+    if rows % 4:
+        x = F.pad(x.view(torch.uint8), (0, 0, 0, -rows % 4)).view(x.dtype)
+        x_scale = F.pad(x_scale, (0, 0, 0, -rows % 4))
+    scale = F.pad(scale, (0, -k_blocks % 4)).contiguous()[:, :k_blocks] if k_blocks % 4 else aligned(scale)
+    # This mode has no fast accumulation.
+    return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, scale.T, bias, out_dtype=p.dtype)[:rows]
+
+
+def _tensor_wise_refusal(p: Product) -> str | None:
+    fits = p.block == (WHOLE, WHOLE) and p.activations == "static"
+    return None if fits else "needs one scale for the weight and a static one for the activations"
+
+
+def _row_wise_refusal(p: Product) -> str | None:
+    return "needs one scale for each whole row" if count_blocks(p.k, p.block[1]) > 1 else None
+
+
+def _block_wise_refusal(p: Product) -> str | None:
+    if p.block != (128, 128) or p.activations == "static":
+        return "needs 128 x 128 blocks and dynamic activation scales"
+    if p.device.capability != 90:
+        return f"needs sm90, and this GPU is sm{p.device.capability}"
+    return None if p.k % 128 == 0 else f"needs K to be a multiple of 128, not {p.k}"
+
+
+def _common_refusal(p: Product) -> str | None:
+    if not p.device.capability:
+        return "needs an NVIDIA GPU"
+    if p.device.capability < 89:
+        return f"needs fp8 tensor cores (sm89 or newer), and this GPU is sm{p.device.capability}"
+    if p.activations == "none":
+        return "quantizes activations, and the recipe's are 'none'"
+    if p.activations == "auto" and p.m <= FEW_ROWS:
+        return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
+    if p.weight_dtype == torch.float8_e4m3fnuz:
+        return "NVIDIA's tensor cores do not read e4m3fnuz"
+    if p.dtype == torch.float64:
+        return "does not take torch.float64"
+    if p.n % 16 or p.k % 16:
+        return f"needs N and K to be multiples of 16, not {p.n} and {p.k}"
+    if p.weight_strides != (p.k, 1) or not p.weight_is_aligned:
+        return "needs a contiguous weight that starts on a 16-byte boundary"
+    return None
+
+
+def _plan(route: Callable[..., Tensor], p: Product) -> Multiply:
+    adds_bias_itself = p.dtype != torch.float32  # torch refuses a bias with a float32 result
+
+    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
+        x, x_scale, _ = reference.quantize_activations(
+            x.view(p.m, p.k), p.block, p.weight_dtype, input_scale, p.activation_cap, casts.quantize
+        )
+        if bias is None or adds_bias_itself:
+            return route(x, qdata, x_scale, scale, bias if bias is None else aligned(bias), p).view(p.out_shape)
+        return route(x, qdata, x_scale, scale, None, p).add_(bias).view(p.out_shape)
+
+    return multiply
+
+
+@functools.cache
+def probe(route: Callable[..., Tensor], p: Product) -> str | None:
+    """Tries a small product once. Which modes exist depends on how torch was built, and nothing reports it."""
+    zeros = functools.partial(torch.zeros, device=p.device.handle)
+    scale = zeros(count_blocks(p.n, p.block[0]), count_blocks(p.k, p.block[1]), dtype=torch.float32)
+    bias = zeros(p.n, dtype=p.dtype) if p.has_bias else None
+    input_scale = zeros(1, 1, dtype=torch.float32) + 1 if p.activations == "static" else None
+    try:
+        _plan(route, p)(zeros(p.m, p.k, dtype=p.dtype), zeros(p.n, p.k, dtype=p.weight_dtype), scale, bias, input_scale)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        return "this torch build refuses it: " + str(error).partition("\n")[0]
+    return None
+
+
+def _sample_of(p: Product) -> Product:
+    """A small product of the same kind, the same for every shape."""
+    m, n, k = 32, 256, 640
+    block = p.block if p.block in ((128, 128), (WHOLE, WHOLE)) and p.k > p.block[1] else (1, WHOLE)
+    return p._replace(m=m, n=n, k=k, out_shape=(m, n), block=block, weight_strides=(k, 1), scale_strides=(0, 0))
+
+
+def _entry(name: str, route: Callable[..., Tensor], own_refusal: Callable[[Product], str | None]) -> ProductEntry:
+    def refusal(p: Product) -> str | None:
+        return _common_refusal(p) or own_refusal(p) or probe(route, _sample_of(p))
+
+    return Entry(name, refusal, functools.partial(_plan, route))
+
+
+ENTRIES = [
+    _entry("scaled_mm_tensor", _tensor_wise, _tensor_wise_refusal),
+    _entry("scaled_mm_row", _row_wise, _row_wise_refusal),
+    _entry("scaled_mm_block", _block_wise, _block_wise_refusal),
+]

@@ -1,0 +1,236 @@
+"""The `torch.ops.float8` operators: schemas, fakes and autograd. Eager and compiled code both run these.
+
+A weight is `qdata` [..., N, K] with a grid `scale`, whose blocks are `block_rows` x `block_columns`; 0 spans the
+whole dimension. Results are always contiguous. Exported programs name these schemas, so they only ever gain
+trailing arguments with defaults.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8 import reference
+from float8.kernels import casts, table
+from float8.kernels.entry import aligned
+from float8.recipe import Block, format_of, grid_shape
+
+_library = torch.library.Library("float8", "DEF")
+
+
+def _operator(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
+    def register(implementation: Callable[..., Any]) -> Any:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        _library.impl(name, implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"float8::{name}", fake, lib=_library)
+        return getattr(torch.ops.float8, name).default
+
+    return register
+
+
+def _per_matrix(function: Callable[..., Sequence[Tensor]], fake: Callable[[], Sequence[Tensor]], *stacks: Any) -> Any:
+    """Maps `function(position, *matrices)` over the leading dimensions of stacked experts."""
+    if stacks[0].ndim == 2:
+        return tuple(result.contiguous() for result in function(0, *stacks))
+    results = fake()
+    for position, index in enumerate(itertools.product(*map(range, stacks[0].shape[:-2]))):
+        matrices = (None if stack is None else stack[index] for stack in stacks)
+        for result, matrix in zip(results, function(position, *matrices), strict=True):
+            result[index] = matrix
+    return results
+
+
+def check_scale(values: Tensor, scale: Tensor, block: Block) -> None:
+    wanted = grid_shape(values.shape, block)
+    if (scale.shape, scale.dtype, scale.device) != (wanted, torch.float32, values.device):
+        raise RuntimeError(
+            f"scale must be {list(wanted)} of torch.float32 on {values.device}, "
+            f"but is {list(scale.shape)} of {scale.dtype} on {scale.device}"
+        )
+
+
+def _check_seed(seed: Tensor | None, device: torch.device) -> None:
+    if seed is not None and (seed.shape, seed.dtype, seed.device) != ((), torch.int64, device):
+        raise RuntimeError(f"seed must be a torch.int64 scalar on {device}")
+
+
+def _require_finite(scale: Tensor, subject: str) -> None:
+    # A graph capture cannot wait for the answer. There the scale stays NaN, and so does every product.
+    capturing = scale.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not capturing and not scale.isfinite().all():
+        raise ValueError(f"{subject} holds NaN or inf, which an fp8 weight cannot store")
+
+
+def _fake_linear(x: Tensor, qdata: Tensor, *args: Any) -> Tensor:
+    torch._check(
+        x.shape[-1] == qdata.shape[-1],
+        lambda: f"input {list(x.shape)} cannot be multiplied by a weight that takes {qdata.shape[-1]} features",
+    )
+    return x.new_empty((*x.shape[:-1], qdata.shape[-2]))
+
+
+def _linear(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Any, *recipe: Any) -> Tensor:
+    """x [..., K] times a weight [N, K], or x [E, M, K] times experts [E, N, K]."""
+    if qdata.ndim > 2:
+        if x.shape[:-2] != qdata.shape[:-2]:
+            raise RuntimeError(f"input {list(x.shape)} does not hold a matrix for each of {list(qdata.shape)}")
+
+        def one_expert(_: int, x: Tensor, qdata: Tensor, scale: Tensor, input_scale: Tensor | None) -> list[Tensor]:
+            return [_linear(x, qdata, scale, bias, input_scale, *recipe)]
+
+        return _per_matrix(one_expert, lambda: [_fake_linear(x, qdata)], x, qdata, scale, input_scale)[0]
+    multiply = table.plan(table.signature(x, qdata, scale, bias, input_scale), *recipe)
+    return multiply(aligned(x), qdata, scale, None if bias is None else bias.contiguous(), input_scale)
+
+
+linear = _operator(
+    "linear(Tensor x, Tensor qdata, Tensor scale, Tensor? bias, Tensor? input_scale, int block_rows, "
+    "int block_columns, str activations, bool fast_accumulation, float? activation_cap) -> Tensor",
+    _fake_linear,
+)(_linear)
+
+
+def _save_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1], inputs[2])
+    ctx.block = inputs[5:7]
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    # Gradients pass straight through the rounding of activations, and are never rounded to fp8 themselves.
+    qdata, scale = ctx.saved_tensors
+    grad_x = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        grad_x = linear(grad, qdata.mT, scale.mT, None, None, ctx.block[1], ctx.block[0], "none", False, None)
+    if ctx.needs_input_grad[3]:
+        grad_bias = grad.sum_to_size(grad.shape[-1:])
+    return grad_x, None, None, grad_bias, *[None] * 6
+
+
+torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight, lib=_library)
+
+
+def _fake_quantize(values: Tensor, dtype: torch.dtype, rows: int, columns: int, *args: Any) -> tuple[Tensor, Tensor]:
+    scale = values.new_empty(grid_shape(values.shape, (rows, columns)), dtype=torch.float32)
+    return values.new_empty(values.shape, dtype=dtype), scale
+
+
+@_operator(
+    "quantize(Tensor values, ScalarType dtype, int block_rows, int block_columns, float? amax_min, float? amax_max, "
+    "Tensor? old_scale, Tensor? seed) -> (Tensor, Tensor)",
+    _fake_quantize,
+)
+def quantize(
+    values: Tensor,
+    dtype: torch.dtype,
+    block_rows: int,
+    block_columns: int,
+    amax_min: float | None,
+    amax_max: float | None,
+    old_scale: Tensor | None,
+    seed: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Data and scales. Rounds stochastically given a seed, and moves as few values as it can given an `old_scale`."""
+    block, bounds = (block_rows, block_columns), (amax_min or 0.0, amax_max or math.inf)
+    format_of(dtype)
+    _check_seed(seed, values.device)
+    if old_scale is not None:
+        check_scale(values, old_scale, block)
+
+    def one_matrix(position: int, matrix: Tensor, old_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        if seed is None and old_scale is None:
+            return casts.quantize(matrix, block, dtype, *bounds)
+        amax = reference.block_amax(matrix, block)
+        if old_scale is None:
+            scale = reference.scale_for(amax, dtype, *bounds)
+        else:
+            scale = reference.refitted_scale(old_scale, amax, dtype)
+        rounding = (
+            reference.round_nearest if seed is None else casts.stochastic_rounding(seed, position * matrix.numel())
+        )
+        return reference.encode(matrix, scale, block, dtype, rounding), scale
+
+    qdata, scale = _per_matrix(one_matrix, lambda: _fake_quantize(values, dtype, *block), values, old_scale)
+    _require_finite(scale, "the tensor")
+    return qdata, scale
+
+
+def _fake_dequantize(qdata: Tensor, scale: Tensor, block_rows: int, block_columns: int, dtype: torch.dtype) -> Tensor:
+    return qdata.new_empty(qdata.shape, dtype=dtype)
+
+
+@_operator(
+    "dequantize(Tensor qdata, Tensor scale, int block_rows, int block_columns, ScalarType dtype) -> Tensor",
+    _fake_dequantize,
+)
+def dequantize(qdata: Tensor, scale: Tensor, block_rows: int, block_columns: int, dtype: torch.dtype) -> Tensor:
+    block = (block_rows, block_columns)
+    format_of(qdata.dtype)
+    check_scale(qdata, scale, block)
+    return _per_matrix(
+        lambda _, qdata, scale: [casts.dequantize(qdata, scale, block, dtype)],
+        lambda: [_fake_dequantize(qdata, scale, *block, dtype)],
+        qdata,
+        scale,
+    )[0]
+
+
+@_operator(
+    "stochastic_round(Tensor x, ScalarType dtype, Tensor seed) -> Tensor",
+    lambda x, dtype, seed: x.new_empty(x.shape, dtype=dtype),
+)
+def stochastic_round(x: Tensor, dtype: torch.dtype, seed: Tensor) -> Tensor:
+    format_of(dtype)
+    _check_seed(seed, x.device)
+    return casts.stochastic_round(x, dtype, seed)
+
+
+def _fake_merge_lora(qdata: Tensor, scale: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    return qdata.new_empty(qdata.shape), scale.new_empty(scale.shape)
+
+
+@_operator(
+    "merge_lora(Tensor qdata, Tensor scale, int block_rows, int block_columns, Tensor[] ups, Tensor[] downs, "
+    "float[] strengths, Tensor seed) -> (Tensor, Tensor)",
+    _fake_merge_lora,
+)
+def merge_lora(
+    qdata: Tensor,
+    scale: Tensor,
+    block_rows: int,
+    block_columns: int,
+    ups: list[Tensor],
+    downs: list[Tensor],
+    strengths: list[float],
+    seed: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The data and scales of weight + sum(strength * up @ down), for ups [..., N, rank] and downs [..., rank, K]."""
+    block = (block_rows, block_columns)
+    format_of(qdata.dtype)
+    check_scale(qdata, scale, block)
+    _check_seed(seed, qdata.device)
+    for up, down in zip(ups, downs, strict=True):
+        fits = up.shape[:-1] == qdata.shape[:-1] and down.shape == (*qdata.shape[:-2], up.shape[-1], qdata.shape[-1])
+        if not fits or not up.device == down.device == qdata.device:
+            raise RuntimeError(
+                f"up {list(up.shape)} @ down {list(down.shape)} must be {list(qdata.shape)} on {qdata.device}"
+            )
+
+    def one_matrix(position: int, qdata: Tensor, scale: Tensor, *factors: Tensor) -> tuple[Tensor, Tensor]:
+        adapters = list(zip(factors[: len(ups)], factors[len(ups) :], strengths, strict=True))
+        return casts.merge_lora(qdata, scale, block, adapters, seed, position * qdata.numel())
+
+    merged = _per_matrix(one_matrix, lambda: _fake_merge_lora(qdata, scale), qdata, scale, *ups, *downs)
+    _require_finite(merged[1], "the merged weight")
+    return merged
+
+
+def seed_tensor(seed: int | None, device: torch.device) -> Tensor:
+    """Seeds are tensors so that compiled code and CUDA graphs draw a new one each time that they run."""
+    if seed is None:
+        return torch.randint(2**62, (), dtype=torch.int64, device=device)
+    if isinstance(seed, bool) or not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
+        raise ValueError(f"seed must be None or an integer that fits 64 bits, not {seed!r}")
+    return torch.full((), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)
