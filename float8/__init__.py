@@ -1,0 +1,19 @@
+"""FP8 weights that simply work in PyTorch. Only the names in `__all__` are public; every submodule is private."""
+
+from float8.lora import apply_lora_, merge_lora
+from float8.model import dequantize_, quantize_
+from float8.recipe import Recipe
+from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
+from float8.tensor.base import _rebuild as _rebuild
+
+__all__ = [
+    "Float8Tensor",
+    "Recipe",
+    "apply_lora_",
+    "dequantize_",
+    "explain",
+    "merge_lora",
+    "quantize",
+    "quantize_",
+    "stochastic_round",
+]

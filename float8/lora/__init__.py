@@ -1,0 +1,6 @@
+"""Merging LoRAs into fp8 weights without losing them to rounding."""
+
+from float8.lora.apply import apply_lora_
+from float8.lora.merge import merge_lora
+
+__all__ = ["apply_lora_", "merge_lora"]

@@ -1,0 +1,262 @@
+"""The Float8Tensor class: what it stores, and how it is taken apart and rebuilt."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from float8 import ops
+from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of
+from float8.tensor import cuts
+from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, make_wrapper
+
+UNCUT = (None, None)
+
+
+class Layout(NamedTuple):
+    """How the stored matrices [..., N, K] appear to the user.
+
+    Only whole blocks are ever stored. A slice through a block keeps the blocks around it and a window into them, so
+    that it shares both data and scales with its base, and a write to either shows in the other.
+    """
+
+    recipe: Recipe
+    dtype: torch.dtype
+    transposed: bool = False
+    window: tuple[cuts.Span, cuts.Span] = UNCUT
+
+
+class Float8Tensor(Wrapper):
+    """A weight [N, K], or stacked experts [E, N, K], stored as fp8 data and a grid of scales that multiply it.
+
+    `float8.quantize` makes one from a dense tensor. The constructor takes data that is already fp8.
+
+    Args:
+        qdata: fp8 data of `recipe.dtype`.
+        scale: float32 [..., ceil(N / block rows), ceil(K / block columns)].
+        dtype: the dtype that the tensor appears to have.
+        input_scale: for static activations, float32 with one element, or one for each expert.
+    """
+
+    _qdata: Tensor
+    _scale: Tensor
+    _input_scale: Tensor | None  # [..., 1, 1]
+    _layout: Layout
+    # The last arguments of ops.linear, if the stored matrix can go to it as it is. Eager decoding reads only this,
+    # since even `.shape` is slow on a subclass.
+    _linear_options: tuple | None
+    _inner_names = ("_qdata", "_scale", "_input_scale")
+
+    def __new__(
+        cls,
+        qdata: Tensor,
+        scale: Tensor,
+        recipe: Recipe = Recipe(),  # noqa: B008
+        dtype: torch.dtype = torch.bfloat16,
+        input_scale: Tensor | None = None,
+    ) -> "Float8Tensor":
+        _check_parts(qdata, scale, recipe, dtype, input_scale)
+        if input_scale is not None:
+            experts = qdata.shape[:-2]
+            input_scale = input_scale.reshape(experts) if input_scale.numel() > 1 else input_scale.reshape(())
+            input_scale = input_scale[..., None, None].expand(*experts, 1, 1).clone()
+        tensor = wrap(qdata, scale, input_scale, Layout(recipe, dtype))
+        if is_fake(qdata):
+            # Of a tensor made inside a graph, Dynamo can read only the attributes that __tensor_flatten__ names.
+            tensor._inner_names = ("qdata", "scale", "_input_scale")
+        return tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @property
+    def qdata(self) -> Tensor:
+        """The fp8 data, in this tensor's shape."""
+        return self._oriented(self._shown(self._qdata))
+
+    @property
+    def scale(self) -> Tensor:
+        """The float32 grid of scales. It is transposed whenever this tensor is."""
+        return self._oriented(self._regridded(self._block))
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        """The scale of static activations: a scalar, or one for each expert."""
+        return None if self._input_scale is None else self._input_scale[..., 0, 0]
+
+    @property
+    def recipe(self) -> Recipe:
+        """A transposed tensor keeps its recipe. A cut through blocks has finer ones."""
+        return self._recipe_with(self._block)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A plain tensor of these values, in `dtype` or else in this tensor's own."""
+        dtype = self._layout.dtype if dtype is None else dtype
+        require_dense_dtype(dtype)
+        block = self._block
+        dense = ops.dequantize(self._shown(self._qdata), self._regridded(block), *block, dtype)
+        return self._oriented(dense).contiguous()
+
+    @property
+    def _block(self) -> Block:
+        """The block of what the window shows, in the stored orientation."""
+        (rows, columns), block = self._layout.window, block_of(self._layout.recipe)
+        return cuts.refined_size(rows, block[0]), cuts.refined_size(columns, block[1])
+
+    def _recipe_with(self, block: Block, shape: Any = None) -> Recipe:
+        recipe = self._layout.recipe
+        if block == block_of(recipe):
+            return recipe
+        return dataclasses.replace(recipe, granularity=granularity_of(block, shape or self._shown(self._qdata).shape))
+
+    def _shown(self, stored: Tensor) -> Tensor:
+        rows, columns = self._layout.window
+        return stored if rows is None and columns is None else stored[..., cuts.as_slice(rows), cuts.as_slice(columns)]
+
+    def _oriented(self, stored: Tensor) -> Tensor:
+        return stored.mT if self._layout.transposed else stored
+
+    def _regridded(self, block: Block) -> Tensor:
+        """The scales of what the window shows, for blocks that are no coarser than `_block`."""
+        scale, stored_block = self._scale, block_of(self._layout.recipe)
+        for dim in (-2, -1):
+            if block[dim] != stored_block[dim]:
+                shown = cuts.indices(self._layout.window[dim], self._qdata.shape[dim])
+                scale = cuts.regrid(scale, dim, shown, stored_block[dim], block[dim])
+        return scale
+
+    def _map(self, function: Callable[[Tensor], Tensor], **layout: Any) -> "Float8Tensor":
+        """Applies `function` to each inner tensor. It sees the data as uint8, which every device can move around."""
+        qdata = function(self._qdata.view(torch.uint8)).view(self._qdata.dtype)
+        input_scale = None if self._input_scale is None else function(self._input_scale)
+        return wrap(qdata, function(self._scale), input_scale, self._layout._replace(**layout))
+
+    def _with(self, **layout: Any) -> "Float8Tensor":
+        return wrap(self._qdata, self._scale, self._input_scale, self._layout._replace(**layout))
+
+    def _without_window(self) -> "Float8Tensor":
+        """The same values, holding only what they need. Its scales may be copies, so it must not be written to."""
+        if self._layout.window == UNCUT:
+            return self
+        layout = self._layout._replace(recipe=self.recipe, window=UNCUT)
+        return wrap(self._shown(self._qdata), self._regridded(self._block), self._input_scale, layout)
+
+    def _inner_tensors(self) -> list[Tensor]:
+        return [self._qdata, self._scale] + ([] if self._input_scale is None else [self._input_scale])
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if function in FUNCTIONS:
+            result = FUNCTIONS[function](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Layout, str]]:
+        return list(self._inner_names[: len(self._inner_tensors())]), (self._layout, FINGERPRINT)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], metadata: Any, size: Any, stride: Any) -> "Float8Tensor":
+        parts = {name.lstrip("_"): tensor for name, tensor in inner.items()}
+        return wrap(parts["qdata"], parts["scale"], parts.get("input_scale"), metadata[0], size)
+
+    def __deepcopy__(self, memo: dict) -> "Float8Tensor":
+        duplicate = self.detach().clone().requires_grad_(self.requires_grad)
+        memo[id(self)] = duplicate
+        duplicate.__dict__.update(copy.deepcopy(self._user_attributes(), memo))
+        return duplicate  # type: ignore[return-value]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        whole = self if self._layout.window == UNCUT else self.detach().clone()
+        recipe, dtype, transposed, _ = whole._layout  # type: ignore[attr-defined]
+        fields = {
+            "recipe": {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)},
+            "codes": whole._qdata.view(torch.uint8),  # type: ignore[attr-defined]  # fp8 tensors do not survive pickle
+            "scale": whole._scale,  # type: ignore[attr-defined]
+            "input_scale": self._input_scale,
+            "dtype": dtype,
+            "transposed": transposed,
+            "is_parameter": isinstance(self, torch.nn.Parameter),
+            "requires_grad": self.requires_grad,
+        }
+        return _rebuild, (PICKLE_VERSION, fields)
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in STORAGE_ATTRIBUTES}
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        recipe = self.recipe
+        details = [f"shape={list(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
+        details += [FORMATS[recipe.dtype].name, f"granularity={recipe.granularity!r}"]
+        details += [f"activations={recipe.activations!r}"] + ["transposed"] * self._layout.transposed
+        return f"Float8Tensor({', '.join(details)})"
+
+
+STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_linear_options")
+
+
+def wrap(qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layout, shape: Any = None) -> Float8Tensor:
+    """A Float8Tensor of parts that are known to fit each other."""
+    if shape is None:
+        *experts, rows, columns = qdata.shape
+        rows, columns = (
+            size if span is None else len(range(*span))
+            for size, span in zip((rows, columns), layout.window, strict=True)
+        )
+        shape = (*experts, columns, rows) if layout.transposed else (*experts, rows, columns)
+    tensor = make_wrapper(Float8Tensor, shape, layout.dtype, qdata.device)
+    tensor._qdata, tensor._scale, tensor._input_scale, tensor._layout = qdata, scale, input_scale, layout
+    is_plain_matrix = qdata.ndim == 2 and not layout.transposed and layout.window == UNCUT
+    tensor._linear_options = linear_options(layout.recipe) if is_plain_matrix else None
+    return tensor
+
+
+def linear_options(recipe: Recipe) -> tuple:
+    return *block_of(recipe), recipe.activations, recipe.fast_accumulation, recipe.activation_cap
+
+
+def require_dense_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DENSE_DTYPES:
+        raise TypeError(f"expected bfloat16, float16, float32 or float64, not {dtype}")
+
+
+def _check_parts(qdata: Tensor, scale: Tensor, recipe: Recipe, dtype: torch.dtype, input_scale: Tensor | None) -> None:
+    require_dense_dtype(dtype)
+    if qdata.dtype != recipe.dtype or qdata.ndim < 2:
+        raise ValueError(f"qdata must be [..., N, K] of {recipe.dtype}, but is {list(qdata.shape)} of {qdata.dtype}")
+    ops.check_scale(qdata, scale, block_of(recipe))
+    if (input_scale is not None) != (recipe.activations == "static"):
+        raise ValueError("activations='static' needs an input_scale, and no other mode takes one")
+    if input_scale is not None:
+        fits = input_scale.numel() in (1, qdata.shape[:-2].numel())
+        if not fits or input_scale.dtype != torch.float32 or input_scale.device != qdata.device:
+            raise ValueError(f"input_scale must be float32 on {qdata.device}, with one element or one for each expert")
+
+
+PICKLE_VERSION = 1
+
+
+def _rebuild(version: int, fields: dict[str, Any]) -> Float8Tensor:
+    """Stored pickles call this as `float8._rebuild`, wherever it lives."""
+    if version != PICKLE_VERSION:
+        raise RuntimeError(
+            f"this Float8Tensor was pickled in version {version} of the format, and this release of float8 reads "
+            f"up to version {PICKLE_VERSION}: upgrade float8"
+        )
+    recipe = Recipe(**fields["recipe"])
+    qdata = fields["codes"].view(recipe.dtype)
+    tensor = Float8Tensor(qdata, fields["scale"], recipe, fields["dtype"], fields["input_scale"])
+    tensor = tensor._with(transposed=fields["transposed"]).requires_grad_(fields["requires_grad"])  # type: ignore[assignment]
+    if fields["is_parameter"]:
+        tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
+_rebuild.__module__ = "float8"
+torch.serialization.add_safe_globals([_rebuild])

@@ -1,0 +1,138 @@
+"""Ops that make a new Float8Tensor out of the bytes of others, and ops on where those bytes live."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8.recipe import DENSE_DTYPES, WHOLE
+from float8.reference import SMALLEST_SCALE
+from float8.tensor.base import UNCUT, Float8Tensor, wrap
+from float8.tensor.views import from_end, handles_fp8, stored_dim
+from float8.tensor.wrapper import OPERATORS, handles
+
+aten = torch.ops.aten
+
+
+@handles_fp8(aten.clone.default)
+def _clone(w: Float8Tensor, memory_format: Any = None) -> Any:
+    return w._without_window()._map(lambda inner: inner.clone(memory_format=torch.contiguous_format))
+
+
+@handles_fp8(aten._to_copy.default)
+def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
+    if dtype not in (None, *DENSE_DTYPES):
+        return NotImplemented
+
+    def move(inner: Tensor) -> Tensor:
+        return aten._to_copy(inner, memory_format=torch.contiguous_format, **placement)
+
+    return w._without_window()._map(move, dtype=dtype or w.dtype)
+
+
+@handles_fp8(aten.empty_like.default)
+def _empty_like(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
+    """Zeros, in fact: a write to part of a block reads the rest of it."""
+    if dtype not in (None, *DENSE_DTYPES):
+        return NotImplemented
+
+    def blank(inner: Tensor) -> Tensor:
+        return torch.empty_like(inner, memory_format=torch.contiguous_format, **placement)
+
+    result = w._without_window()._map(blank, dtype=dtype or w.dtype)
+    result._qdata.view(torch.uint8).zero_()
+    result._scale.fill_(SMALLEST_SCALE)
+    if w._input_scale is not None and result._input_scale is not None:
+        # A dense tensor copied in brings no input scale. Where there is none to keep, products give NaN.
+        result._input_scale.fill_(math.nan) if w.is_meta else result._input_scale.copy_(w._input_scale)
+    return result
+
+
+@handles_fp8(aten._pin_memory.default)
+def _pin_memory(w: Float8Tensor, device: Any = None) -> Any:
+    return w._without_window()._map(lambda inner: aten._pin_memory(inner.contiguous(), device))
+
+
+@handles_fp8(aten.is_pinned.default)
+def _is_pinned(w: Float8Tensor, device: Any = None) -> bool:
+    return all(aten.is_pinned(inner, device) for inner in w._inner_tensors())
+
+
+@handles_fp8(aten.record_stream.default)
+def _record_stream(w: Float8Tensor, stream: Any) -> None:
+    for inner in w._inner_tensors():
+        inner.record_stream(stream)
+
+
+@handles_fp8(aten.index_select.default)
+def _select_experts(w: Float8Tensor, dim: int, index: Tensor) -> Any:
+    if from_end(w, dim) >= -2:
+        return gather_lines(w, dim, index)
+    return w._without_window()._map(lambda inner: inner.index_select(dim, index))
+
+
+@handles_fp8(aten.index.Tensor)
+def _index(w: Float8Tensor, indices: Sequence[Tensor | None]) -> Any:
+    if len(indices) <= w.ndim - 2:
+        return w._without_window()._map(lambda inner: aten.index(inner, indices))
+    if w.ndim == 2 and len(indices) == 1 and indices[0] is not None and indices[0].dtype in (torch.int32, torch.int64):
+        rows = indices[0].to(w.device)
+        return _embedding(w, torch.where(rows < 0, rows + w.shape[0], rows))
+    return NotImplemented
+
+
+@handles_fp8(aten.embedding.default)
+def _embedding(w: Float8Tensor, indices: Tensor, *gradient_options: Any) -> Any:
+    return gather_lines(w, 0, indices.flatten()).view(*indices.shape, w.shape[1]) if w.ndim == 2 else NotImplemented
+
+
+def gather_lines(w: Float8Tensor, dim: int, index: Tensor) -> Tensor:
+    """Dequantizes just these rows or columns."""
+    w, dim = w._without_window(), stored_dim(w, dim)
+    block = list(w._block)
+    qdata = w._qdata.view(torch.uint8).index_select(dim, index).view(w._qdata.dtype)
+    scale = w._scale
+    if block[dim] != WHOLE:
+        scale, block[dim] = scale.index_select(dim, index // block[dim]), 1
+    return w._oriented(torch.ops.float8.dequantize(qdata, scale, *block, w.dtype)).contiguous()
+
+
+@handles(OPERATORS, aten.cat.default)
+def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
+    """Keeps every byte. Where a seam falls inside a block, the result has finer blocks."""
+    first = tensors[0]
+    if not all(isinstance(w, Float8Tensor) and _kind(w) == _kind(first) for w in tensors):
+        return NotImplemented
+    dim = stored_dim(first, dim)
+    datas = [w._shown(w._qdata) for w in tensors]
+    qdata = torch.cat([data.view(torch.uint8) for data in datas], dim).view(first._qdata.dtype)
+
+    block = [math.gcd(*(w._block[axis] for w in tensors)) for axis in (-2, -1)]
+    if dim >= -2 and len(tensors) > 1:
+        sizes = [int(data.shape[dim]) for data in datas]
+        if dim == -2 and block == [WHOLE, WHOLE]:
+            block[dim] = 1  # the "row" recipe
+        else:
+            block[dim] = math.gcd(block[dim], *(sizes if block[dim] == WHOLE else sizes[:-1])) or 1
+    scale = torch.cat([w._regridded((block[0], block[1])) for w in tensors], dim)
+
+    input_scale = None
+    if first._input_scale is not None:
+        input_scales = [w._input_scale for w in tensors]
+        # Joined weights share their input, and the largest scale clips none of it.
+        input_scale = torch.cat(input_scales, dim) if dim < -2 else torch.stack(input_scales).amax(0)
+    recipe = first._recipe_with((block[0], block[1]), qdata.shape)
+    return wrap(qdata, scale, input_scale, first._layout._replace(recipe=recipe, window=UNCUT))
+
+
+def _kind(w: Float8Tensor) -> tuple:
+    """What must agree for tensors to be joined in fp8."""
+    return w.ndim, w.dtype, w._layout.transposed, dataclasses.replace(w._layout.recipe, granularity="row")
+
+
+@handles(OPERATORS, aten.stack.default)
+def _stack(tensors: Sequence[Any], dim: int = 0) -> Any:
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)

@@ -1,0 +1,77 @@
+"""Views that have no fp8 form, such as `w[3]` or `w.view(-1)`.
+
+A dequantized copy would read the same, but a write to it would be lost without an error. So these stay attached to
+their base: they dequantize when they are read, and writes go back into the fp8 data.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8.tensor.base import Float8Tensor
+from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, make_wrapper
+
+# An aten view's name and overload, its arguments after the tensor, and which of its results this is, if it has several.
+Step = tuple[str, str, tuple, tuple, int | None]
+
+
+class DenseView(Wrapper):
+    _source: Float8Tensor
+    _steps: tuple[Step, ...]
+
+    def __new__(cls, source: Float8Tensor, steps: tuple[Step, ...], shape: Any, dtype: torch.dtype) -> "DenseView":
+        view = make_wrapper(cls, shape, dtype, source.device)
+        view._source, view._steps = source, steps
+        return view
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self._reinterprets_bits:
+            return self._replay(self._source.dequantize()).to(dtype or self.dtype)
+        return self._replay(self._source.dequantize(dtype))
+
+    @property
+    def _reinterprets_bits(self) -> bool:
+        return any(step[:2] == ("view", "dtype") for step in self._steps)
+
+    def _replay(self, dense: Tensor) -> Tensor:
+        """This view of a plain tensor that has the source's shape."""
+        for name, overload, args, kwargs, position in self._steps:
+            # Each step has to meet the layout that its wrapper claimed.
+            dense = dense.clone(memory_format=torch.contiguous_format) if name == "as_strided" else dense.contiguous()
+            result = getattr(getattr(torch.ops.aten, name), overload)(dense, *args, **dict(kwargs))
+            dense = result if position is None else result[position]
+        return dense.contiguous()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_source"], (self._steps, self.dtype, FINGERPRINT)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Any], metadata: Any, size: Any, stride: Any) -> "DenseView":
+        return DenseView(inner["_source"], metadata[0], size, metadata[1])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dequantize().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.dequantize()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"DenseView({self._source!r})" if torch.compiler.is_compiling() else repr(self.dequantize())
+
+
+@handles(DEFAULTS, "view")
+def dense_view(op: Any, tensor: Float8Tensor | DenseView, *args: Any, **kwargs: Any) -> Any:
+    source, steps = (tensor._source, tensor._steps) if isinstance(tensor, DenseView) else (tensor._with(), ())
+    with torch.utils._python_dispatch._disable_current_modes():
+        shapes = op(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), *args, **kwargs)
+    frozen_args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
+
+    def view(result: Tensor, position: int | None) -> DenseView:
+        step = (op._opname, op._overloadname, frozen_args, tuple(kwargs.items()), position)
+        return DenseView(source, (*steps, step), result.shape, result.dtype)
+
+    return view(shapes, None) if isinstance(shapes, Tensor) else [view(part, i) for i, part in enumerate(shapes)]

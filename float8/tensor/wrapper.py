@@ -1,0 +1,107 @@
+"""What the package's tensor subclasses share: how an op finds its handler, and how torch.compile caches them."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Handler = Callable[..., Any]
+
+# A handler takes the op's own arguments. It may return NotImplemented, and the op then goes the default way.
+FUNCTIONS: dict[Any, Handler] = {}  # torch functions, above autograd
+OPERATORS: dict[Any, Handler] = {}  # aten ops, below it
+# The default ways, under "read", "view" and "write". These take the op and then its arguments.
+DEFAULTS: dict[str, Handler] = {}
+
+
+def handles(table: dict[Any, Handler], *keys: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        table.update(dict.fromkeys(keys, handler))
+        return handler
+
+    return register
+
+
+def _source_fingerprint() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+# torch.compile's disk cache knows nothing of the handlers that it traced through, but it does key on a subclass's
+# metadata. With this in it, an upgrade of the package is not served an old graph.
+FINGERPRINT = _source_fingerprint()
+
+
+@functools.cache
+def _kind_of(op: Any) -> str:
+    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return "composite"  # these arrive whole only in inference mode
+    return "write" if op._schema.is_mutable else "view" if op.is_view else "read"
+
+
+class Wrapper(Tensor):
+    """A tensor whose values are fp8 data times scales. It has no memory of its own, and always looks contiguous."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        kwargs, kind = kwargs or {}, _kind_of(op)
+        # A view has to be an inference tensor exactly if its base is one.
+        if kind == "view" and args[0].is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(args[0].is_inference()), torch._C._AutoDispatchBelowADInplaceOrView():
+                return cls.__torch_dispatch__(op, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            if op in OPERATORS and (result := OPERATORS[op](*args, **kwargs)) is not NotImplemented:
+                return result
+            if kind == "composite":
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return DEFAULTS[kind](op, *args, **kwargs)
+
+    def _stable_hash_for_caching(self) -> str:
+        return hashlib.sha256(repr([*_describe_for_caching(self)]).encode()).hexdigest()
+
+    def data_ptr(self) -> int:
+        return 0  # as for a meta tensor; libraries ask every parameter
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False  # a write would land on the copy
+        return array
+
+
+_NO_MEMORY = (
+    "a Float8Tensor has no dense memory. Save it with float8.save, and make it a parameter with nn.Parameter(w), "
+    "not by assigning it to a plain tensor's .data"
+)
+_forbid_memory_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # CUDA builds only
+
+
+def make_wrapper(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[type-var]
+    if _forbid_memory_access is not None and not torch.compiler.is_compiling():
+        # Nothing can intercept `plain.data = tensor`. This turns the crash that would follow into an error.
+        with torch._C.DisableTorchFunctionSubclass():
+            _forbid_memory_access(tensor.untyped_storage()._cdata, _NO_MEMORY)
+    return tensor
+
+
+def _describe_for_caching(tensor: Any) -> Iterator[Any]:
+    yield tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_inference()
+    if isinstance(tensor, Wrapper):
+        names, metadata = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+        yield names, metadata
+        for name in names:
+            yield from _describe_for_caching(getattr(tensor, name))

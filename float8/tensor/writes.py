@@ -1,0 +1,154 @@
+"""Writes land in the fp8 data, or raise and change nothing.
+
+The op runs on a float32 copy of the blocks that it touches, and they are quantized again. A result that builds on
+the old values is rounded stochastically, since rounding to nearest would undo every small update.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from float8 import ops
+from float8.recipe import block_of
+from float8.tensor.base import STORAGE_ATTRIBUTES, UNCUT, Float8Tensor
+from float8.tensor.dense_view import DenseView
+from float8.tensor.quantization import quantize
+from float8.tensor.reads import dequantized
+from float8.tensor.views import handles_fp8
+from float8.tensor.wrapper import DEFAULTS, FUNCTIONS, Wrapper, handles
+
+aten = torch.ops.aten
+
+_REPLACE_ALL = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
+_REPLACE_SOME = {aten.masked_fill_, aten.index_fill_, aten.index_copy_, aten.clamp_, aten.clamp_min_, aten.clamp_max_}
+_PUT = {aten.index_put_, aten._index_put_impl_}
+
+
+class _Draft:
+    """The float32 values of a tensor that is being written to, and the way back into its fp8 data."""
+
+    def __init__(self, target: Wrapper) -> None:
+        self.view = target if isinstance(target, DenseView) else None
+        if self.view is not None and self.view._reinterprets_bits:
+            raise RuntimeError("cannot write to the bits of a dequantized Float8Tensor; its own bytes are in .qdata")
+        self.weight: Float8Tensor = target._source if isinstance(target, DenseView) else target  # type: ignore[assignment]
+        self.blocks = self.weight._with(window=UNCUT, transposed=False).dequantize(torch.float32)
+        self.shown = self.weight._oriented(self.weight._shown(self.blocks))
+        self.values = self.shown if self.view is None else self.view._replay(self.shown.clone())
+
+    def quantize(self, replaces_all: bool, is_stochastic: bool) -> tuple[Tensor, Tensor]:
+        weight = self.weight
+        if self.view is not None:
+            positions = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
+            flat = self.shown.flatten().index_put([self.view._replay(positions).flatten()], self.values.flatten())
+            self.shown.copy_(flat.view(weight.shape))
+        starts_afresh = replaces_all and self.view is None and weight._layout.window == UNCUT
+        old_scale = None if starts_afresh else weight._scale
+        seed = ops.seed_tensor(None, weight.device) if is_stochastic else None
+        recipe = weight._layout.recipe
+        return ops.quantize(self.blocks, recipe.dtype, *block_of(recipe), None, None, old_scale, seed)
+
+
+def _store(w: Float8Tensor, *parts: Tensor, non_blocking: bool = False) -> None:
+    for inner, part in zip(w._inner_tensors(), parts, strict=False):
+        inner.copy_(part, non_blocking)
+    if not torch.compiler.is_compiling():
+        # Autograd saves the inner tensors, and should notice that they changed.
+        torch.autograd.graph.increment_version(w._inner_tensors())
+
+
+@handles(DEFAULTS, "write")
+def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
+    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write and a.name in named]
+    targets = [leaf for name in written for leaf in tree_leaves(named[name]) if isinstance(leaf, Wrapper)]
+    if torch.Tag.inplace_view in op.tags or op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
+        raise RuntimeError(f"{op} would change or share a Float8Tensor's storage; use an out-of-place op or copy_")
+    if not targets:
+        return op(*dequantized(args), **dequantized(kwargs))
+    if len(targets) > 1:
+        if op._opname.startswith("_foreach_") and written == ["self"]:
+            return _write_one_at_a_time(op, len(args[0]), args, kwargs)
+        raise RuntimeError(f"{op} cannot write to several Float8Tensors at once")
+
+    target, draft = targets[0], _Draft(targets[0])
+
+    def prepare(name: str) -> Any:
+        if name in written:
+            return tree_map_only(Wrapper, lambda _: draft.values, named[name])
+        return tree_map_only(Tensor, _widened, dequantized(named[name], torch.float32))
+
+    names = list(named)
+    result = op(*map(prepare, names[: len(args)]), **{name: prepare(name) for name in kwargs})
+    if draft.values.shape != target.shape:
+        raise RuntimeError(f"{op} gives a result of shape {list(draft.values.shape)}, not {list(target.shape)}")
+
+    packet = op.overloadpacket
+    replaces = packet in _REPLACE_ALL or packet in _REPLACE_SOME or (packet in _PUT and not named.get("accumulate"))
+    _store(draft.weight, *draft.quantize(packet in _REPLACE_ALL, not replaces))
+    return tree_map_only(Tensor, lambda tensor: target if tensor is draft.values else tensor, result)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _write_one_at_a_time(op: Callable[..., Any], count: int, args: tuple, kwargs: dict) -> None:
+    """Tensors in a list may share blocks, and one draft would overwrite the other."""
+    for i in range(count):
+        op(*(arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+
+
+def _scale_by(w: Float8Tensor, factor: Any, divides: bool = False) -> Any:
+    """A positive number changes only the scales, so nothing is rounded to fp8 again."""
+    if isinstance(factor, Tensor) or not 0 < factor < float("inf") or w._layout.window != UNCUT:
+        return NotImplemented
+    scale = w._scale / factor if divides else w._scale * factor
+    if not (torch.compiler.is_compiling() or w.is_meta or (scale * torch.finfo(w._qdata.dtype).max).isfinite().all()):
+        return NotImplemented
+    _store(w, w._qdata, scale)
+    return w
+
+
+handles_fp8(aten.mul_.Tensor, aten.mul_.Scalar)(_scale_by)
+handles_fp8(aten.div_.Tensor, aten.div_.Scalar)(functools.partial(_scale_by, divides=True))
+
+
+@handles_fp8(aten.copy_.default)
+def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if w._layout.window != UNCUT or source.shape != w.shape:
+        return NotImplemented
+    if isinstance(source, Float8Tensor) and _storage_of(source) == _storage_of(w):
+        parts = source._without_window()._inner_tensors()
+    else:
+        values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source
+        if not values.is_floating_point() or values.itemsize == 1:
+            values = values.float()
+        recipe = w._layout.recipe
+        parts = list(ops.quantize(w._oriented(values), recipe.dtype, *block_of(recipe), None, None, None, None))
+        if isinstance(source, Float8Tensor) and source._input_scale is not None:
+            parts.append(source._input_scale)
+    _store(w, *parts, non_blocking=non_blocking)
+    return w
+
+
+def _storage_of(w: Float8Tensor) -> tuple:
+    return w._qdata.dtype, w._block, w._layout.transposed
+
+
+@handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(w: Float8Tensor, value: Tensor) -> None:
+    """`w.data = value` takes over a Float8Tensor's storage, and quantizes anything else with w's recipe."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"a tensor's data has to be a tensor, not {type(value).__name__}")
+    if not isinstance(value, Float8Tensor):
+        input_scale = None if w._input_scale is None else w._input_scale.flatten()
+        stored = quantize(w._oriented(value) if value.ndim > 1 else value, w.recipe, input_scale=input_scale)
+        value = stored._with(transposed=w._layout.transposed)
+    with torch._C.DisableTorchFunctionSubclass():
+        w.data = value
+    w.__dict__.update({name: value.__dict__[name] for name in STORAGE_ATTRIBUTES})
