@@ -66,3 +66,8 @@ def run_python(code, *, cwd=ROOT, **environment):
     result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def kept_share(change, update):
+    """How much of an update a change holds: its projection on the update. Rounding noise projects to nothing."""
+    return ((change.double() * update.double()).sum() / update.double().square().sum()).item()

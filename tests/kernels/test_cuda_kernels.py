@@ -1,0 +1,166 @@
+"""The CUDA kernels and their runtime, on a GPU."""
+
+import concurrent.futures
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from products import assert_is_product
+from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, run_python, weight
+
+import float8
+from float8 import Float8Tensor, Recipe, reference
+from float8.kernels.cuda import quantize
+
+pytestmark = pytest.mark.gpu
+HALVES = torch.bfloat16, torch.float16
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("granularity", ["row", "tensor", "block", (5, 64)])
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (13, 50), (257, 1031), (576, 1536), (4100, 2064), (9000, 272)])
+def test_decode(dtype, granularity, n, k):
+    w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
+    for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype))]:
+        x = random(m, k, dtype=dtype)
+        assert float8.explain(x, w).kernel == "cuda_decode"
+        assert_is_product(F.linear(x, w, bias), x, w, bias)
+
+
+@pytest.mark.parametrize("fp8", FP8_DTYPES)
+@pytest.mark.parametrize("dtype", HALVES)
+def test_decode_reads_every_code_in_every_position(fp8, dtype):
+    every = torch.arange(256, dtype=torch.uint8, device="cuda")
+    for column in (0, 1, 2, 3, 21, 63):
+        qdata = torch.zeros(256, 64, dtype=torch.uint8, device="cuda")
+        qdata[:, column] = every
+        w = Float8Tensor(qdata.view(fp8), torch.ones(256, 1, device="cuda"), Recipe(dtype=fp8), dtype)
+        expected = every.view(fp8).to(dtype).nan_to_num(math.nan, math.nan, math.nan)
+        assert_equal(F.linear(torch.ones(64, dtype=dtype, device="cuda"), w), expected)
+
+
+@pytest.mark.parametrize("dtype", DENSE_DTYPES)
+@pytest.mark.parametrize("fp8", FP8_DTYPES)
+@pytest.mark.parametrize(
+    ("columns", "width"), [(1, 0), (50, 0), (4096, 0), (14336, 0), (1000, 128), (1001, 32), (70, 20)]
+)
+def test_quantize_gives_the_reference_bytes(dtype, fp8, columns, width):
+    x = torch.randn(67, columns, device="cuda") * torch.logspace(-38, 37, 67, device="cuda")[:, None]
+    x[30:40] = torch.randn(10, columns, device="cuda")
+    x[30], x[31, 0], x[32, -1], x[33, 0] = 0, math.nan, -math.inf, -0.0
+    x = x.to(dtype)
+    stored = torch.full((1, 1), 0.013, device="cuda")
+    for block, bounds, scale in [
+        ((1, width), (0, math.inf), None),
+        ((1, width), (0.5, 2), None),
+        ((0, 0), (0, 1), stored),
+    ]:
+        assert quantize.refusal(x, block, fp8, scale) is None
+        actual = quantize.quantize(x, block, fp8, *bounds, scale)
+        expected = reference.quantize(x.cpu(), block, fp8, *bounds, None if scale is None else scale.cpu())
+        assert_equal(actual[1], expected[1])
+        assert_equal(actual[0].float(), expected[0].float())
+        assert_equal(actual[0].float().nan_to_num().signbit(), expected[0].float().nan_to_num().signbit())
+
+
+@pytest.mark.parametrize("dtype", DENSE_DTYPES)
+@pytest.mark.parametrize("fp8", [E4M3, E5M2])
+@pytest.mark.parametrize(
+    ("granularity", "activations"),
+    [
+        ("row", "auto"),
+        ("tensor", "dynamic"),
+        ("tensor", "static"),
+        ("row", "static"),
+        ("block", "auto"),
+        ((1, 32), "dynamic"),
+        ("block", "none"),
+    ],
+)
+def test_many_rows(dtype, fp8, granularity, activations):
+    for m, n, k in [(17, 48, 128), (131, 400, 640), (256, 512, 1024)]:
+        w = weight(n, k, granularity=granularity, activations=activations, fp8=fp8, dtype=dtype, device="cuda")
+        for bias in (None, random(n, dtype=dtype)):
+            x = random(m, k, dtype=dtype)
+            assert_is_product(F.linear(x, w, bias), x, w, bias)
+
+
+@pytest.mark.parametrize("granularity", ["row", "tensor", "block"])
+def test_the_fallback_has_bounded_scratch(granularity):
+    w = weight(16400, 4096, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
+    x, bias = random(300, 4096), random(16400)
+    F.linear(x, w, bias)
+    torch.cuda.reset_peak_memory_stats()
+    result = F.linear(x, w, bias)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 36 * 2**20
+    assert_is_product(result, x, w, bias)
+
+
+def test_offsets_have_64_bits():
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GB of free GPU memory")
+    last = weight(64, 2**15, dtype=torch.bfloat16, device="cuda")
+    qdata, scale = torch.zeros(2**16 + 64, 2**15, dtype=E4M3, device="cuda"), torch.ones(2**16 + 64, 1, device="cuda")
+    qdata[-64:], scale[-64:] = last.qdata, last.scale
+    w, x = Float8Tensor(qdata, scale), random(2, 2**15)
+    assert_is_product(F.linear(x, w)[:, -64:], x, last)
+    dense = w.dequantize()
+    assert_equal(dense[-64:], last.dequantize())
+    assert_equal(float8.quantize(dense)[-64:].dequantize(), float8.quantize(dense[-64:]).dequantize())
+
+
+@pytest.mark.parametrize("rows", [4, 64])
+def test_a_chain_of_launches_on_a_side_stream_and_in_a_graph(rows):
+    w, x = weight(1024, 1024, dtype=torch.bfloat16, device="cuda").mul_(0.03), random(rows, 1024)
+
+    def chain(x, wait=lambda: None):
+        for _ in range(20):
+            x = F.linear(x, w)
+            wait()
+        return x
+
+    expected = chain(x, torch.cuda.synchronize)
+    assert expected.isfinite().all() and expected.any()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**7)  # a launch on any other stream would now read `late` too early
+        late = x.clone()
+        assert_equal(chain(late).cpu(), expected)
+    graph, static = torch.cuda.CUDAGraph(), torch.zeros_like(x)
+    with torch.cuda.graph(graph):
+        result = chain(static)
+    static.copy_(x)
+    graph.replay()
+    assert_equal(result, expected)
+
+
+def test_threads_that_have_not_used_cuda():
+    w, inputs = weight(256, 256, dtype=torch.bfloat16, device="cuda"), random(64, 2, 256).unbind()
+    expected = [F.linear(x, w) for x in inputs]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert_equal(list(pool.map(lambda x: F.linear(x, w), inputs)), expected)
+
+
+def test_first_use_inside_a_graph_capture(tmp_path):
+    program = """
+        import torch, float8
+        w = float8.quantize(torch.eye(128).bfloat16()).cuda()
+        graph, x = torch.cuda.CUDAGraph(), torch.ones(3, 128, dtype=torch.bfloat16, device="cuda")
+        with torch.cuda.graph(graph):
+            y = torch.nn.functional.linear(x, w)
+        graph.replay()
+        print(y.sum().item())
+    """
+    assert run_python(program, FLOAT8_CACHE_DIR=str(tmp_path)) == "384.0"
+    assert list(tmp_path.glob("decode-*"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_a_device_that_is_not_current():
+    w, x = weight(64, 64, dtype=torch.bfloat16, device="cuda:1"), random(2, 64).to("cuda:1")
+    assert_is_product(F.linear(x, w), x, w)
+    assert torch.cuda.current_device() == 0
