@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from float8 import reference
+from float8 import ops, reference
 from float8.model.report import Report, WeightReport
 from float8.model.selection import Filter, Owner, Weight, owners_by_parameter, select_weights
 from float8.recipe import Recipe
@@ -36,6 +36,8 @@ def quantize_(
         seed: for stochastic rounding. Each weight's own seed comes from this and its name.
     """
     check_options(recipe, rounding, seed)
+    if seed is not None:
+        ops.seed_tensor(seed, torch.device("cpu"))  # refuses a bad one
     weights = select_weights(model, recipe, filter_fn)
     chosen = [weight.owners[0] for weight in weights if not weight.skipped]
     scales = _input_scales_of(chosen, recipe, input_scales)

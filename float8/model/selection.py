@@ -59,6 +59,8 @@ def owners_by_parameter(model: nn.Module) -> list[list[Owner]]:
 
 def select_weights(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) -> list[Weight]:
     """What `quantize_` would do to each weight. It reads no values, so the model may be on the meta device."""
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
     tied = [owners for owners in owners_by_parameter(model) if not nn.parameter.is_lazy(owners[0].parameter)]
     overlaps = _overlapping_memory(model)
     heads = _output_heads(model)
