@@ -1,0 +1,98 @@
+"""Loads compiled kernels and calls them. Each is built the first time that a job might take it."""
+
+import ctypes
+import functools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from float8.kernels.cache import cache_folder
+from float8.kernels.cpu import compiler
+from float8.kernels.cpu.compiler import BuildError, InstructionSet, Sources
+from float8.recipe import Block
+
+# As `with_dense` and `with_fp8` in formats.h count them.
+DENSE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+FP8_CODES = {torch.float8_e4m3fn: 0, torch.float8_e5m2: 1, torch.float8_e4m3fnuz: 2}
+_OUT_OF_MEMORY = 1
+
+
+class Kernel:
+    """The function `run` of `name.cpp`. Call it with the bytes of its struct of arguments."""
+
+    def __init__(self, name: str, instructions: InstructionSet, sources: Sources | None) -> None:
+        self.name = name
+        self.instructions = instructions
+        self._sources = sources
+        self._function: Any = None
+        self._failure: str | None = None
+
+    def refusal(self, device: torch.device, dense: torch.dtype) -> str | None:
+        """Why this kernel cannot take such tensors. It builds nothing."""
+        if device.type != "cpu":
+            return "needs tensors on the CPU"
+        if reason := processor_refusal(self.instructions):
+            return reason
+        return None if dense in DENSE_CODES else f"does not take {dense}"
+
+    def build_refusal(self) -> str | None:
+        """Builds the kernel, or says why that fails. Either happens once."""
+        if self._function is None and self._failure is None:
+            try:
+                sources = self._sources or compiler.read_sources()
+                self._function = _load(compiler.library(self.name, self.instructions, sources))
+            except BuildError as error:
+                self._failure = str(error)
+            except OSError as error:
+                self._failure = f"cannot be built or loaded ({error})"
+        return self._failure and self._failure.partition("\n")[0]
+
+    def __call__(self, arguments: bytes) -> None:
+        if self._function is None and (reason := processor_refusal(self.instructions) or self.build_refusal()):
+            raise BuildError(f"float8: the {self.instructions.name} kernel {self.name}: {self._failure or reason}")
+        status = self._function(_pool(), arguments)
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError(f"float8: the kernel {self.name} cannot allocate its scratch memory")
+        if status:
+            raise RuntimeError(f"float8: torch cannot run the threads of the kernel {self.name}")
+
+
+@functools.cache
+def processor_refusal(instructions: InstructionSet) -> str | None:
+    capability = torch.backends.cpu.get_cpu_capability()
+    if instructions.capabilities and capability not in instructions.capabilities:
+        return f"needs {instructions.name.upper()}, and torch runs this processor as {capability}"
+    return None
+
+
+def bounded(block: Block, shape: Sequence[int]) -> Block:
+    """The block as kernels take it: both sizes are positive, and no larger than the matrix."""
+    return min(block[0] or shape[0], shape[0]), min(block[1] or shape[1], shape[1])
+
+
+@functools.cache
+def _pool() -> Any:
+    """The struct Pool of parallel.h."""
+    parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)  # of torch's stable C interface
+    if parallel_for is None:
+        raise BuildError("needs torch_parallel_for, which this build of torch does not export")
+    return (ctypes.c_int64 * 2)(ctypes.cast(parallel_for, ctypes.c_void_p).value, 0)
+
+
+def _load(library: bytes) -> Any:
+    _pool()
+    try:
+        return _load_from(None, library)
+    except OSError:  # some systems forbid code in the temporary folder
+        return _load_from(cache_folder(), library)
+
+
+def _load_from(parent: Path | None, library: bytes) -> Any:
+    # A private copy: a mapped file that someone rewrites or truncates takes the process down with it.
+    with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "float8_kernel.so")
+        path.write_bytes(library)
+        return ctypes.CDLL(str(path)).run
