@@ -79,7 +79,7 @@ def _pool() -> Any:
     parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)  # of torch's stable C interface
     if parallel_for is None:
         raise BuildError("needs torch_parallel_for, which this build of torch does not export")
-    return (ctypes.c_int64 * 2)(ctypes.cast(parallel_for, ctypes.c_void_p).value, 0)
+    return (ctypes.c_int64 * 2)(ctypes.cast(parallel_for, ctypes.c_void_p).value or 0, 0)
 
 
 def _load(library: bytes) -> Any:
