@@ -1,7 +1,8 @@
 """FP8 weights that simply work in PyTorch. Only the names in `__all__` are public; every submodule is private."""
 
+from float8.checkpoint import load, load_, save
 from float8.lora import apply_lora_, merge_lora
-from float8.model import dequantize_, quantize_
+from float8.model import calibrate, dequantize_, quantize_
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
 from float8.tensor.base import _rebuild as _rebuild
@@ -10,10 +11,14 @@ __all__ = [
     "Float8Tensor",
     "Recipe",
     "apply_lora_",
+    "calibrate",
     "dequantize_",
     "explain",
+    "load",
+    "load_",
     "merge_lora",
     "quantize",
     "quantize_",
+    "save",
     "stochastic_round",
 ]

@@ -1,5 +1,6 @@
 """Quantizing whole models in place."""
 
+from float8.model.calibration import calibrate
 from float8.model.conversion import dequantize_, quantize_
 
-__all__ = ["dequantize_", "quantize_"]
+__all__ = ["calibrate", "dequantize_", "quantize_"]

@@ -1,0 +1,5 @@
+import sys
+
+from float8.cli import main
+
+sys.exit(main())

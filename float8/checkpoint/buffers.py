@@ -1,0 +1,70 @@
+"""Tensors that no checkpoint holds, such as rotary frequencies, in a model that was built on the meta device."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from float8.checkpoint.parsing import some
+
+
+def computed_buffers(model: nn.Module, loaded: Collection[int]) -> dict[int, Tensor]:
+    """Values for the meta buffers whose ids are not in `loaded`, by id. It raises unless it can compute them all."""
+    values, lacking = {}, []
+    for prefix, module in model.named_modules():
+        buffers = {
+            name: b for name, b in module._buffers.items() if b is not None and b.is_meta and id(b) not in loaded
+        }
+        # Whatever comes out the same from different beginnings was really set, and not at random.
+        first, second = (_initialized(model, prefix, buffers, fill) if buffers else {} for fill in (0, 1))
+        for name, buffer in buffers.items():
+            if not first[name].is_meta and first[name].shape == buffer.shape and torch.equal(first[name], second[name]):
+                values[id(buffer)] = first[name]
+            else:
+                lacking.append(f"{prefix}.{name}".lstrip("."))
+        for name, value in vars(module).items():
+            is_derived = f"{name}_g" in module._parameters or f"{name}_orig" in module._parameters  # by a hook
+            if isinstance(value, Tensor) and value.is_meta and not is_derived:
+                lacking.append(f"{prefix}.{name}".lstrip("."))
+    if lacking:
+        raise ValueError(
+            f"{some(lacking)} would stay on the meta device: the checkpoint holds no value, and the module's "
+            "reset_parameters sets none. Create such tensors with an explicit device, or assign them before load_"
+        )
+    return values
+
+
+def _initialized(model: nn.Module, prefix: str, buffers: dict[str, Tensor], fill: int) -> dict[str, Any]:
+    """Runs the model's own initialization on a stand-in for the module, whose other tensors are all on meta."""
+    stand_in = _detached(model.get_submodule(prefix))
+    stand_in._buffers.update({name: torch.full_like(buffer, fill, device="cpu") for name, buffer in buffers.items()})
+    parts = prefix.split(".") if prefix else []
+    ancestors = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+    owner: Any = next((each for each in ancestors if _is_transformers(each)), None)
+    with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(fill)
+        if owner is not None:
+            owner._init_weights(stand_in)
+        elif callable(reset := getattr(stand_in, "reset_parameters", None)):
+            reset()
+    return stand_in._buffers
+
+
+def _is_transformers(module: nn.Module) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+
+
+def _detached(module: nn.Module) -> nn.Module:
+    def blank(tensor: Any) -> Any:
+        return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    stand_in = copy.copy(module)
+    vars(stand_in).update(
+        _parameters={n: p if p is None else nn.Parameter(blank(p), False) for n, p in module._parameters.items()},
+        _buffers={name: blank(buffer) for name, buffer in module._buffers.items()},
+        _modules={name: child if child is None else _detached(child) for name, child in module._modules.items()},
+        _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
+    )
+    return stand_in

@@ -1,0 +1,123 @@
+"""Which of a checkpoint's tensors `quantize_` would choose, found without loading the model."""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from float8.checkpoint.entry import Checkpoint, swapped
+from float8.checkpoint.formats.stored import is_weight
+from float8.checkpoint.formats.writer import EMBEDDING
+from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAMES, quantized_bytes, select_weights
+from float8.recipe import DENSE_DTYPES, Recipe
+
+
+class Choice(NamedTuple):
+    transposed: dict[str, bool]  # for each chosen key, whether the model holds it as [..., in, out]
+    method: str  # for the user
+
+
+class _NoModel(Exception):
+    pass
+
+
+def choose(checkpoint: Checkpoint, recipe: Recipe) -> Choice:
+    try:
+        model = _meta_model(checkpoint)
+        chosen, method = _by_model(checkpoint, model, recipe), f"as quantize_ chooses them in {type(model).__name__}"
+    except _NoModel as reason:
+        chosen, method = _by_name(checkpoint), f"by their names and shapes, since {reason}"
+
+    def shrinks(name: str) -> bool:
+        entry = checkpoint.entries[name]
+        if entry.recipe is not None or entry.dtype not in DENSE_DTYPES or len(entry.shape) not in (2, 3):
+            return False
+        return quantized_bytes(swapped(entry.shape) if chosen[name] else entry.shape, recipe) < entry.meta().nbytes
+
+    chosen = {name: transposed for name, transposed in chosen.items() if shrinks(name)}
+    held_back = {first for alias, first in checkpoint.ties.items() if alias not in chosen}
+    return Choice(
+        {
+            n: t
+            for n, t in chosen.items()
+            if not {n, checkpoint.ties.get(n)} & held_back and checkpoint.ties.get(n, n) in chosen
+        },
+        method,
+    )
+
+
+def _meta_model(checkpoint: Checkpoint) -> nn.Module:
+    """Never runs code that came with the checkpoint."""
+    config = checkpoint.config
+    if config is None:
+        raise _NoModel("there is no config.json")
+    library = "diffusers" if "_diffusers_version" in config else "transformers"
+    try:
+        package = __import__(library)
+    except ImportError:
+        raise _NoModel(f"{library} is not installed") from None
+    config = {key: value for key, value in config.items() if key not in ("quantization_config", "compression_config")}
+    name = config.get("_class_name") if library == "diffusers" else config.get("architectures")
+    name = name[0] if isinstance(name, list) and name else name
+    try:
+        with torch.device("meta"):
+            if library == "diffusers":
+                return getattr(package, str(name)).from_config(config)
+            if name is None:
+                return package.AutoModel.from_config(package.AutoConfig.for_model(**config), trust_remote_code=False)
+            cls = getattr(package, str(name))
+            return cls(package.CONFIG_MAPPING[config["model_type"]].from_dict(config))
+    except Exception as error:  # noqa: BLE001  # constructors raise what they like, and the user is told
+        raise _NoModel(f"{library} cannot build {name or 'the model'} ({str(error).splitlines()[0:1]})") from None
+
+
+def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[str, bool]:
+    weights = {owner.name: weight for weight in select_weights(model, recipe) for owner in weight.owners}
+    chosen, matched = {}, False
+    for key, name in _model_names(checkpoint, model).items():
+        matched = matched or name in weights
+        if name in weights and not weights[name].skipped:
+            shape, wanted = checkpoint.entries[key].shape, tuple(weights[name].owners[0].parameter.shape)
+            # Experts that are stored one by one are Linear layers. Others may be turned as they are loaded.
+            is_turned = len(shape) > 1 and shape != wanted and swapped(shape) == wanted
+            chosen[key] = len(shape) == len(wanted) and weights[name].transposed != is_turned
+    if not matched:
+        raise _NoModel(f"its keys are not those of a {type(model).__name__}")
+    return chosen
+
+
+def _model_names(checkpoint: Checkpoint, model: Any) -> dict[str, str]:
+    """The parameter that each key is loaded into."""
+    if not hasattr(model, "base_model_prefix"):
+        return {key: key for key in checkpoint.entries}
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    transforms, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    names = {
+        k: rename_source_key(k, renamings, converters, model.base_model_prefix, state)[0] for k in checkpoint.entries
+    }
+    return {key: name if name in state else key for key, name in names.items()}
+
+
+def _by_name(checkpoint: Checkpoint) -> dict[str, bool]:
+    """Matrices named like a Linear's or attention's, except embeddings, heads, routers and adapters.
+
+    Stacked experts are left alone: only the model knows which way round they are.
+    """
+    entries, chosen = checkpoint.entries, {}
+    has_conv1d = (checkpoint.config or {}).get("model_type") in ("gpt2", "openai-gpt", "imagegpt")
+    expert_blocks = {key.partition("experts")[0] for key in entries if "experts" in key}
+    for key, entry in entries.items():
+        *path, leaf = key.split(".")
+        if len(entry.shape) != 2 or not (is_weight(key) or leaf in _ATTENTION_WEIGHTS) or EMBEDDING.search(key):
+            continue
+        is_head = "lm_head" in path or (len(path) == 1 and path[0] in _HEAD_NAMES)
+        is_router = _ROUTER_NAMES & set(path) or key.removesuffix("gate.weight") in expert_blocks
+        if not (is_head or is_router or re.search(r"(^|\.)lora_", key)):
+            bias = entries.get(key.removesuffix("weight") + "bias")
+            chosen[key] = has_conv1d or (bias is not None and entry.shape[1:] == bias.shape != entry.shape[:1])
+    return chosen

@@ -1,0 +1,75 @@
+"""A checkpoint whose tensors are described, but not yet read."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8.recipe import Recipe, block_of, grid_shape
+from float8.tensor import Float8Tensor
+from float8.tensor.base import Layout, wrap
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor. `read()` gives a Float8Tensor if there is a recipe, and else a plain tensor."""
+
+    shape: tuple[int, ...]  # as the model sees it
+    dtype: torch.dtype  # of an fp8 weight: the dtype that it appears to have
+    read: Callable[[], Tensor]
+    file: Path | str  # where it comes from, for error messages
+    recipe: Recipe | None = None
+    transposed: bool = False  # the model sees [..., in, out]
+
+    @classmethod
+    def of(cls, tensor: Tensor, source: Path | str) -> "Entry":
+        if isinstance(tensor, Float8Tensor):
+            whole = tensor.detach()._without_window()  # type: ignore[attr-defined]
+            return cls(tuple(whole.shape), whole.dtype, lambda: whole, source, whole.recipe, whole._layout.transposed)
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.detach, source)
+
+    def meta(self) -> Tensor:
+        """What `read()` would give, on the meta device."""
+        if self.recipe is None:
+            return torch.empty(self.shape, dtype=self.dtype, device="meta")
+        shape = swapped(self.shape) if self.transposed else self.shape
+        return wrap(
+            torch.empty(shape, dtype=self.recipe.dtype, device="meta"),
+            _empty_scales(grid_shape(shape, block_of(self.recipe))),
+            _empty_scales((*shape[:-2], 1, 1)) if self.recipe.activations == "static" else None,
+            Layout(self.recipe, self.dtype, self.transposed),
+        )
+
+    def then(self, function: Callable[[Any], Tensor], **changes: Any) -> "Entry":
+        """The entry of `function(self.read())`. `changes` say how that differs."""
+        return dataclasses.replace(self, read=lambda: function(self.read()), **changes)
+
+    def relabelled(self, recipe: Recipe) -> "Entry":
+        """The same data and scales, under a recipe that stores them the same way."""
+
+        def relabel(w: Float8Tensor) -> Tensor:
+            input_scale = w._input_scale if recipe.activations == "static" else None
+            return wrap(w._qdata, w._scale, input_scale, w._layout._replace(recipe=recipe))
+
+        return self.then(relabel, recipe=recipe)
+
+
+@dataclass
+class Checkpoint:
+    format: str
+    entries: dict[str, Entry]  # under their state-dict names
+    ties: dict[str, str] = field(default_factory=dict)  # a name in `entries` -> the name that holds its data
+    config: dict[str, Any] | None = None  # config.json
+    folder: Path | None = None  # where the config and the tokenizer's files lie
+
+
+def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-2], shape[-1], shape[-2]
+
+
+def _empty_scales(shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")

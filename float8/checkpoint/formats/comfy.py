@@ -1,0 +1,138 @@
+"""ComfyUI's single files: the legacy marker, the metadata header, and a `comfy_quant` tensor in each layer."""
+
+import dataclasses
+import json
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8.checkpoint.entry import Entry
+from float8.checkpoint.formats import scales
+from float8.checkpoint.formats.stored import Parts, Stored, beside, is_weight, pair
+from float8.checkpoint.formats.writer import Writer, only_linear
+from float8.checkpoint.parsing import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
+from float8.recipe import FORMATS, Recipe
+from float8.tensor import Float8Tensor
+
+_HEADER, _PER_LAYER, _MARKER = "_quantization_metadata", "comfy_quant", "scaled_fp8"
+_FULL_PRECISION = "full_precision_matrix_mult"
+_FORMATS = {"mxfp8": torch.float8_e4m3fn} | {dtype_name(dtype): dtype for dtype in FORMATS}
+
+
+def detects(stored: Stored) -> bool:
+    has_header = any(_HEADER in metadata for metadata in stored.metadata.values())
+    return has_header or any(_leaf(key) in (_PER_LAYER, _MARKER, "scale_weight") for key in stored.tensors)
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def read(stored: Stored) -> dict[str, Entry]:
+    tensors = dict(stored.tensors)
+    markers = {key.removesuffix(_MARKER): tensors.pop(key) for key in stored.tensors if _leaf(key) == _MARKER}
+    settings = _settings_by_weight(stored, tensors)
+    for name, conf in settings.items():
+        with blame(tensors[name].file, name):
+            tensors[name] = _typed(tensors[name], get(conf, "format", str))
+    for key in [key for key in tensors if _leaf(key) in ("scale_weight", "scale_input")]:
+        # The legacy loader gives every layer both scales, and 1 stands for none.
+        weight = tensors.get(key.removesuffix(_leaf(key)) + "weight")
+        is_optional = weight is not None and (_leaf(key) == "scale_input" or weight.dtype.itemsize > 1)
+        if is_optional and math.prod(tensors[key].shape) == 1 and tensors[key].read().item() == 1:
+            del tensors[key]
+
+    def build(parts: Parts) -> Entry:
+        conf = settings.get(parts.name)
+        marker = next((markers[p] for p in sorted(markers, reverse=True) if parts.name.startswith(p)), None)
+        is_scaled = conf is not None or (marker is not None and is_weight(parts.name) and len(parts.data.shape) == 2)
+        if parts.scale is None and not is_scaled:
+            return parts.plain_cast()
+        if conf is None:
+            conf = {_FULL_PRECISION: marker is not None and math.prod(marker.shape) == 2}
+        activations = "auto" if parts.input_scale is None else "static"
+        if get(conf, _FULL_PRECISION, bool, False):
+            if parts.input_scale is not None:
+                message = (
+                    f"{parts.data.file}: input scales are not used where the file asks for full-precision products"
+                )
+                warnings.warn(message, stacklevel=1)
+            activations, parts = "none", parts._replace(input_scale=None)
+        if conf.get("format") != "mxfp8":
+            return parts.weight(None, activations)
+        scale = scales.unswizzled(parts.required_scale(), parts.data, scales.MX)
+        return parts._replace(scale=scale).weight(scales.MX, activations)
+
+    return pair(dataclasses.replace(stored, tensors=tensors), build)
+
+
+def _settings_by_weight(stored: Stored, tensors: dict[str, Entry]) -> dict[str, dict[str, Any]]:
+    """Also takes the tensors that hold settings out of `tensors`."""
+    found: list[tuple[Any, str, Any]] = []
+    for key in [key for key in tensors if _leaf(key) == _PER_LAYER]:
+        entry = tensors.pop(key)
+        with blame(entry.file, key):
+            check_size(math.prod(entry.shape))
+            if entry.dtype != torch.uint8:
+                raise ValueError(f"it should be JSON in uint8, but is {dtype_name(entry.dtype)}")
+            conf = parse_json(bytes(entry.read().flatten().tolist()))
+            found.append((entry.file, key.removesuffix(_PER_LAYER) + "weight", conf))
+    for file, metadata in stored.metadata.items():
+        if _HEADER in metadata:
+            with blame(file, _HEADER):
+                header = parse_json(metadata[_HEADER])
+                if not (version := str(get(header, "format_version", object, "1.0"))).startswith("1"):
+                    raise ValueError(f"format_version {version} is newer than this release of float8 reads")
+                layers = get(header, "layers", dict)
+            prefix = _prefix([f"{layer}.weight" for layer in layers], tensors)
+            found += [(file, f"{prefix}{layer}.weight", conf) for layer, conf in layers.items()]
+
+    settings = {}
+    for file, name, conf in found:
+        if name not in tensors:
+            raise CheckpointError("the file has settings for this weight, but its data is missing", file, name)
+        with blame(file, name):
+            settings[name] = {"format": conf} if isinstance(conf, str) else expect(conf, dict, "its settings")
+    return settings
+
+
+def _prefix(names: list[str], tensors: dict[str, Entry]) -> str:
+    """What the keys have in front of the names that the header gives them."""
+    prefixes = [key.removesuffix(names[0]) for key in tensors if names and f".{key}".endswith(f".{names[0]}")]
+    fitting = [p for p in prefixes if all(p + n in tensors and tensors[p + n].dtype.itemsize == 1 for n in names)]
+    return min(fitting, key=len, default="")
+
+
+def _typed(data: Entry, format: str) -> Entry:
+    if format not in _FORMATS:
+        raise ValueError(f"its format is {format}, which is not fp8")
+    dtype = _FORMATS[format]
+    if data.dtype not in (dtype, torch.uint8):
+        raise ValueError(f"its format is {format}, but its data is {dtype_name(data.dtype)}")
+    return data.then(lambda tensor: tensor.view(dtype), dtype=dtype)
+
+
+class Comfy(Writer):
+    default_granularity = "tensor"
+    can_shard = False
+
+    def obstacle(self, name: str, entry: Entry) -> str | None:
+        return only_linear(name, entry)
+
+    def nearest(self, recipe: Recipe) -> Recipe:
+        dtype = torch.float8_e4m3fn if recipe.dtype == torch.float8_e4m3fnuz else recipe.dtype
+        return dataclasses.replace(recipe, granularity="tensor", dtype=dtype, activation_cap=None)
+
+    def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
+        conf = {"format": dtype_name(w.recipe.dtype)} | (
+            {_FULL_PRECISION: True} if w.recipe.activations == "none" else {}
+        )
+        parts = {
+            name: w.qdata,
+            f"{name}_scale": w.scale.reshape(()),
+            beside(name, _PER_LAYER): torch.tensor(list(json.dumps(conf).encode()), dtype=torch.uint8, device="cpu"),
+        }
+        return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale}

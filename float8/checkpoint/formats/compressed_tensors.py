@@ -1,0 +1,147 @@
+"""compressed-tensors, which llm-compressor writes and vLLM serves."""
+
+import collections
+import re
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from float8.checkpoint.entry import Entry
+from float8.checkpoint.formats import scales
+from float8.checkpoint.formats.stored import Parts, Stored, beside, layer_of, pair
+from float8.checkpoint.formats.writer import Writer, as_e4m3, dense_layers, only_linear
+from float8.checkpoint.parsing import blame, expect, get, sizes
+from float8.recipe import WHOLE, Block, Recipe, block_of
+from float8.tensor import Float8Tensor
+
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+
+
+class _Group(NamedTuple):
+    name: str
+    targets: list[str]
+    fields: dict[str, Any]
+
+
+def read(stored: Stored) -> dict[str, Entry]:
+    config = stored.quantization
+    with blame(stored.config_file):
+        # Early releases left the status at "frozen" in files whose data is fp8. `pair` refuses dense data with scales.
+        if (status := get(config, "quantization_status", str, "compressed")) not in ("compressed", "frozen"):
+            raise ValueError(f"quantization_status is {status!r}, so the weights are not stored in fp8")
+        if (sparsity := get(config, "sparsity_config", dict, {})) and sparsity.get("format") != "dense":
+            raise ValueError("it has a sparsity_config, so it is not plain fp8")
+        if get(config, "transform_config", dict, {}):
+            raise ValueError("it has a transform_config, so it is not plain fp8")
+        groups = [
+            _Group(name, [expect(target, str, "a target") for target in get(fields, "targets", list)], fields)
+            for name, fields in get(config, "config_groups", dict, {}).items()
+        ]
+
+    def build(parts: Parts) -> Entry:
+        scale = parts.required_scale()
+        with blame(stored.config_file, parts.name):
+            schemes = list(dict.fromkeys(map(_scheme, _groups_of(parts.layer, groups))))
+            if len(schemes) > 1:  # they target classes, which a checkpoint does not name
+                fitting = [scheme for scheme in schemes if scales.fits(parts.data.shape, scale.shape, scheme[0])]
+                schemes = [each for each in fitting if (each[1] == "static") == (parts.input_scale is not None)]
+            if len(schemes) != 1:
+                raise ValueError("no single one of the config_groups is for it, so its block size cannot be known")
+        return parts.weight(*schemes[0])
+
+    return pair(stored, build)
+
+
+def _groups_of(layer: str, groups: list[_Group]) -> list[_Group]:
+    """A layer's name outranks a pattern, which outranks a class."""
+    if len(groups) == 1:
+        return groups
+    if named := [group for group in groups if layer in group.targets]:
+        return named[:1]
+    patterns = {target: group for group in groups for target in group.targets if target.startswith("re:")}
+    if matched := [patterns[target] for target in sorted(patterns) if _matches(target[3:], layer)]:
+        return matched[:1]
+    linear = [group for group in groups if "Linear" in group.targets]
+    return linear or [group for group in groups if any(re.fullmatch(r"[A-Z]\w*", t) for t in group.targets)]
+
+
+def _matches(pattern: str, layer: str) -> bool:
+    if re.search(r"\)[*+{]", pattern) or any(len(re.findall("[*+{]", part)) > 5 for part in pattern.split("|")):
+        raise ValueError(f"the target re:{pattern} repeats too much, and could take hours to match")
+    try:
+        return re.match(pattern, layer) is not None
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"the target re:{pattern} is not a valid pattern: {error}") from None
+
+
+def _scheme(group: _Group) -> tuple[Block, str]:
+    weights, inputs = get(group.fields, "weights", dict), get(group.fields, "input_activations", dict, None)
+    for what, fields in (("weights", weights), ("activations", inputs)):
+        if fields is not None and any(fields.get(key) not in (value, None) for key, value in _FP8.items()):
+            kind = f"{fields.get('type')}{fields.get('num_bits')}"
+            raise ValueError(f"{group.name} has {kind} {what} that are not symmetric fp8")
+    activations = "none" if inputs is None else "auto" if inputs.get("dynamic") else "static"
+    size = get(weights, "group_size", int, None)
+    strategy = get(weights, "strategy", str, "tensor" if size is None else "channel" if size == -1 else "group")
+    if strategy == "block":
+        structure = weights.get("block_structure")
+        if isinstance(structure, str) and re.fullmatch(r"\d{1,9}x\d{1,9}", structure):
+            structure = [int(size) for size in structure.split("x")]
+        if structure is None:
+            raise ValueError(f"{group.name} has no block_structure, so the block size cannot be known")
+        return sizes(structure, "block_structure", 2), activations
+    if strategy == "group":
+        return sizes([1, size], "the block of group_size"), activations
+    if strategy not in ("tensor", "channel"):
+        raise ValueError(f"{group.name} has the strategy {strategy!r}, which is not plain fp8")
+    return scales.TENSOR if strategy == "tensor" else scales.ROW, activations
+
+
+class CompressedTensors(Writer):
+    needs_config = True
+
+    def obstacle(self, name: str, entry: Entry) -> str | None:
+        return only_linear(name, entry)
+
+    def nearest(self, recipe: Recipe) -> Recipe:
+        return as_e4m3(recipe)
+
+    def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
+        parts = {name: w.qdata, f"{name}_scale": w.scale.reshape(1) if w.recipe.granularity == "tensor" else w.scale}
+        return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale.reshape(1)}
+
+    def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
+        layers = collections.defaultdict(list)
+        for name, entry in entries.items():
+            if recipe := entry.recipe:
+                layers[block_of(recipe), recipe.activations.replace("auto", "dynamic")].append(layer_of(name))
+        commonest = max(layers, key=lambda scheme: len(layers[scheme]))
+        groups = [_group(*scheme, ["Linear"] if scheme == commonest else names) for scheme, names in layers.items()]
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": dense_layers(entries),
+            "kv_cache_scheme": None,
+        }
+
+
+def _group(block: Block, activations: str, targets: list[str]) -> dict[str, Any]:
+    weights: dict[str, Any] = {"strategy": "tensor" if block == scales.TENSOR else "channel"}
+    inputs: dict[str, Any] = {"strategy": "token", "dynamic": True}
+    if block[1] != WHOLE:
+        inputs = {"strategy": "group", "group_size": block[1], "dynamic": True}
+        weights = {"strategy": "group", "group_size": block[1]}
+        if block[0] > 1:
+            weights = {"strategy": "block", "block_structure": list(block)}
+    if activations == "static":
+        inputs = {"strategy": "tensor", "dynamic": False}
+    return {
+        "format": "naive-quantized" if activations == "none" else "float-quantized",
+        "targets": targets,
+        "weights": _FP8 | weights | {"dynamic": False},
+        "input_activations": None if activations == "none" else _FP8 | inputs,
+        "output_activations": None,
+    }

@@ -1,0 +1,198 @@
+"""`load_`: everything is read and checked first, and only then does the model change."""
+
+import collections
+import dataclasses
+import os
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from float8.checkpoint.buffers import computed_buffers
+from float8.checkpoint.entry import Checkpoint, Entry
+from float8.checkpoint.formats import scales
+from float8.checkpoint.formats.stored import is_cache_scale
+from float8.checkpoint.parsing import CheckpointError, blame, some
+from float8.checkpoint.reading import open_checkpoint
+from float8.checkpoint.writing import unwrap_compiled
+from float8.model.conversion import replace_parameter
+from float8.model.selection import Owner, is_transposed, owners_by_parameter
+from float8.recipe import DENSE_DTYPES, granularity_of
+from float8.tensor import Float8Tensor, quantize
+from float8.tensor.base import Layout, wrap
+
+
+def load_(
+    model: nn.Module,
+    path: str | os.PathLike,
+    *,
+    prefix: str | None = None,
+    device: str | torch.device | None = None,
+    activations: str | None = None,
+    strict: bool = True,
+) -> None:
+    """Loads a checkpoint into a model, which may be on the meta device. Bad input raises before anything changes.
+
+    The checkpoint's fp8 weights stay fp8. The model keeps its dtypes, unless it is all on the meta device and in
+    float32, as a model is when no dtype was chosen: then it takes the checkpoint's.
+
+    Args:
+        prefix: what the checkpoint's keys have in front of the model's. Keys without it are left out. By default it is
+            found, if only one fits.
+        device: where the model ends up. By default tensors stay where they are, and meta ones go to the CPU.
+        activations: as for `load`.
+        strict: False allows keys that only the checkpoint has, and keys that only the model has and has values for.
+    """
+    model = unwrap_compiled(model)
+    owners = {id(each[0].parameter): each for each in owners_by_parameter(model)}
+    targets = model.state_dict(keep_vars=True)
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    held = {*owners, *map(id, buffers.values())}
+    if odd := [name for name, t in targets.items() if id(t) not in held or not _is_replaceable(t)]:
+        raise TypeError(f"load_ cannot set {some(odd)}; use model.load_state_dict(float8.load(path))")
+    names_by_id = collections.defaultdict(list)
+    for name, target in targets.items():
+        names_by_id[id(target)].append(name)
+    floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    adopts_dtypes = all(parameter.is_meta and parameter.dtype == torch.float32 for parameter in floats)
+    home = torch.device("cpu" if device is None else device)
+
+    with open_checkpoint(path, activations) as checkpoint:
+        keys = _keys_by_name(model, checkpoint, list(names_by_id.values()), prefix, path)
+        present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
+        missing = [
+            names[0] for i, names in names_by_id.items() if not present[i] and (strict or targets[names[0]].is_meta)
+        ]
+        _check_keys(model, keys, targets, buffers, missing, strict, path)
+        for name, buffer in buffers.items():
+            if name not in targets and buffer.is_meta and name in keys:  # persistent when the file was written
+                present[id(buffer)] = [keys[name]]
+        tensors = {id(tensor): tensor for tensor in (*targets.values(), *buffers.values())}
+        present = {identity: found for identity, found in present.items() if found}
+        entries = {i: _fitted(checkpoint, found[0], tensors[i], owners.get(i)) for i, found in present.items()}
+        values = computed_buffers(model, present)
+        for identity, (key, *others) in present.items():
+            target, entry = tensors[identity], entries[identity]
+            for other in others:
+                _check_tie(checkpoint, key, other)
+            with blame(entry.file, key):
+                value = _converted(entry.read(), target, adopts_dtypes)
+            values[identity] = value.to(home) if target.is_meta else value  # the others wait where there is room
+
+    for identity in list(values):
+        target = tensors.pop(identity)
+        _assign(model, target, values.pop(identity).to(home if target.is_meta else target.device), owners.get(identity))
+    if device is not None:
+        model.to(device)
+
+
+def _is_replaceable(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter, Float8Tensor)
+
+
+def _keys_by_name(
+    model: nn.Module, checkpoint: Checkpoint, tied_names: list[list[str]], prefix: str | None, path: Any
+) -> dict[str, str]:
+    """The checkpoint's keys, under the names that they would have in the model."""
+    keys = checkpoint.entries
+
+    def count(prefix: str) -> int:
+        return sum(any(prefix + name in keys for name in names) for names in tied_names)
+
+    if prefix is None and tied_names and not count(""):
+        # A transformers model with a head takes the checkpoint of its base model.
+        base = f"{getattr(model, 'base_model_prefix', '')}."
+        if base != "." and any(name.removeprefix(base) in keys for names in tied_names for name in names):
+            return {base + key: key for key in keys}
+        first = tied_names[0]
+        found = {key.removesuffix(name) for key in keys for name in first if key.endswith(f".{name}")}
+        best = max(map(count, found), default=0)
+        if len(fitting := sorted(each for each in found if count(each) == best)) > 1:
+            raise CheckpointError(f"the model fits under several prefixes; pass one: {some(fitting)}", path)
+        prefix = fitting[0] if fitting else ""
+    prefix = prefix or ""
+    if prefix and not prefix.endswith(".") and not count(prefix):
+        prefix += "."
+    return {key.removeprefix(prefix): key for key in keys if key.startswith(prefix)}
+
+
+def _check_keys(
+    model: nn.Module, keys: dict[str, str], targets: dict, buffers: dict, missing: list[str], strict: bool, path: Any
+) -> None:
+    obsolete = [r"rotary_emb\.inv_freq$", *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    extra = [key for name, key in keys.items() if name not in targets and name not in buffers]
+    unused = [key for key in extra if is_cache_scale(key)]
+    unexpected = [k for k in extra if strict and not is_cache_scale(k) and not any(re.search(p, k) for p in obsolete)]
+    problems = [f"it lacks {some(missing)}"] * bool(missing)
+    problems += [f"the model has no place for {some(unexpected)}"] * bool(unexpected)
+    if problems:
+        advice = ". float8.from_pretrained also applies transformers' renamings" * (
+            len(problems) == 2 and hasattr(model, "base_model_prefix")
+        )
+        raise CheckpointError("; ".join(problems) + advice, path)
+    if unused:
+        warnings.warn(f"{path}: the model has no fp8 cache or outputs to use {some(unused)}", stacklevel=3)
+
+
+def _fitted(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner] | None) -> Entry:
+    """The entry, with what only the model knows: which way round it multiplies, and how much of it is padding."""
+    entry, shape = checkpoint.entries[key], tuple(target.shape)
+    is_padded = checkpoint.format == "comfy" and entry.recipe is not None and entry.recipe.granularity == scales.MX
+    if is_padded and entry.shape == tuple(size + -size % 32 for size in shape):
+        entry = entry.then(lambda w: w[: shape[0], : shape[1]].clone(), shape=shape)
+    if entry.shape != shape:
+        message = f"it has shape {list(entry.shape)}, but the model's has {list(shape)}"
+        raise CheckpointError(message, entry.file, key)
+    if entry.recipe and target.dtype not in DENSE_DTYPES and target.dtype.itemsize > 1:
+        raise CheckpointError(f"it is an fp8 weight, but the model's is {target.dtype}", entry.file, key)
+    is_foreign = not checkpoint.format.startswith("native")
+    if entry.recipe and is_foreign and owners and is_transposed(owners[0]) and not entry.transposed:
+        return entry.then(_turned, transposed=True)
+    return entry
+
+
+def _turned(w: Float8Tensor) -> Tensor:
+    """The same values, stored so that the last dimension is the outputs."""
+    qdata, (rows, columns) = w._qdata.mT.contiguous(), w._block
+    recipe = dataclasses.replace(w.recipe, granularity=granularity_of((columns, rows), qdata.shape))
+    return wrap(qdata, w._scale.mT.contiguous(), w._input_scale, Layout(recipe, w.dtype, transposed=True))
+
+
+def _check_tie(checkpoint: Checkpoint, key: str, other: str) -> None:
+    if checkpoint.ties.get(key, key) == checkpoint.ties.get(other, other):
+        return
+    first, second = (checkpoint.entries[each].read() for each in (key, other))
+    if first.shape != second.shape or not torch.equal(first, second.to(first.dtype)):
+        message = f"the model ties it to {key}, but the checkpoint's values differ; untie them first"
+        raise CheckpointError(message, checkpoint.entries[other].file, other)
+
+
+def _converted(value: Tensor, target: Tensor, adopts_dtypes: bool) -> Tensor:
+    is_weight = isinstance(target, nn.Parameter) or isinstance(value, Float8Tensor) or target.is_meta
+    adopts = adopts_dtypes and is_weight and target.dtype == torch.float32 and value.dtype in DENSE_DTYPES
+    dtype = value.dtype if adopts or (isinstance(value, Float8Tensor) and target.dtype.itemsize == 1) else target.dtype
+    if isinstance(value, Float8Tensor):
+        return value._with(dtype=dtype)
+    if not isinstance(target, Float8Tensor):
+        return value.to(dtype).contiguous()
+    if target.is_meta and target.input_scale is not None:
+        raise ValueError("it is dense, and the model's static weight has no input scale on the meta device")
+    transposed, input_scale = target._layout.transposed, target.input_scale
+    stored = quantize(target._oriented(value), target.recipe, input_scale=input_scale)
+    return stored._with(dtype=dtype, transposed=transposed)
+
+
+def _assign(model: nn.Module, target: Tensor, value: Tensor, owners: list[Owner] | None) -> None:
+    is_fp8 = isinstance(value, Float8Tensor)
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if value.is_inference() != target.is_inference():
+            value = value.clone()
+        if not (target.is_meta or is_fp8):
+            target.copy_(value)
+        elif owners is not None:
+            replace_parameter(owners, value, requires_grad=target.requires_grad and not is_fp8)
+        else:
+            for module in model.modules():
+                module._buffers.update({name: value for name, held in module._buffers.items() if held is target})

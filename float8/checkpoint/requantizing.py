@@ -1,0 +1,78 @@
+"""Entries that are quantized, or rounded again, as they are read."""
+
+import dataclasses
+import itertools
+
+import torch
+from torch import Tensor
+
+from float8 import reference
+from float8.checkpoint.entry import Entry
+from float8.checkpoint.formats.writer import Writer
+from float8.checkpoint.parsing import blame, dtype_name
+from float8.recipe import Recipe, activation_dtype, block_of, format_of
+from float8.tensor import Float8Tensor, quantize
+
+
+def quantized(name: str, entry: Entry, recipe: Recipe, transposed: bool) -> Entry:
+    def convert(dense: Tensor) -> Tensor:
+        with blame(entry.file, name):
+            return quantize(dense.mT if transposed else dense, recipe)._with(transposed=transposed)
+
+    return entry.then(convert, recipe=recipe, transposed=transposed)
+
+
+def fitted(name: str, entry: Entry, writer: Writer, format: str, requantize: bool) -> Entry:
+    """The entry as the format can hold it. Unless `requantize`, any change is an error."""
+    if (recipe := entry.recipe) is None:
+        return entry
+    obstacle, nearest = writer.obstacle(name, entry), writer.nearest(recipe)
+    if obstacle is None and nearest == recipe:
+        return entry
+    if not requantize:
+        problem, remedy = (obstacle, "store it densely") if obstacle else differences(recipe, nearest)
+        raise ValueError(
+            f"{name}: the {format} format cannot hold {problem}. Pass requantize=True (--requantize) to {remedy}"
+        )
+    if obstacle:
+        return entry.then(Float8Tensor.dequantize, recipe=None, transposed=False)
+    if (block_of(nearest), nearest.dtype) == (block_of(recipe), recipe.dtype):
+        return entry.relabelled(nearest)
+
+    def convert(w: Float8Tensor) -> Tensor:
+        with blame(entry.file, name):
+            return _rounded_again(w, nearest)
+
+    return entry.then(convert, recipe=nearest)
+
+
+def differences(recipe: Recipe, nearest: Recipe) -> tuple[str, str]:
+    """What is in the way, and what would be done about it."""
+    names = [f.name for f in dataclasses.fields(Recipe) if getattr(recipe, f.name) != getattr(nearest, f.name)]
+
+    def spell(recipe: Recipe) -> str:
+        values = (dtype_name(recipe.dtype) if name == "dtype" else repr(getattr(recipe, name)) for name in names)
+        return ", ".join(f"{name}={value}" for name, value in zip(names, values, strict=True))
+
+    return spell(recipe), f"use {spell(nearest)}"
+
+
+def _rounded_again(w: Float8Tensor, recipe: Recipe) -> Float8Tensor:
+    """Goes a few rows at a time, since the whole weight in float32 would take four times its size."""
+    block, qdata, scales = block_of(recipe), torch.empty_like(w._qdata, dtype=recipe.dtype), []
+    for index in itertools.product(*map(range, qdata.shape[:-2])):
+        old = w._qdata[index]
+
+        def read_rows(rows: slice, index: tuple = index) -> Tensor:
+            return reference.dequantize_rows(w._qdata[index], w._scale[index], w._block, rows, torch.float32)
+
+        scales.append(reference.scale_for(reference.block_amax(old, block, read_rows), recipe.dtype))
+        qdata[index] = reference.encode(old, scales[-1], block, recipe.dtype, read_rows=read_rows)
+    scale = torch.stack(scales).view(*qdata.shape[:-2], *scales[0].shape)
+    if not scale.isfinite().all():
+        raise ValueError("it holds NaN or inf, so it cannot be quantized again")
+    input_scale = w.input_scale if recipe.activations == "static" else None
+    if input_scale is not None:  # keeps the range that it covers
+        before, after = (format_of(activation_dtype(each.dtype)).largest for each in (w.recipe, recipe))
+        input_scale = input_scale * (before / after)
+    return Float8Tensor(qdata, scale, recipe, w.dtype, input_scale)._with(transposed=w._layout.transposed)

@@ -1,0 +1,62 @@
+"""Show a checkpoint's format, recipes and sizes, without reading its weights."""
+
+import argparse
+import collections
+import json
+from typing import Any
+
+from float8.checkpoint import Checkpoint, open_checkpoint
+from float8.checkpoint.formats.native import describe
+from float8.checkpoint.parsing import dtype_name
+from float8.cli.output import SOURCE_HELP
+from float8.model.conversion import storage_bytes
+from float8.model.report import format_bytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help=SOURCE_HELP)
+    parser.add_argument("--json", action="store_true", help="print every tensor, as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with open_checkpoint(arguments.path) as checkpoint:
+        summary = _summary(checkpoint)
+    print(json.dumps(summary, indent=2) if arguments.json else _table(summary))
+
+
+def _summary(checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for name, entry in checkpoint.entries.items():
+        recipe = describe(entry) if entry.recipe else {}
+        tensors[name] = {
+            "shape": list(entry.shape),
+            "dtype": recipe.pop("original_dtype", dtype_name(entry.dtype)),
+            "transposed": recipe.pop("transposed", False),
+            "recipe": recipe or None,
+            "bytes": 0 if name in checkpoint.ties else storage_bytes(entry.meta()),
+            "tied_to": checkpoint.ties.get(name),
+        }
+    return {"format": checkpoint.format, "bytes": sum(each["bytes"] for each in tensors.values()), "tensors": tensors}
+
+
+def _table(summary: dict[str, Any]) -> str:
+    groups = collections.defaultdict(list)
+    for tensor in summary["tensors"].values():
+        groups[_storage(tensor)].append(tensor["bytes"])
+    lines = [f"format: {summary['format']}", "tensors      size  storage"]
+    for storage, sizes in sorted(groups.items(), key=lambda group: -sum(group[1])):
+        lines.append(f"{len(sizes):7}  {format_bytes(sum(sizes)):>8}  {storage}")
+    return "\n".join([*lines, f"{len(summary['tensors']):7}  {format_bytes(summary['bytes']):>8}  in all"])
+
+
+def _storage(tensor: dict[str, Any]) -> str:
+    if tensor["tied_to"] or not (recipe := tensor["recipe"]):
+        return "tied to another" if tensor["tied_to"] else tensor["dtype"]
+    granularity = recipe["granularity"]
+    parts = [f"{recipe['dtype']} for {tensor['dtype']}"]
+    parts += [f"granularity {granularity if isinstance(granularity, str) else 'x'.join(map(str, granularity))}"]
+    parts += [f"activations {recipe['activations']}"]
+    parts += [f"capped at {recipe['activation_cap']}"] * (recipe["activation_cap"] is not None)
+    return ", ".join(
+        parts + ["fast accumulation"] * recipe["fast_accumulation"] + ["transposed"] * tensor["transposed"]
+    )

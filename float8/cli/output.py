@@ -1,0 +1,60 @@
+"""What the subcommands that write a checkpoint share: their arguments, and a progress bar."""
+
+import argparse
+import re
+import sys
+import time
+
+from float8.checkpoint import Checkpoint
+from float8.checkpoint.writing import MAX_SHARD_SIZE, WRITERS, write_checkpoint
+from float8.model.report import format_bytes
+
+SOURCE_HELP = "a file, a folder, or a name on the Hugging Face hub"
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "GI": 2**30}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    parser.add_argument("out", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
+    parser.add_argument("--format", choices=WRITERS, default="native", help="default: native")
+    parser.add_argument("--max-shard-size", type=size, default=MAX_SHARD_SIZE, metavar="SIZE", help="default: 5GB")
+    parser.add_argument(
+        "--requantize", action="store_true", help="round fp8 weights again if the format cannot hold them as they are"
+    )
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]I?|)B?", text.upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 2GB, not {text!r}")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def write(checkpoint: Checkpoint, arguments: argparse.Namespace) -> int:
+    bar = _Bar()
+    try:
+        return write_checkpoint(
+            checkpoint, arguments.out, arguments.format, arguments.requantize, arguments.max_shard_size, bar.show
+        )
+    except OSError as error:
+        raise OSError(f"{arguments.out} was not written: {error}") from None
+    finally:
+        bar.close()
+
+
+class _Bar:
+    """Redraws one line on a terminal. A log gets a line every ten seconds, and the last."""
+
+    def __init__(self) -> None:
+        self._redraws, self._is_open, self._shown_at = sys.stderr.isatty(), False, time.monotonic()
+
+    def show(self, done: int, total: int) -> None:
+        if done < total and time.monotonic() - self._shown_at < (0.1 if self._redraws else 10):
+            return
+        share, self._shown_at, self._is_open = done / total if total else 1, time.monotonic(), self._redraws
+        line = f"{share:4.0%} [{'#' * int(30 * share):30}] {format_bytes(done):>8} of {format_bytes(total)}"
+        print(f"\r{line}" if self._redraws else f"{line}\n", end="", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._is_open:
+            print(file=sys.stderr)
