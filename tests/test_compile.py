@@ -142,7 +142,13 @@ def test_reduce_overhead(device, rows):
         assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-def test_opcheck(device):
+def test_opcheck(device, monkeypatch):
+    def allclose(a, b, allclose=torch.allclose, **options):
+        return torch.equal(codes(a), codes(b)) if a.dtype == E4M3 else allclose(a, b, **options)
+
+    # opcheck looks for mutated arguments with torch.allclose, which has no fp8 kernel.
+    monkeypatch.setattr(torch, "allclose", allclose)
+
     def random(*shape):
         return torch.randn(shape, device=device)
 

@@ -7,9 +7,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from float8.recipe import Block
+from float8.recipe import Block, count_blocks
 
 Run = TypeVar("Run")
+
+# With this few rows a product only waits for its weight, so "auto" gains nothing by quantizing them.
+FEW_ROWS = 16
 
 
 class Device(NamedTuple):
@@ -51,6 +54,16 @@ class Product(NamedTuple):
     def must_quantize_activations(self) -> bool:
         return self.activations in ("dynamic", "static")
 
+    @property
+    def has_block_scales(self) -> bool:
+        """Whether the scale changes along k."""
+        return count_blocks(self.k, self.block[1]) > 1
+
+    @property
+    def promotes(self) -> bool:
+        """Whether fp8 tensor cores hand their sums over to float32 as they go. A change of scale forces them to."""
+        return self.has_block_scales or not self.fast_accumulation
+
 
 # Takes x, qdata, scale, bias and input_scale.
 Multiply = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -74,6 +87,19 @@ ProductEntry = Entry[Callable[[Product], Multiply]]
 
 def never_refuses(*job: Any) -> None:
     return None
+
+
+def fp8_cores_refusal(p: Product) -> str | None:
+    """Why no kernel that multiplies fp8 by fp8 will take the product."""
+    if not p.device.capability:
+        return "needs an NVIDIA GPU"
+    if p.device.capability < 89:
+        return f"needs fp8 tensor cores (sm89 or newer), and this GPU is sm{p.device.capability}"
+    if p.activations == "none":
+        return "quantizes activations, and the recipe's are 'none'"
+    if p.activations == "auto" and p.m <= FEW_ROWS:
+        return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
+    return "NVIDIA's tensor cores do not read e4m3fnuz" if p.weight_dtype == torch.float8_e4m3fnuz else None
 
 
 def first_to_accept(table: Iterable[Entry[Run]], *job: Any) -> Entry[Run]:

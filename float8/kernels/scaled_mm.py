@@ -9,11 +9,8 @@ from torch import Tensor
 
 from float8 import reference
 from float8.kernels import casts
-from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned
+from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned, fp8_cores_refusal
 from float8.recipe import WHOLE, count_blocks
-
-# With this few rows a product only waits for its weight, so "auto" gains nothing by quantizing them.
-FEW_ROWS = 16
 
 
 def _multiply(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
@@ -46,7 +43,7 @@ def _tensor_wise_refusal(p: Product) -> str | None:
 
 
 def _row_wise_refusal(p: Product) -> str | None:
-    return "needs one scale for each whole row" if count_blocks(p.k, p.block[1]) > 1 else None
+    return "needs one scale for each whole row" if p.has_block_scales else None
 
 
 def _block_wise_refusal(p: Product) -> str | None:
@@ -58,16 +55,8 @@ def _block_wise_refusal(p: Product) -> str | None:
 
 
 def _common_refusal(p: Product) -> str | None:
-    if not p.device.capability:
-        return "needs an NVIDIA GPU"
-    if p.device.capability < 89:
-        return f"needs fp8 tensor cores (sm89 or newer), and this GPU is sm{p.device.capability}"
-    if p.activations == "none":
-        return "quantizes activations, and the recipe's are 'none'"
-    if p.activations == "auto" and p.m <= FEW_ROWS:
-        return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
-    if p.weight_dtype == torch.float8_e4m3fnuz:
-        return "NVIDIA's tensor cores do not read e4m3fnuz"
+    if reason := fp8_cores_refusal(p):
+        return reason
     if p.dtype == torch.float64:
         return "does not take torch.float64"
     if p.n % 16 or p.k % 16:

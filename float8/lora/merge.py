@@ -38,7 +38,7 @@ def merge_lora(w: Float8Tensor, adapters: Iterable[Adapter], *, seed: int | None
     block = w._block
     key = ops.seed_tensor(seed, w.device)
     qdata, scale = ops.merge_lora(w._shown(w._qdata), w._regridded(block), *block, ups, downs, strengths, key)
-    merged = Float8Tensor(qdata, scale, w._recipe_with(block), w.dtype, w._input_scale)
+    merged = Float8Tensor(qdata, scale, w.recipe, w.dtype, w._input_scale)
     return merged._with(transposed=True) if w._layout.transposed else merged
 
 

@@ -104,7 +104,7 @@ def cubin(kernel: Variant, capability: int) -> bytes:
 
 def _options(kernel: Variant, capability: int) -> list[str]:
     return [
-        f"--gpu-architecture=sm_{capability}",
+        f"--gpu-architecture=sm_{capability}{'a' * (capability == 90)}",  # WGMMA is only in sm_90a
         "--std=c++17",
         "--device-as-default-execution-space",
         "--fmad=false",  # the source says where it fuses, so that it rounds as the reference does

@@ -26,7 +26,7 @@ struct Arguments {
 
 constexpr int CHUNK = 64;  // four lanes with 16 weights each
 constexpr int STEP = CHUNKS * CHUNK;
-constexpr int ROWS = TILES * 16;
+constexpr int ROWS = TILES * 16, X_ROWS = X_TILES * 8;
 constexpr int THREADS = WARPS * 32;
 constexpr bool IS_BF16 = is_same<DENSE, BF16>;
 
@@ -76,7 +76,7 @@ struct Reader {
   const u16* x_rows[X_TILES];
   int x_lengths[X_TILES];
 
-  Reader(const Arguments& a, int first_row, int lane) {
+  Reader(const Arguments& a, int first_row, int first_x_row, int lane) {
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
       const int row = min(first_row + lane / 4 + 8 * r, a.n - 1);
@@ -85,7 +85,7 @@ struct Reader {
     }
 #pragma unroll
     for (int t = 0; t < X_TILES; ++t) {
-      const int row = lane / 4 + 8 * t;
+      const int row = first_x_row + lane / 4 + 8 * t;
       x_rows[t] = a.x + i64(row) * a.k;
       x_lengths[t] = row < a.m ? a.k : 0;
     }
@@ -123,36 +123,31 @@ struct Reader {
 };
 
 inline void accumulate(Sums& sums, u32 (&marks)[2 * TILES], const Fragments& f) {
-  Sums unscaled = {};
-  Sums& target = BLOCK_SCALES ? unscaled : sums;
 #pragma unroll
-  for (int c = 0; c < CHUNKS; ++c)
+  for (int w = 0; w < TILES; ++w) {
+    float unscaled[X_TILES][4] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4 * CHUNKS; ++i) {
+      const u32 upper = quad_at(f.weight[2 * w][i / 4], i % 4), lower = quad_at(f.weight[2 * w + 1][i / 4], i % 4);
+      marks[2 * w] |= FP8::nonfinite_marks(upper);
+      marks[2 * w + 1] |= FP8::nonfinite_marks(lower);
 #pragma unroll
-      for (int w = 0; w < TILES; ++w) {
-        const u32 upper = quad_at(f.weight[2 * w][c], i), lower = quad_at(f.weight[2 * w + 1][c], i);
-        marks[2 * w] |= FP8::nonfinite_marks(upper);
-        marks[2 * w + 1] |= FP8::nonfinite_marks(lower);
-#pragma unroll
-        for (int t = 0; t < X_TILES; ++t) {
-          const u32* x = f.x[t][c][i / 2].words + i % 2 * 2;
-          multiply_quads(target.tile[w][t], upper, lower, x[0], x[1]);
-        }
+      for (int t = 0; t < X_TILES; ++t) {
+        const u32* x = f.x[t][i / 4][i / 2 % 2].words + i % 2 * 2;
+        multiply_quads(BLOCK_SCALES ? unscaled[t] : sums.tile[w][t], upper, lower, x[0], x[1]);
       }
-  if constexpr (BLOCK_SCALES) {
-#pragma unroll
-    for (int w = 0; w < TILES; ++w)
+    }
+    if constexpr (BLOCK_SCALES) {
 #pragma unroll
       for (int t = 0; t < X_TILES; ++t)
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          sums.tile[w][t][i] = fmaf(unscaled.tile[w][t][i], f.scale[2 * w + i / 2], sums.tile[w][t][i]);
+        for (int i = 0; i < 4; ++i) sums.tile[w][t][i] = fmaf(unscaled[t][i], f.scale[2 * w + i / 2], sums.tile[w][t][i]);
+    }
   }
 }
 
 // Padded so that neither the writes nor the reads collide in a bank.
-using WarpSums = float[X_TILES * 8][ROWS + 4];
+using WarpSums = float[X_ROWS][ROWS + 4];
 
 inline void share(WarpSums& shared, const Sums& sums, u32 (&marks)[2 * TILES], int lane) {
 #pragma unroll
@@ -172,10 +167,12 @@ inline void share(WarpSums& shared, const Sums& sums, u32 (&marks)[2 * TILES], i
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) decode(const Arguments a) {
-  __shared__ WarpSums warp_sums[WARPS];
+  extern __shared__ WarpSums warp_sums[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int first_row = blockIdx.x * ROWS;
-  const Reader reader(a, first_row, lane);
+  // Neighbouring blocks take the same weight rows, so that L2 serves all but one of them.
+  const u32 x_groups = (a.m + X_ROWS - 1) / X_ROWS;
+  const int first_row = blockIdx.x / x_groups * ROWS, first_x_row = blockIdx.x % x_groups * X_ROWS;
+  const Reader reader(a, first_row, first_x_row, lane);
 
   if (EARLY) let_next_kernel_start();
   if constexpr (ALIGNED && PREFETCH) {
@@ -210,10 +207,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) decode(const A
   share(warp_sums[warp], sums, marks, lane);
   __syncthreads();
   if (column >= a.n || threadIdx.x >= THREADS / ROWS * ROWS) return;
-  for (int row = threadIdx.x / ROWS; row < a.m; row += THREADS / ROWS) {
+  for (int row = threadIdx.x / ROWS; row < min(X_ROWS, a.m - first_x_row); row += THREADS / ROWS) {
     float total = 0.f;
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) total += warp_sums[w][row][threadIdx.x % ROWS];
-    a.out[i64(row) * a.n + column] = DENSE::narrow(fmaf(total * WEIGHT_GAIN, scale, DENSE::widen(bias)));
+    a.out[i64(first_x_row + row) * a.n + column] = DENSE::narrow(fmaf(total * WEIGHT_GAIN, scale, DENSE::widen(bias)));
   }
 }

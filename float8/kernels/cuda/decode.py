@@ -18,6 +18,7 @@ _ARGUMENTS = struct.Struct("5P q 7i")
 
 
 class Tiling(NamedTuple):
+    x_tiles: int
     tiles: int
     warps: int
     depth: int
@@ -26,10 +27,6 @@ class Tiling(NamedTuple):
     early: int = 0
     prefetch: int = 0
     prefetch_blocks: int = 0
-
-
-def _has_block_scales(product: Product) -> bool:
-    return count_blocks(product.k, product.block[1]) > 1
 
 
 def refusal(product: Product) -> str | None:
@@ -43,7 +40,7 @@ def refusal(product: Product) -> str | None:
         return f"takes bfloat16 or float16, not {product.dtype}"
     if product.weight_strides[1] != 1:
         return "needs the weight's rows to be contiguous"
-    if _has_block_scales(product) and product.block[1] % _CHUNK:
+    if product.has_block_scales and product.block[1] % _CHUNK:
         return f"needs blocks to be a multiple of {_CHUNK} wide, not {product.block[1]}"
     if max(product.n, product.k, *product.scale_strides) > _LARGEST_SIZE:
         return "takes at most 2^30 rows and columns"
@@ -51,7 +48,7 @@ def refusal(product: Product) -> str | None:
 
 
 def choose_tiling(product: Product) -> Tiling:
-    return Tiling(1, 8, 2, 1)
+    return Tiling(count_blocks(product.m, 8), 1, 8, 2, 1)
 
 
 def variant(product: Product, tiling: Tiling) -> compiler.Variant:
@@ -59,8 +56,7 @@ def variant(product: Product, tiling: Tiling) -> compiler.Variant:
         "decode",
         DENSE=product.dtype,
         FP8=product.weight_dtype,
-        X_TILES=count_blocks(product.m, 8),
-        BLOCK_SCALES=_has_block_scales(product),
+        BLOCK_SCALES=product.has_block_scales,
         ALIGNED=product.weight_is_aligned and product.k % 16 == 0 and product.weight_strides[0] % 16 == 0,
         **{name.upper(): value for name, value in tiling._asdict().items()},
     )
@@ -68,8 +64,9 @@ def variant(product: Product, tiling: Tiling) -> compiler.Variant:
 
 def plan(product: Product, tiling: Tiling | None = None) -> Multiply:
     tiling = tiling or choose_tiling(product)
-    blocks = count_blocks(product.n, 16 * tiling.tiles)
-    launch = Launch(variant(product, tiling), product.device, _ARGUMENTS, blocks, 32 * tiling.warps)
+    blocks = count_blocks(product.n, 16 * tiling.tiles) * count_blocks(product.m, 8 * tiling.x_tiles)
+    shared_bytes = 4 * tiling.warps * 8 * tiling.x_tiles * (16 * tiling.tiles + 4)
+    launch = Launch(variant(product, tiling), product.device, _ARGUMENTS, blocks, 32 * tiling.warps, shared_bytes)
     m, n, k, out_shape = product.m, product.n, product.k, product.out_shape
     block = (min(product.block[0] or n, n), min(product.block[1] or k, k))
     sizes = (product.weight_strides[0], m, n, k, *block, *product.scale_strides)

@@ -43,6 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
   const int length = group < a.groups ? min(i64(a.width), a.columns - first_column) : 0;
   const DENSE::Bits* x = a.x + row * a.x_stride + first_column;
   wait_for_previous_kernel();
+  let_next_kernel_start();  // not sooner: gemm.cu counts on all earlier kernels having ended
 
   DenseEight<DENSE> held[VECTORS];
 #pragma unroll

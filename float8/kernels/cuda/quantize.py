@@ -1,5 +1,6 @@
 """Launches quantize.cu: per row, per group within a row, or with one stored scale."""
 
+import functools
 import math
 import struct
 
@@ -7,17 +8,21 @@ import torch
 from torch import Tensor
 
 from float8.kernels.cuda import compiler
-from float8.kernels.cuda.runtime import prepared_launch
+from float8.kernels.cuda.runtime import Launch
 from float8.kernels.entry import Entry, describe
 from float8.recipe import WHOLE, Block, count_blocks
 
-_WIDEST_GROUP = 512 * 16 * 8  # what a block of threads holds in registers
+_GROUP_BYTES = 512 * 256  # what a block of threads holds in registers
 _STORED_SCALE_WIDTH = 1024
 _ARGUMENTS = struct.Struct("3P 4q 3I 2f")
 
 
 def _group_width(x: Tensor, block: Block, scale: Tensor | None) -> int:
     return min(x.shape[1], (block[1] or x.shape[1]) if scale is None else _STORED_SCALE_WIDTH)
+
+
+def holds_group(width: int, dtype: torch.dtype) -> bool:
+    return width * dtype.itemsize <= _GROUP_BYTES
 
 
 def refusal(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -> str | None:
@@ -28,8 +33,8 @@ def refusal(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -
     if block[0] != 1 if scale is None else block != (WHOLE, WHOLE):
         return "needs groups that lie within one row, or one stored scale"
     width = _group_width(x, block, scale)
-    if width * x.element_size() > 2 * _WIDEST_GROUP or len(x) * count_blocks(x.shape[1], width) >= 2**31:
-        return f"takes under 2^31 groups, each of at most {2 * _WIDEST_GROUP} bytes"
+    if not holds_group(width, x.dtype) or len(x) * count_blocks(x.shape[1], width) >= 2**31:
+        return f"takes under 2^31 groups, each of at most {_GROUP_BYTES} bytes"
     return None
 
 
@@ -48,6 +53,16 @@ def variant(dense: torch.dtype, fp8: torch.dtype, width: int, stored_scale: bool
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def _prepare(
+    device: torch.device, groups: int, dense: torch.dtype, fp8: torch.dtype, width: int, stored: bool, aligned: bool
+) -> Launch:
+    team = team_shape(width)[0]
+    threads = max(team, 128)
+    blocks = count_blocks(groups, threads // team)
+    return Launch(variant(dense, fp8, width, stored, aligned), describe(device), _ARGUMENTS, blocks, threads)
+
+
 def quantize(
     x: Tensor,
     block: Block,
@@ -61,10 +76,7 @@ def quantize(
     groups_per_row = count_blocks(columns, width)
     groups = rows * groups_per_row
     aligned = x.data_ptr() % 16 == 0 and (columns | width | x.stride(0)) % 8 == 0
-    kernel = variant(x.dtype, dtype, width, scale is not None, aligned)
-    team = team_shape(width)[0]
-    threads = max(team, 128)
-    launch = prepared_launch(kernel, describe(x.device), _ARGUMENTS, count_blocks(groups, threads // team), threads)
+    launch = _prepare(x.device, groups, x.dtype, dtype, width, scale is not None, aligned)
 
     qdata = x.new_empty((rows, columns), dtype=dtype)
     if scale is None:  # column-major, as cuBLAS wants the scales of activation groups

@@ -32,7 +32,9 @@ _arguments = _ArgumentBuffer()
 class Launch:
     """A kernel with its launch shape. Call it with the fields of the kernel's struct, in the order of `layout`."""
 
-    def __init__(self, kernel: Variant, device: Device, layout: struct.Struct, blocks: int, threads: int) -> None:
+    def __init__(
+        self, kernel: Variant, device: Device, layout: struct.Struct, blocks: int, threads: int, shared_bytes: int = 0
+    ) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
@@ -40,11 +42,11 @@ class Launch:
         self._index = device.handle.index
         self._context = _primary_context(self._index)
         self._context_address = int(self._context)
-        self._function = _load(kernel, device)
-        self._shape = (blocks, threads, device.capability >= 90)
+        self._function = _load(kernel, device, shared_bytes)
+        self._shape = (blocks, threads, shared_bytes, device.capability >= 90)
         self._configs: dict[int, Any] = {}
 
-    def __call__(self, *fields: float) -> None:
+    def __call__(self, *fields: float | bytes) -> None:
         driver, arguments = self._driver, _arguments
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         config = self._configs.get(stream)
@@ -63,12 +65,13 @@ class Launch:
 prepared_launch = functools.lru_cache(maxsize=4096)(Launch)
 
 
-def _config(blocks: int, threads: int, starts_early: bool, stream: int) -> Any:
+def _config(blocks: int, threads: int, shared_bytes: int, starts_early: bool, stream: int) -> Any:
     from cuda.bindings import driver
 
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
     config.hStream = driver.CUstream(stream)
     if starts_early:
         # The launch overlaps the previous kernel's tail. Every kernel calls wait_for_previous_kernel() first.
@@ -98,10 +101,35 @@ def _entered(context: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _load(kernel: Variant, device: Device) -> Any:
+def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
     from cuda.bindings import driver
 
     image = cubin(kernel, device.capability)
     with _entered(_primary_context(device.handle.index)):
         module = checked(driver.cuModuleLoadData(image))
-        return checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+        function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+@functools.lru_cache(maxsize=2**14)  # torch's allocator hands out the same addresses again and again
+def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int, box: tuple[int, int]) -> bytes:
+    """The copy engine's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
+    from cuda.bindings import driver
+
+    with _entered(_primary_context(index)):
+        encoded = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2,
+            address,
+            [driver.cuuint64_t(row_bytes), driver.cuuint64_t(rows)],
+            [driver.cuuint64_t(stride)],
+            [driver.cuuint32_t(box[1]), driver.cuuint32_t(box[0])],
+            [driver.cuuint32_t(1)] * 2,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1]}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(checked(encoded).getPtr(), 128)
