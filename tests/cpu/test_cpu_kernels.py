@@ -1,5 +1,6 @@
 """Each CPU entry that this machine has, against the reference's bytes and the float64 oracle."""
 
+import functools
 import math
 
 import pytest
@@ -12,6 +13,7 @@ from support import DENSE_DTYPES, FP8_DTYPES, assert_equal, codes, exact, quick,
 from float8 import reference, stochastic
 from float8.kernels import cpu, table
 from float8.kernels.cpu import compiler, products, runtime
+from float8.kernels.entry import Entry
 from float8.recipe import FORMATS, grid_shape
 from float8.tensor.matmul import _operands
 
@@ -149,7 +151,17 @@ def test_tiles_may_cut_through_blocks(entries, monkeypatch, granularity, transpo
     w = weight(290, 290, granularity=granularity, dtype=torch.bfloat16)
     x, bias = torch.randn(23, 290).bfloat16(), torch.randn(290).bfloat16()
     w, values = (w.T, exact(w).T) if transposed else (w, exact(w))
-    assert_close_to_oracle(results(entries.products, x, w, bias), x.double(), values, bias, x.dtype)
+    # Every processor can run the plan of the bfloat16 entry, if slowly.
+    matmul = entries.products[-1]
+    in_bf16 = Entry("bf16", matmul.refusal, functools.partial(matmul.run, dtype=torch.bfloat16))
+    assert_close_to_oracle(results([*entries.products, in_bf16], x, w, bias), x.double(), values, bias, x.dtype)
+
+
+def test_autocast_does_not_reach_the_tiles(entries):
+    w, x = weight(40, 50), torch.randn(3, 50)
+    with torch.autocast("cpu"):
+        actual = results(entries.products, x, w)
+    assert_close_to_oracle(actual, x.double(), exact(w), None, x.dtype)
 
 
 @each_fp8

@@ -35,6 +35,7 @@ INSTRUCTION_SETS = AVX512, AVX2, PORTABLE
 
 _OPTIONS = (
     *("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    "-fno-fast-math",  # some compilers start from it
     "-ffp-contract=fast",  # only decode.cpp adds to products, and it may fuse them
 )
 _USUAL_COMPILERS = "c++", "g++", "clang++"

@@ -39,25 +39,29 @@ static void multiply_panel(const Arguments& a, const Values* x, i64 first_row, R
       const i64 row = smaller(first_row + tile + r, a.n - 1);
       codes[r] = a.qdata + row * a.row_stride, scales[r] = a.grid.of_row(row);
     }
-    const i64 next_tile = ROWS * a.row_stride;
+    // The processor's own prefetcher starts over at every row, and rows are short. A stray prefetch cannot fault.
+    const u8* next_tile = codes[0] + ROWS * a.row_stride;
     const Values* step = x;
     Floats totals[ROWS][M] = {};
     for (i64 start = 0, block = 0; start < a.k; start += a.grid.block_columns, block += a.grid.column_stride) {
       Floats sums[ROWS][M] = {};
       const i64 end = smaller(start + a.grid.block_columns, a.k);
       for_each_step(start, end, [&](i64 column, int count) __attribute__((always_inline)) {
+        for (int line = 0; line < ROWS * STEP; line += 64) __builtin_prefetch(next_tile + column * ROWS + line);
         for (int r = 0; r < ROWS; ++r) {
-          __builtin_prefetch(codes[r] + column + next_tile);
           const Values weights = decode<Fp8>(codes[r] + column, count);
-          for (int i = 0; i < M; ++i) sums[r][i] += weights.low * step[i].low, sums[r][i] += weights.high * step[i].high;
+          for (int i = 0; i < M; ++i) {
+            sums[r][i] += weights.low * step[i].low;
+            sums[r][i] += weights.high * step[i].high;
+          }
         }
         step += M;
       });
       for (int r = 0; r < ROWS; ++r)
-        for (int i = 0; i < M; ++i) totals[r][i] += sums[r][i] * scales[r][block];
+        for (int i = 0; i < M; ++i) totals[r][i] += sums[r][i] * (scales[r][block] * DECODED_UNIT<Fp8>);
     }
     for (int r = 0; r < ROWS; ++r)
-      for (int i = 0; i < M; ++i) results[i][tile + r] = sum_of_lanes(totals[r][i]) * DECODED_UNIT<Fp8>;
+      for (int i = 0; i < M; ++i) results[i][tile + r] = sum_of_lanes(totals[r][i]);
   }
 }
 

@@ -16,8 +16,8 @@ struct Pool {
   i64 owner;
 };
 
-// Less work than this is not worth waking a thread for.
-constexpr i64 ELEMENTS_PER_TASK = 1 << 16;
+// Less work than this is not worth waking a thread for. torch's own loops draw the line here too.
+constexpr i64 ELEMENTS_PER_TASK = 1 << 15;
 
 // Calls work(begin, end) on ranges that cover `count` items, each of which has about `elements` to visit.
 template <class Work>

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from float8 import reference
 from float8.kernels.cpu import casts
+from float8.kernels.cpu.compiler import AVX512
 from float8.kernels.cpu.runtime import DENSE_CODES, FP8_CODES, Kernel, bounded
 from float8.kernels.entry import Multiply, Product
 from float8.recipe import count_blocks
 
 MOST_ROWS = 32
+MOST_ROWS_BESIDE_BF16_MATMUL = 8
 TILE_BYTES = 4 * 2**20
 ACTIVATION_BYTES = 16 * 2**20
 _WIDEST_STEP = 32
@@ -25,6 +27,10 @@ class Kernels(NamedTuple):
     quantize: Kernel
     dequantize: Kernel
     stochastic_round: Kernel
+
+
+def _multiplies_bf16() -> bool:
+    return torch.cpu.get_capabilities().get("avx512_bf16", False) and torch.backends.mkldnn.is_available()
 
 
 def _build_refusal(kernels: Kernels, kernel: Kernel, p: Product) -> str | None:
@@ -42,8 +48,10 @@ def _rounded(kernels: Kernels, x: Tensor, input_scale: Tensor | None, p: Product
 def decode_refusal(kernels: Kernels, p: Product) -> str | None:
     if reason := kernels.decode.refusal(p.device.handle, p.dtype):
         return reason
-    if p.m > MOST_ROWS:
-        return f"takes at most {MOST_ROWS} rows, not {p.m}"
+    has_faster_matmul = kernels.decode.instructions == AVX512 and p.dtype == torch.bfloat16 and _multiplies_bf16()
+    most_rows = MOST_ROWS_BESIDE_BF16_MATMUL if has_faster_matmul else MOST_ROWS
+    if p.m > most_rows:
+        return f"takes at most {most_rows} rows, not {p.m}"
     if p.weight_strides[1] != 1:
         return "needs the weight's rows to be contiguous"
     if count_blocks(p.k, p.block[1]) > 1 and p.block[1] % _WIDEST_STEP:
@@ -80,7 +88,7 @@ def bf16_matmul_refusal(kernels: Kernels, p: Product) -> str | None:
         return reason
     if p.dtype != torch.bfloat16:
         return f"takes bfloat16, not {p.dtype}"
-    if not (torch.cpu.get_capabilities().get("avx512_bf16") and torch.backends.mkldnn.is_available()):
+    if not _multiplies_bf16():
         return "needs a processor that multiplies bfloat16: without one, float32 is faster and more accurate"
     return matmul_refusal(kernels, p)
 

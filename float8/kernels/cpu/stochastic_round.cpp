@@ -9,7 +9,7 @@ struct Arguments {
   i64 count, first_index, dense, fp8;
 };
 
-// A batch may start within a counter's eight elements, so it draws for one counter more than it fills.
+// A batch may start within a counter's eight elements, so it draws a little more than it uses.
 constexpr int COUNTERS = 128, BATCH = 8 * (COUNTERS - 4);
 static_assert(BATCH % STEP == 0);
 

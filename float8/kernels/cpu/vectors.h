@@ -126,7 +126,12 @@ INLINE Shorts narrow(Ints low, Ints high) {
   return (Shorts)_mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)low, (__m256i)high), 0b11'01'10'00);
 }
 
-INLINE Values from_float16(Shorts bits) { return {_mm256_cvtph_ps(low_half(bits)), _mm256_cvtph_ps(high_half(bits))}; }
+INLINE Values from_float16(Shorts bits) {
+  // The high half goes through memory, since extracting it would queue for the one port that also converts.
+  union { Shorts whole; __m128i halves[2]; } stored = {bits};
+  asm("" : "+m"(stored));
+  return {_mm256_cvtph_ps(low_half(bits)), _mm256_cvtph_ps(stored.halves[1])};
+}
 INLINE Shorts to_float16(Values values) {
   constexpr int NEAREST = _MM_FROUND_TO_NEAREST_INT;
   return (Shorts)_mm256_set_m128i(_mm256_cvtps_ph(values.high, NEAREST), _mm256_cvtps_ph(values.low, NEAREST));
@@ -135,7 +140,6 @@ INLINE Shorts to_float16(Values values) {
 #else
 typedef int32_t WideInts __attribute__((vector_size(2 * VECTOR_BYTES)));
 
-INLINE Shorts widen(Codes codes) { return __builtin_convertvector(codes, Shorts); }
 INLINE Codes narrow(Shorts shorts) { return __builtin_convertvector(shorts, Codes); }
 
 INLINE Pair<Ints> widen(Shorts shorts) {
@@ -151,6 +155,8 @@ INLINE Shorts narrow(Ints low, Ints high) {
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
+INLINE Shorts widen(Codes codes) { return (Shorts)vmovl_s8((int8x8_t)codes); }
+
 INLINE Values from_float16(Shorts bits) {
   return {(Floats)vcvt_f32_f16(vget_low_f16((float16x8_t)bits)), (Floats)vcvt_high_f32_f16((float16x8_t)bits)};
 }
@@ -159,6 +165,8 @@ INLINE Shorts to_float16(Values values) {
 }
 
 #else
+INLINE Shorts widen(Codes codes) { return __builtin_convertvector(codes, Shorts); }
+
 INLINE Floats from_float16(Ints bits) {
   // No float32 subnormal comes up, since those are slow on some processors and flushed on request.
   constexpr int REBIAS = (127 - 15) << 23;
