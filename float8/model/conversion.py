@@ -1,16 +1,28 @@
 """`quantize_` and `dequantize_`: a model's weights change their storage, and no module changes."""
 
+import dataclasses
 import hashlib
 import math
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from float8 import ops, reference
 from float8.model.report import Report, WeightReport
-from float8.model.selection import Filter, Owner, Weight, owners_by_parameter, select_weights
+from float8.model.selection import (
+    Filter,
+    Owner,
+    Weight,
+    as_matrices,
+    is_convolution,
+    is_transposed,
+    local_part,
+    owners_by_parameter,
+    select_weights,
+)
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
@@ -22,6 +34,7 @@ def quantize_(
     recipe: Recipe = Recipe(),  # noqa: B008
     filter_fn: Filter | None = None,
     *,
+    convolutions: bool = False,
     input_scales: Mapping[str, float | Tensor] | None = None,
     rounding: str = "nearest",
     seed: int | None = None,
@@ -31,6 +44,7 @@ def quantize_(
     Args:
         filter_fn: takes a module and its name, and says whether to quantize its weights. It replaces the default,
             which is to leave output heads, embeddings, MoE routers and LoRA adapters alone.
+        convolutions: also stores convolutions' weights in fp8. That saves memory, but they run dequantized.
         input_scales: for `activations="static"`: each weight's input scale, under the weight's name.
         rounding: "nearest" or "stochastic".
         seed: for stochastic rounding. Each weight's own seed comes from this and its name.
@@ -38,20 +52,35 @@ def quantize_(
     check_options(recipe, rounding, seed)
     if seed is not None:
         ops.seed_tensor(seed, torch.device("cpu"))  # refuses a bad one
-    weights = select_weights(model, recipe, filter_fn)
+    weights = select_weights(model, recipe, filter_fn, convolutions)
+    _refuse_fsdp(model, "quantize_ it before fully_shard, on the meta device if it does not fit")
     chosen = [weight.owners[0] for weight in weights if not weight.skipped]
-    scales = _input_scales_of(chosen, recipe, input_scales)
+    scales = _input_scales_of([owner for owner in chosen if not is_convolution(owner)], recipe, input_scales)
     if broken := [owner.name for owner in chosen if not _is_finite(owner.parameter)]:
         raise ValueError(f"NaN or inf in {', '.join(broken)}, which fp8 weights cannot store; the model is unchanged")
+    for owner in chosen:
+        if _is_sharded(owner.parameter):  # a rehearsal on the meta device raises if the shards cannot be represented
+            blank = torch.empty(owner.parameter.shape, device="meta")
+            _sharded_like(
+                owner.parameter, quantize_weight(owner, blank, dataclasses.replace(recipe, activations="none"))
+            )
 
     def convert(weight: Weight) -> WeightReport:
-        name, dense = weight.owners[0].name, weight.owners[0].parameter
+        owner = weight.owners[0]
+        name, dense = owner.name, owner.parameter
         shape, size = tuple(dense.shape), storage_bytes(dense)
         if weight.skipped:
             return WeightReport(name, shape, size, size, None, weight.skipped)
         own_seed = None if seed is None else seed_for(name, seed)
         with torch.inference_mode(dense.is_inference()), torch.no_grad():
-            stored, error = _quantize(dense, weight.transposed, recipe, scales.get(name), rounding, own_seed)
+            # Blocks may span ranks. Gathering one weight at a time gives the bytes that a single process would get.
+            whole = dense.full_tensor() if _is_sharded(dense) else dense.detach()  # type: ignore[attr-defined]
+            stored = quantize_weight(
+                owner, whole, recipe, input_scale=scales.get(name), rounding=rounding, seed=own_seed
+            )
+            error = None if whole.is_meta else _relative_error(as_matrices(owner, whole), stored)
+            del whole
+            stored = _sharded_like(dense, stored) if _is_sharded(dense) else stored
             size_after = storage_bytes(stored)
             replace_parameter(weight.owners, stored, requires_grad=False)
         return WeightReport(name, shape, size, size_after, error, None)
@@ -63,12 +92,28 @@ def quantize_(
 
 def dequantize_(model: nn.Module) -> None:
     """Stores the model's fp8 weights densely again, in their original dtype. What rounding lost stays lost."""
-    for owners in owners_by_parameter(model):
-        weight = owners[0].parameter
-        if isinstance(weight, Float8Tensor):
+    tied = owners_by_parameter(model)
+    _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
+    for owners in tied:
+        weight: Any = owners[0].parameter
+        if isinstance(local := local_part(weight), Float8Tensor):
             requires_grad = weight.requires_grad or weight.__dict__.pop("_was_trainable", False)
             with torch.inference_mode(weight.is_inference()), torch.no_grad():
-                replace_parameter(owners, weight.dequantize(), requires_grad)
+                dense = local.dequantize()
+                if _is_sharded(weight):
+                    placing = (weight.device_mesh, weight.placements)
+                    dense = type(weight).from_local(dense, *placing, shape=weight.shape, stride=weight.stride())
+                replace_parameter(owners, dense, requires_grad)
+
+
+def quantize_weight(owner: Owner, values: Tensor, recipe: Recipe, **options: Any) -> Float8Tensor:
+    """Quantizes values for the owner's weight, with rows of scales along its outputs, however it is laid out."""
+    if is_convolution(owner):
+        recipe = dataclasses.replace(recipe, activations="none")
+    stored = quantize(as_matrices(owner, values), recipe, **options)
+    if is_convolution(owner):
+        return stored._with(columns=tuple(values.shape[1:]))
+    return stored._with(transposed=is_transposed(owner))
 
 
 def seed_for(name: str, seed: int) -> int:
@@ -79,6 +124,7 @@ def seed_for(name: str, seed: int) -> int:
 def storage_bytes(tensor: Tensor) -> int:
     if nn.parameter.is_lazy(tensor):
         return 0
+    tensor = local_part(tensor)
     parts = tensor._inner_tensors() if isinstance(tensor, Float8Tensor) else [tensor]
     return sum(part.numel() * part.itemsize for part in parts)
 
@@ -90,7 +136,7 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
     new.__dict__.update(
         {key: item for key, item in old.__dict__.items() if key not in (*STORAGE_ATTRIBUTES, "_is_param")}
     )
-    if old.requires_grad and not requires_grad and isinstance(value, Float8Tensor):
+    if old.requires_grad and not requires_grad and isinstance(local_part(value), Float8Tensor):
         new.__dict__["_was_trainable"] = True
     # A swap also reaches references from outside the model, but torch refuses one while a view, an autograd graph or
     # compiled code refers to the parameter.
@@ -113,23 +159,34 @@ def _input_scales_of(
     return {owner.name: checked_input_scale((given or {})[owner.name], owner.parameter, owner.name) for owner in chosen}
 
 
-def _is_finite(weight: Tensor) -> bool:
+def _refuse_fsdp(model: nn.Module, advice: str) -> None:
+    if any(cls.__name__ == "FSDPModule" for module in model.modules() for cls in type(module).__mro__):
+        raise ValueError(f"FSDP has already fixed how this model's weights are stored: {advice}")
+
+
+def _is_sharded(weight: Tensor) -> bool:
+    return local_part(weight) is not weight
+
+
+def _sharded_like(weight: Any, whole: Float8Tensor) -> Any:
+    from torch.distributed.tensor import distribute_tensor  # only a program that uses it pays for the import
+
+    return distribute_tensor(whole, weight.device_mesh, weight.placements)
+
+
+def _is_finite(weight: Any) -> bool:
+    if weight.is_meta:
+        return True
+    if _is_sharded(weight):
+        weight = weight.detach().full_tensor()  # so that every rank comes to the same answer
     # The extremes need no scratch memory, and a NaN shows in both.
-    return weight.is_meta or all(extreme.float().isfinite() for extreme in torch.aminmax(weight.detach()))
-
-
-def _quantize(
-    dense: Tensor, transposed: bool, recipe: Recipe, input_scale: Tensor | None, rounding: str, seed: int | None
-) -> tuple[Float8Tensor, float | None]:
-    dense = dense.detach().mT if transposed else dense.detach()
-    stored = quantize(dense, recipe, input_scale=input_scale, rounding=rounding, seed=seed)
-    return stored._with(transposed=transposed), None if dense.is_meta else _relative_error(dense, stored)
+    return all(extreme.float().isfinite() for extreme in torch.aminmax(weight.detach()))
 
 
 def _relative_error(dense: Tensor, stored: Float8Tensor) -> float:
-    unit = stored.scale.max()  # keeps the squares of tiny or huge values in range
+    unit = stored._scale.max()  # keeps the squares of tiny or huge values in range
     squares = unit.new_zeros(2)
-    parts = (dense, stored.qdata, stored.scale)
+    parts = (dense, stored._qdata, stored._scale)
     for matrix, qdata, scale in zip(*(part.unbind() if dense.ndim == 3 else [part] for part in parts), strict=True):
         for rows in reference.row_chunks(matrix):
             original = matrix[rows].float() / unit

@@ -57,7 +57,9 @@ def owners_by_parameter(model: nn.Module) -> list[list[Owner]]:
     return list(owners.values())
 
 
-def select_weights(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) -> list[Weight]:
+def select_weights(
+    model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None, convolutions: bool = False
+) -> list[Weight]:
     """What `quantize_` would do to each weight. It reads no values, so the model may be on the meta device."""
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
@@ -68,6 +70,8 @@ def select_weights(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = 
     def unwanted(owner: Owner) -> str | None:
         if (kind := _kind_of(owner)) is None:
             return f"not the weight of a product ({type(owner.module).__name__})"
+        if kind == "convolution" and not convolutions:
+            return "convolution"
         if filter_fn is not None:
             return None if filter_fn(owner.module, owner.module_name) else "excluded by filter_fn"
         if kind == "embedding":
@@ -80,14 +84,13 @@ def select_weights(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = 
 
     def decide(owners: list[Owner]) -> Weight:
         first, *others = owners
-        transposed = is_transposed(first)
-        reason = "already fp8" if isinstance(first.parameter, Float8Tensor) else unwanted(first)
+        reason = "already fp8" if isinstance(local_part(first.parameter), Float8Tensor) else unwanted(first)
         for other in others:
             if reason is None and (objection := unwanted(other)):
                 reason = f"tied to {other.name}: {objection}"
         if reason is None and id(first.parameter) in overlaps:
             reason = f"shares memory with {overlaps[id(first.parameter)]}"
-        return Weight(owners, transposed, reason or _unfit(first.parameter, transposed, recipe))
+        return Weight(owners, is_transposed(first), reason or _unfit(first, recipe))
 
     return [decide(owners) for owners in tied if owners[0].parameter.ndim >= 2]
 
@@ -98,13 +101,28 @@ def quantized_bytes(shape: Sequence[int], recipe: Recipe) -> int:
     return math.prod(shape) + 4 * (math.prod(grid_shape(shape, block_of(recipe))) + input_scales)
 
 
-def _unfit(parameter: Tensor, transposed: bool, recipe: Recipe) -> str | None:
-    if type(parameter) not in (nn.Parameter, Tensor):
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_convolution(owner: Owner) -> bool:
+    return isinstance(owner.module, nn.modules.conv._ConvNd) and owner.attribute == "weight"
+
+
+def as_matrices(owner: Owner, weight: Tensor) -> Tensor:
+    """The owner's weight as [..., out, in]."""
+    return weight.flatten(1) if is_convolution(owner) else weight.mT if is_transposed(owner) else weight
+
+
+def _unfit(owner: Owner, recipe: Recipe) -> str | None:
+    parameter = owner.parameter
+    if type(parameter if is_convolution(owner) else local_part(parameter)) not in (nn.Parameter, Tensor):
         return f"is a {type(parameter).__name__}"
     if parameter.dtype not in DENSE_DTYPES:
         return f"is {parameter.dtype}"
-    shape = (*parameter.shape[:-2], parameter.shape[-1], parameter.shape[-2]) if transposed else parameter.shape
-    return "would not get smaller" if quantized_bytes(shape, recipe) >= parameter.nbytes else None
+    shape = as_matrices(owner, torch.empty(parameter.shape, device="meta")).shape
+    return "would not get smaller" if quantized_bytes(shape, recipe) >= shape.numel() * parameter.itemsize else None
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -114,6 +132,8 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def _kind_of(owner: Owner) -> str | None:
     module, attribute, ndim = owner.module, owner.attribute, owner.parameter.ndim
+    if is_convolution(owner):
+        return "convolution"
     if attribute == "weight" and ndim == 2:
         if isinstance(module, nn.Embedding):
             return "embedding"
@@ -124,8 +144,7 @@ def _kind_of(owner: Owner) -> str | None:
     if attribute in _ATTENTION_WEIGHTS and ndim == 2:
         return "attention"
     is_expert = re.search("expert|moe", f"{type(module).__name__} {owner.name}", re.IGNORECASE)
-    is_convolution = isinstance(module, nn.modules.conv._ConvNd)
-    return "experts" if ndim == 3 and is_expert and not is_convolution and "bias" not in attribute else None
+    return "experts" if ndim == 3 and is_expert and "bias" not in attribute else None
 
 
 def is_transposed(owner: Owner) -> bool:

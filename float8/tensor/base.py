@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     transposed: bool = False
     window: tuple[cuts.Span, cuts.Span] = UNCUT
+    columns: tuple[int, ...] = ()  # for a convolution's filters: the dimensions that K appears as
 
 
 class Float8Tensor(Wrapper):
@@ -36,7 +37,7 @@ class Float8Tensor(Wrapper):
     `float8.quantize` makes one from a dense tensor. The constructor takes data that is already fp8.
 
     Args:
-        qdata: fp8 data of `recipe.dtype`.
+        qdata: fp8 data of `recipe.dtype`. A convolution's [out, in, *kernel] counts as a matrix [out, in * kernel].
         scale: float32 [..., ceil(N / block rows), ceil(K / block columns)].
         dtype: the dtype that the tensor appears to have.
         input_scale: for static activations, float32 with one element, or one for each expert.
@@ -54,17 +55,26 @@ class Float8Tensor(Wrapper):
     def __new__(
         cls,
         qdata: Tensor,
-        scale: Tensor,
+        scale: Tensor | None = None,
         recipe: Recipe = Recipe(),  # noqa: B008
         dtype: torch.dtype = torch.bfloat16,
         input_scale: Tensor | None = None,
+        *,
+        requires_grad: bool | None = None,
     ) -> "Float8Tensor":
+        if scale is None and requires_grad is not None and qdata.dtype in DENSE_DTYPES:
+            # accelerate moves a parameter with `type(parameter)(moved, requires_grad=...)`.
+            return torch.nn.Parameter(qdata, requires_grad)  # type: ignore[return-value]
+        if scale is None or requires_grad:
+            raise TypeError("Float8Tensor takes fp8 data and its scales; float8.quantize takes a dense tensor")
+        columns = tuple(qdata.shape[1:]) if qdata.ndim > scale.ndim == 2 else ()
+        qdata = qdata.flatten(1) if columns else qdata
         _check_parts(qdata, scale, recipe, dtype, input_scale)
         if input_scale is not None:
             experts = qdata.shape[:-2]
             input_scale = input_scale.reshape(experts) if input_scale.numel() > 1 else input_scale.reshape(())
             input_scale = input_scale[..., None, None].expand(*experts, 1, 1).clone()
-        tensor = wrap(qdata, scale, input_scale, Layout(recipe, dtype))
+        tensor = wrap(qdata, scale, input_scale, Layout(recipe, dtype, columns=columns))
         if is_fake(qdata):
             # Of a tensor made inside a graph, Dynamo can read only the attributes that __tensor_flatten__ names.
             tensor._inner_names = ("qdata", "scale", "_input_scale")
@@ -76,7 +86,7 @@ class Float8Tensor(Wrapper):
     @property
     def qdata(self) -> Tensor:
         """The fp8 data, in this tensor's shape."""
-        return self._oriented(self._shown(self._qdata))
+        return self._as_seen(self._qdata)
 
     @property
     def scale(self) -> Tensor:
@@ -99,7 +109,12 @@ class Float8Tensor(Wrapper):
         require_dense_dtype(dtype)
         block = self._block
         dense = ops.dequantize(self._shown(self._qdata), self._regridded(block), *block, dtype)
-        return self._oriented(dense).contiguous()
+        return self._unflattened(self._oriented(dense).contiguous())
+
+    def data_ptr(self) -> int:
+        """Libraries find ties by it. The high bit makes it no address, so nothing can read the bytes as dense."""
+        address = 0 if is_fake(self._qdata) else self.qdata.data_ptr()
+        return address and address | 1 << 62
 
     @property
     def _block(self) -> Block:
@@ -119,6 +134,12 @@ class Float8Tensor(Wrapper):
 
     def _oriented(self, stored: Tensor) -> Tensor:
         return stored.mT if self._layout.transposed else stored
+
+    def _unflattened(self, matrix: Tensor) -> Tensor:
+        return matrix.unflatten(-1, self._layout.columns) if self._layout.columns else matrix
+
+    def _as_seen(self, stored: Tensor) -> Tensor:
+        return self._unflattened(self._oriented(self._shown(stored)))
 
     def _regridded(self, block: Block) -> Tensor:
         """The scales of what the window shows, for blocks that are no coarser than `_block`."""
@@ -174,10 +195,11 @@ class Float8Tensor(Wrapper):
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         whole = self if self._layout.window == UNCUT else self.detach().clone()
-        recipe, dtype, transposed, _ = whole._layout  # type: ignore[attr-defined]
+        recipe, dtype, transposed, *_ = whole._layout  # type: ignore[attr-defined]
         fields = {
             "recipe": {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)},
-            "codes": whole._qdata.view(torch.uint8),  # type: ignore[attr-defined]  # fp8 tensors do not survive pickle
+            # fp8 tensors do not survive pickle.
+            "codes": self._unflattened(whole._qdata.view(torch.uint8)),  # type: ignore[attr-defined]
             "scale": whole._scale,  # type: ignore[attr-defined]
             "input_scale": self._input_scale,
             "dtype": dtype,
@@ -198,21 +220,29 @@ class Float8Tensor(Wrapper):
         return f"Float8Tensor({', '.join(details)})"
 
 
+class Float8Filters(Float8Tensor):
+    """A Float8Tensor with `columns` in its layout. The handlers for matrices must not see it, so it has its own."""
+
+    _operators: ClassVar[dict[Any, Any]] = {}
+
+
 STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_linear_options")
 
 
 def wrap(qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layout, shape: Any = None) -> Float8Tensor:
     """A Float8Tensor of parts that are known to fit each other."""
-    if shape is None:
+    if layout.columns:
+        shape = (qdata.shape[0], *layout.columns)
+    elif shape is None:
         *experts, rows, columns = qdata.shape
         rows, columns = (
             size if span is None else len(range(*span))
             for size, span in zip((rows, columns), layout.window, strict=True)
         )
         shape = (*experts, columns, rows) if layout.transposed else (*experts, rows, columns)
-    tensor = make_wrapper(Float8Tensor, shape, layout.dtype, qdata.device)
+    tensor = make_wrapper(Float8Filters if layout.columns else Float8Tensor, shape, layout.dtype, qdata.device)
     tensor._qdata, tensor._scale, tensor._input_scale, tensor._layout = qdata, scale, input_scale, layout
-    is_plain_matrix = qdata.ndim == 2 and not layout.transposed and layout.window == UNCUT
+    is_plain_matrix = qdata.ndim == 2 and not layout.transposed and layout.window == UNCUT and not layout.columns
     tensor._linear_options = linear_options(layout.recipe) if is_plain_matrix else None
     return tensor
 

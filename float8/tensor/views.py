@@ -8,7 +8,7 @@ import torch
 
 from float8.recipe import block_of
 from float8.tensor import cuts
-from float8.tensor.base import Float8Tensor, wrap
+from float8.tensor.base import UNCUT, Float8Tensor, wrap
 from float8.tensor.dense_view import DenseView, dense_view
 from float8.tensor.wrapper import OPERATORS, Handler, handles
 
@@ -132,8 +132,10 @@ def _expand(w: Float8Tensor, shape: list[int], implicit: bool = False) -> Any:
 @handles_fp8(aten.view.default, aten._unsafe_view.default)
 def _view(w: Float8Tensor, shape: list[int]) -> Any:
     """Regroups experts, where their strides allow it."""
+    if tuple(shape) == w.shape:
+        return w._with()
     if list(shape[-2:]) != list(w.shape[-2:]) or 0 in shape:
-        return NotImplemented
+        return regroup_columns(w, shape)
     stacked = [dim for dim in range(w.ndim - 2) if w.shape[dim] > 1]
     for inner, (outer_dim, next_dim) in itertools.product(w._inner_tensors(), itertools.pairwise(stacked)):
         if inner.stride(outer_dim) != inner.stride(next_dim) * w.shape[next_dim]:
@@ -141,3 +143,13 @@ def _view(w: Float8Tensor, shape: list[int]) -> Any:
     if -1 not in shape and math.prod(shape) != w.numel():
         return NotImplemented
     return w._map(lambda inner: inner.view(*shape[:-2], *inner.shape[-2:]))
+
+
+def regroup_columns(w: Float8Tensor, shape: list[int]) -> Any:
+    """Views a matrix as a convolution's filters, and back."""
+    if w._qdata.ndim != 2 or w._layout.transposed or w._layout.window != UNCUT or len(shape) < 2 or not w.numel():
+        return NotImplemented
+    rows, *columns = (size if size != -1 else w.numel() // (-math.prod(shape) or 1) for size in shape)
+    if rows != w.shape[0] or math.prod(columns) != w._qdata.shape[1] or min(columns) < 0:
+        return NotImplemented
+    return w._with(columns=tuple(columns) if len(columns) > 1 else ())

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ Handler = Callable[..., Any]
 
 # A handler takes the op's own arguments. It may return NotImplemented, and the op then goes the default way.
 FUNCTIONS: dict[Any, Handler] = {}  # torch functions, above autograd
-OPERATORS: dict[Any, Handler] = {}  # aten ops, below it
-# The default ways, under "read", "view" and "write". These take the op and then its arguments.
+OPERATORS: dict[Any, Handler] = {}  # ops below it, or their names, for those that may not exist yet
+# The default ways, under "read", "view", "write" and "collective". These take the op and then its arguments.
 DEFAULTS: dict[str, Handler] = {}
 
 
@@ -42,6 +42,8 @@ FINGERPRINT = _source_fingerprint()
 def _kind_of(op: Any) -> str:
     if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return "composite"  # these arrive whole only in inference mode
+    if op.namespace == "c10d":
+        return "collective"
     return "write" if op._schema.is_mutable else "view" if op.is_view else "read"
 
 
@@ -49,6 +51,7 @@ class Wrapper(Tensor):
     """A tensor whose values are fp8 data times scales. It has no memory of its own, and always looks contiguous."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
+    _operators: ClassVar[dict[Any, Handler]] = OPERATORS
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         raise NotImplementedError
@@ -61,7 +64,8 @@ class Wrapper(Tensor):
             with torch.inference_mode(args[0].is_inference()), torch._C._AutoDispatchBelowADInplaceOrView():
                 return cls.__torch_dispatch__(op, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            if op in OPERATORS and (result := OPERATORS[op](*args, **kwargs)) is not NotImplemented:
+            handler = cls._operators.get(op) or cls._operators.get(op._name)
+            if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
                 return result
             if kind == "composite":
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

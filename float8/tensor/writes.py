@@ -5,6 +5,7 @@ the old values is rounded stochastically, since rounding to nearest would undo e
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from float8 import ops
+from float8 import ops, reference
 from float8.recipe import block_of
-from float8.tensor.base import STORAGE_ATTRIBUTES, UNCUT, Float8Tensor
+from float8.tensor.base import STORAGE_ATTRIBUTES, UNCUT, Float8Tensor, wrap
 from float8.tensor.dense_view import DenseView
 from float8.tensor.quantization import quantize
 from float8.tensor.reads import dequantized
-from float8.tensor.views import handles_fp8
+from float8.tensor.views import handles_fp8, slice_
 from float8.tensor.wrapper import DEFAULTS, FUNCTIONS, Wrapper, handles
 
 aten = torch.ops.aten
@@ -36,8 +37,8 @@ class _Draft:
         if self.view is not None and self.view._reinterprets_bits:
             raise RuntimeError("cannot write to the bits of a dequantized Float8Tensor; its own bytes are in .qdata")
         self.weight: Float8Tensor = target._source if isinstance(target, DenseView) else target  # type: ignore[assignment]
-        self.blocks = self.weight._with(window=UNCUT, transposed=False).dequantize(torch.float32)
-        self.shown = self.weight._oriented(self.weight._shown(self.blocks))
+        self.blocks = self.weight._with(window=UNCUT, transposed=False, columns=()).dequantize(torch.float32)
+        self.shown = self.weight._as_seen(self.blocks)
         self.values = self.shown if self.view is None else self.view._replay(self.shown.clone())
 
     def quantize(self, replaces_all: bool, is_stochastic: bool) -> tuple[Tensor, Tensor]:
@@ -120,24 +121,61 @@ handles_fp8(aten.div_.Tensor, aten.div_.Scalar)(functools.partial(_scale_by, div
 
 @handles_fp8(aten.copy_.default)
 def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    if w._layout.window != UNCUT or source.shape != w.shape:
+    if source.shape != w.shape:
         return NotImplemented
-    if isinstance(source, Float8Tensor) and _storage_of(source) == _storage_of(w):
-        parts = source._without_window()._inner_tensors()
-    else:
-        values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source
-        if not values.is_floating_point() or values.itemsize == 1:
-            values = values.float()
-        recipe = w._layout.recipe
-        parts = list(ops.quantize(w._oriented(values), recipe.dtype, *block_of(recipe), None, None, None, None))
-        if isinstance(source, Float8Tensor) and source._input_scale is not None:
-            parts.append(source._input_scale)
-    _store(w, *parts, non_blocking=non_blocking)
+    is_whole, is_fp8 = w._layout.window == UNCUT, isinstance(source, Float8Tensor)
+    if is_whole and isinstance(source, Float8Tensor) and _storage_of(source) == _storage_of(w):
+        _store(w, *source._without_window()._inner_tensors(), non_blocking=non_blocking)
+        return w
+    has_values = w.numel() and not (torch.compiler.is_compiling() or w.is_meta or source.is_meta)
+    if not (has_values and (_copy_bytes(w, source) if is_fp8 else _holds(w, source))):  # type: ignore[arg-type]
+        if is_whole:
+            values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source
+            if not values.is_floating_point() or values.itemsize == 1:
+                values = values.float()
+            recipe = w._layout.recipe
+            _store(w, *ops.quantize(w._oriented(values), recipe.dtype, *block_of(recipe), None, None, None, None))
+        else:
+            _write(aten.copy_.default, w, source)
+    if isinstance(source, Float8Tensor) and source._input_scale is not None and w._input_scale is not None:
+        w._input_scale.copy_(source._input_scale)
     return w
 
 
 def _storage_of(w: Float8Tensor) -> tuple:
     return w._qdata.dtype, w._block, w._layout.transposed
+
+
+def _holds(w: Float8Tensor, values: Tensor) -> bool:
+    """Whether these are w's own values. DDP copies them back, and rounding them again would move the scales."""
+    if values.dtype != w.dtype or values.device != w.device or isinstance(values, Wrapper):
+        return False
+    return torch.equal(values[..., :1, :], slice_(w, -2, 0, 1).dequantize()) and torch.equal(values, w.dequantize())
+
+
+def _copy_bytes(w: Float8Tensor, source: Float8Tensor) -> bool:
+    """Copies without rounding, unless one of w's blocks would need two scales."""
+    if (source._qdata.dtype, source._layout.transposed) != (w._qdata.dtype, w._layout.transposed):
+        return False
+    block = (math.gcd(w._block[0], source._block[0]), math.gcd(w._block[1], source._block[1]))
+    positions = torch.arange(w._scale.numel(), device=w.device).view(w._scale.shape)
+    owners = wrap(w._qdata, positions, None, w._layout)._regridded(block)
+    wanted = source._regridded(block).to(w.device)
+    scale = w._scale.flatten().index_put([owners], wanted)
+    if not torch.equal(scale[owners], wanted):
+        return False
+    scale, codes = scale.view(w._scale.shape), w._qdata.view(torch.uint8)
+    if w._layout.window != UNCUT and not torch.equal(scale, w._scale):
+        rest = codes & 0x7F
+        w._shown(rest).zero_()
+        used = torch.stack(
+            [reference.block_amax(each, block_of(w._layout.recipe)) for each in rest.reshape(-1, *rest.shape[-2:])]
+        )
+        if (scale != w._scale)[used.view(scale.shape) > 0].any():
+            return False
+    w._shown(codes).copy_(source._shown(source._qdata).view(torch.uint8))
+    _store(w, w._qdata, scale)
+    return True
 
 
 @handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
@@ -147,8 +185,12 @@ def _set_data(w: Float8Tensor, value: Tensor) -> None:
         raise TypeError(f"a tensor's data has to be a tensor, not {type(value).__name__}")
     if not isinstance(value, Float8Tensor):
         input_scale = None if w._input_scale is None else w._input_scale.flatten()
-        stored = quantize(w._oriented(value) if value.ndim > 1 else value, w.recipe, input_scale=input_scale)
-        value = stored._with(transposed=w._layout.transposed)
+        columns = tuple(value.shape[1:]) if w._layout.columns and value.ndim > 2 else ()
+        matrix = value.flatten(1) if columns else w._oriented(value) if value.ndim > 1 else value
+        value = quantize(matrix, w.recipe, input_scale=input_scale)._with(
+            transposed=w._layout.transposed, columns=columns
+        )
     with torch._C.DisableTorchFunctionSubclass():
         w.data = value
+    w.__class__ = type(value)
     w.__dict__.update({name: value.__dict__[name] for name in STORAGE_ATTRIBUTES})

@@ -55,7 +55,7 @@ def test_the_report():
         """\
 weight                   shape    before     after  error
 embed.weight         1000 x 64  128.0 kB  128.0 kB  skipped: embedding
-conv.weight     16 x 8 x 3 x 3    2.3 kB    2.3 kB  skipped: not the weight of a product (Conv2d)
+conv.weight     16 x 8 x 3 x 3    2.3 kB    2.3 kB  skipped: convolution
 mlp.0.weight          160 x 64   20.5 kB   10.9 kB  2.49%
 mlp.2.weight          48 x 160   15.4 kB    7.9 kB  2.51%
 narrow.weight           64 x 2     256 B     256 B  skipped: would not get smaller

@@ -39,12 +39,12 @@ t5: 16 quantized
   embedding: shared, SelfAttention.relative_attention_bias, SelfAttention.relative_attention_bias
 vit: 6 quantized
   not the weight of a product (ViTEmbeddings): embeddings.cls_token, embeddings.position_embeddings
-  not the weight of a product (Conv2d): patch_embeddings.projection
+  convolution: patch_embeddings.projection
   output head: classifier
 bert: 7 quantized
   embedding: embeddings.word_embeddings, embeddings.position_embeddings, embeddings.token_type_embeddings
 whisper: 16 quantized
-  not the weight of a product (Conv1d): encoder.conv1, encoder.conv2
+  convolution: encoder.conv1, encoder.conv2
   embedding: encoder.embed_positions, decoder.embed_tokens, decoder.embed_positions
 mixtral: 6 quantized
   embedding: model.embed_tokens

@@ -207,3 +207,14 @@ def test_offloading_through_pinned_memory_and_a_side_stream():
     torch.cuda.synchronize()
     for result in (moved, copied, back):
         assert_same_storage(result, w)
+
+
+def test_data_ptr_tells_weights_apart_but_is_not_their_address():
+    w, other = weight(8, 16), weight(8, 16)
+    assert w.data_ptr() == w.detach().data_ptr() not in (0, other.data_ptr(), w.qdata.data_ptr())
+    assert w.to("meta").data_ptr() == 0
+
+
+def test_the_constructor_does_not_quantize():
+    with pytest.raises(TypeError, match="takes fp8 data and its scales"):
+        Float8Tensor(torch.randn(8, 16))

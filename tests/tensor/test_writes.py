@@ -125,3 +125,27 @@ def test_autograd_notices_a_write_to_a_saved_weight():
     w.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES)
+def test_fp8_parts_are_copied_without_rounding(device, granularity):
+    w = weight(2, 150, 140, granularity=granularity, device=device)
+    target = torch.empty_like(w)
+    for rows in (slice(70, None), slice(70)):
+        for columns in (slice(33), slice(33, None)):
+            target[:, rows, columns] = w[:, rows, columns].clone()
+    assert_same_storage(target, w)
+    assert_same_storage(torch.empty_like(w).copy_(torch.cat([part.clone() for part in w.split(7, 2)], 2)), w)
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "block"])
+def test_an_fp8_part_does_not_force_its_scale_on_its_neighbours(device, granularity):
+    w, small = (weight(rows, 140, granularity=granularity, device=device) for rows in (150, 70))
+    expected = torch.cat([small.div_(10).dequantize(), w.dequantize()[70:]])
+    w[:70] = small
+    assert relative_error(w.dequantize(), expected) < 0.04
+
+
+def test_copying_its_own_values_back_changes_nothing(device):
+    w = weight(150, 140, dtype=torch.bfloat16, device=device).mul_(1.001)
+    assert_same_storage(w.clone().copy_(w.dequantize()), w)

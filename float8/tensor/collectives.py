@@ -1,0 +1,119 @@
+"""Shards travel between ranks as fp8 bytes and scales. Other collectives carry dense values, as writes do."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from float8.recipe import WHOLE, block_of, grid_shape
+from float8.tensor.base import Float8Tensor, Layout, wrap
+from float8.tensor.reads import dequantized
+from float8.tensor.sharding import padded, with_block
+from float8.tensor.views import handles_fp8, stored_dim
+from float8.tensor.wrapper import DEFAULTS, OPERATORS, handles
+
+# Ops are registered here by name, since they exist only in some builds of torch, or only once it has imported more.
+
+
+def _parts(w: Float8Tensor) -> list[Tensor]:
+    """As every backend can send them."""
+    return [part.contiguous() for part in (w._qdata.view(torch.uint8), *w._inner_tensors()[1:])]
+
+
+def _from_parts(layout: Layout, codes: Tensor, scale: Tensor, input_scale: Tensor | None = None) -> Float8Tensor:
+    return wrap(codes.view(layout.recipe.dtype), scale, input_scale, layout)
+
+
+def _gathered(part: Tensor, world_size: int, group: Any) -> Tensor:
+    """Every rank's part, stacked."""
+    functional = torch.ops._c10d_functional
+    return functional.wait_tensor(functional.all_gather_into_tensor(part[None].contiguous(), world_size, group))
+
+
+@handles(DEFAULTS, "collective")
+def _dense_collective(op: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """These write to their first argument, though their schemas do not say so. The other ranks' may be dense."""
+    if op._opname.startswith("recv"):  # the write would have to wait for data that may be sent only later
+        raise RuntimeError("cannot receive into a Float8Tensor; receive into a dense tensor, and copy_ that")
+    staged = dequantized(outputs)
+    result = op(staged, *dequantized(args), **kwargs)
+    targets = [pair for pair in zip(tree_leaves(outputs), tree_leaves(staged), strict=True) if pair[0] is not pair[1]]
+    if targets and op._opname != "send":
+        (result[-1] if isinstance(result, tuple) else result).wait()
+        for target, values in targets:
+            target.copy_(values)
+    return result
+
+
+@handles(OPERATORS, "c10d::scatter_")
+def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], *args: Any) -> Any:
+    (out,) = outputs
+    if type(out) is not Float8Tensor:
+        return NotImplemented
+    template: Any = torch.empty_like(out)
+    received = [torch.empty_like(part) for part in _parts(template)]
+    sent = [_parts(template.clone().copy_(shard)) for shard in (inputs[0] if inputs else ())]
+    for index, part in enumerate(received):
+        _, work = torch.ops.c10d.scatter_([part], [[parts[index] for parts in sent]] if inputs else [], *args)
+        if work is not None:
+            work.wait()
+    out.copy_(_from_parts(template._layout, *received))
+    return outputs, work
+
+
+@handles_fp8("_c10d_functional::all_gather_into_tensor")
+def _all_gather(w: Float8Tensor, world_size: int, group: Any) -> Any:
+    w = w._without_window()
+    stacks = [_gathered(part, world_size, group) for part in _parts(w)]
+    return torch.cat([_from_parts(w._layout, *parts) for parts in zip(*stacks, strict=True)])
+
+
+@handles_fp8("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+def _already_waited_for(w: Float8Tensor) -> Any:
+    return w._with()
+
+
+def _fsdp_pre_all_gather(
+    self: Float8Tensor, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+) -> tuple[Sequence[Tensor], Any]:
+    """The shard's bytes and scales, oriented as FSDP sees them, so that joining those of all ranks joins the shards."""
+    dim = next((dim for dim, size in enumerate(outer_size) if self.shape[dim] != size), 0)
+    length, world_size = math.ceil(outer_size[dim] / mesh.size()), mesh.size()
+    shard, axis = padded(self, dim, length), stored_dim(self, dim)
+    block = list(shard._block)
+    if axis >= -2 and world_size > 1 and block[axis] == WHOLE:
+        block[axis] = 1 if block == [WHOLE, WHOLE] and axis == -2 else length  # each rank has a scale of its own
+    shard = with_block(shard, (block[0], block[1]))
+    codes = shard.qdata.view(torch.uint8).contiguous()
+    scales = [part.contiguous() for part in (shard.scale, *shard._inner_tensors()[2:])]
+    metadata = (dim, outer_size, shard._layout)
+    if dim == 0 and outer_size[0] % world_size == 0:
+        return [codes, *scales], (*metadata, [])
+    # Here FSDP only takes tensors of the shard's shape, so the scales need a small collective of their own.
+    group = mesh.get_group().group_name
+    return [codes], (*metadata, [torch.cat(_gathered(part, world_size, group).unbind(), dim) for part in scales])
+
+
+def _fsdp_post_all_gather(
+    self: Float8Tensor, outputs: Sequence[Tensor], metadata: Any, param_dtype: torch.dtype, *, out: Any = None
+) -> Any:
+    """The whole weight, as views of FSDP's own buffers, which it frees and fills again."""
+    dim, shape, layout = metadata[:3]
+    own_scales: list[Tensor] = metadata[3]
+    codes, scale, *input_scales = [*outputs, *own_scales]
+    codes = self._oriented(codes.view(*shape[:dim], -1, *shape[dim + 1 :]).narrow(dim, 0, shape[dim]))
+    scales = [self._oriented(scale)[tuple(map(slice, grid_shape(codes.shape, block_of(layout.recipe))))]]
+    scales += [each[tuple(map(slice, (*shape[:-2], 1, 1)))] for each in input_scales]
+    if out is None:
+        return _from_parts(layout._replace(dtype=param_dtype), codes, *scales), ()
+    if own_scales:
+        for kept, new in zip(getattr(out, "_local_tensor", out)._inner_tensors()[1:], scales, strict=True):
+            kept.data.copy_(new)  # autograd has saved it, and must not see a change
+    return None
+
+
+Float8Tensor.fsdp_pre_all_gather = _fsdp_pre_all_gather  # type: ignore[attr-defined]
+Float8Tensor.fsdp_post_all_gather = _fsdp_post_all_gather  # type: ignore[attr-defined]

@@ -1,0 +1,156 @@
+"""How FSDP2, DTensor and torch.distributed.checkpoint cut a weight into shards, with every byte kept.
+
+Where the seams fall inside blocks, all shards get the same finer blocks, so that every rank holds the same layout.
+"""
+
+import math
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8.recipe import WHOLE, Block, grid_shape
+from float8.reference import SMALLEST_SCALE
+from float8.tensor import reads, views  # noqa: F401  # they register the handlers that are extended here
+from float8.tensor.base import UNCUT, Float8Filters, Float8Tensor, wrap
+from float8.tensor.views import handles_fp8, stored_dim
+from float8.tensor.wrapper import OPERATORS, handles
+
+aten = torch.ops.aten
+
+_SHARDING_MODULES = ("torch.distributed.fsdp._fully_shard", "torch.distributed.tensor.placement_types")
+
+
+def _is_being_sharded() -> bool:
+    """torch shards with `chunk`, `new_zeros` and `pad`, from which any other caller expects views and dense zeros."""
+    frames = traceback.walk_stack(sys._getframe()) if "torch.distributed.tensor" in sys.modules else ()
+    return any(frame.f_globals.get("__name__", "").startswith(_SHARDING_MODULES) for frame, _ in frames)
+
+
+def shard_block(w: Float8Tensor, dim: int, length: int) -> Block:
+    """The largest block, in the stored orientation, that no seam between shards of this length runs through."""
+    block, axis = list(w._block), stored_dim(w, dim)
+    if axis >= -2 and block[axis] != WHOLE and length < w.shape[dim]:
+        block[axis] = math.gcd(block[axis], length)
+        if 0 < math.prod(block) < min(4, math.prod(w._block)):
+            raise ValueError(
+                f"a weight {list(w.shape)} with granularity {w.recipe.granularity!r} cannot be sharded in pieces of "
+                f"{length} along dimension {dim % w.ndim}: they cut its blocks down to {block[0]} x {block[1]}, and "
+                "the scales would outweigh the data. Use granularity='row', or pieces that hold whole blocks"
+            )
+    return block[0], block[1]
+
+
+def with_block(w: Float8Tensor, block: Block) -> Float8Tensor:
+    """The same values with finer blocks."""
+    layout = w._layout._replace(recipe=w._recipe_with(block), window=UNCUT)
+    return wrap(w._shown(w._qdata), w._regridded(block), w._input_scale, layout)
+
+
+def zeros(like: Float8Tensor, shape: Any, block: Block) -> Float8Tensor:
+    """Of `like`'s kind."""
+    stored = (*shape[:-2], shape[-1], shape[-2]) if like._layout.transposed else tuple(shape)
+    qdata = torch.zeros(stored, dtype=torch.uint8, device=like.device).view(like._qdata.dtype)
+    scale = like._scale.new_full(grid_shape(stored, block), SMALLEST_SCALE)
+    input_scale = like._input_scale
+    if input_scale is not None:
+        input_scale = input_scale.clone() if like.ndim == 2 else scale.new_full((*shape[:-2], 1, 1), math.nan)
+    recipe = like._recipe_with(block, [max(sizes) for sizes in zip(stored, like._qdata.shape, strict=True)])
+    return wrap(qdata, scale, input_scale, like._layout._replace(recipe=recipe, window=UNCUT))
+
+
+def padded(w: Float8Tensor, dim: int, length: int) -> Float8Tensor:
+    """With zeros after it, up to `length` along `dim`."""
+    if w.shape[dim] == length:
+        return w._without_window()
+    shape = list(w.shape)
+    shape[dim] = length
+    result = zeros(w, shape, w._block)
+    views.slice_(result, dim, 0, w.shape[dim]).copy_(w)
+    return result
+
+
+_split_into_views = OPERATORS[aten.split.Tensor]
+_dense_zeros = OPERATORS[aten.new_zeros.default]
+
+
+@handles_fp8(aten.split.Tensor)
+def _split(w: Float8Tensor, size: int, dim: int = 0) -> Any:
+    axis = stored_dim(w, dim)
+    cuts_blocks = axis >= -2 and w._block[axis] != WHOLE and size % w._block[axis]
+    if cuts_blocks and _is_being_sharded():
+        w = with_block(w, shard_block(w, dim, size))
+    return _split_into_views(w, size, dim)
+
+
+@handles(OPERATORS, aten.new_zeros.default)
+def _new_zeros(w: Any, shape: list[int], **options: Any) -> Any:
+    if not (isinstance(w, Float8Tensor) and len(shape) == w.ndim and _is_being_sharded()):
+        return _dense_zeros(w, shape, **options)
+    dim = next((dim for dim in range(w.ndim) if shape[dim] != w.shape[dim]), 0)
+    return zeros(w, shape, shard_block(w, dim, shape[dim]) if shape[dim] else w._block)
+
+
+@handles(Float8Filters._operators, aten.split.Tensor)
+def _refuse_to_shard(w: Float8Filters, *args: Any) -> Any:
+    if _is_being_sharded():
+        raise ValueError(f"fp8 convolution weights such as this {list(w.shape)} cannot be sharded; leave them dense")
+    return NotImplemented
+
+
+@handles_fp8(aten.constant_pad_nd.default)
+def _pad(w: Float8Tensor, pad: list[int], value: float = 0) -> Any:
+    if value or any(pad[:-1]) or pad[-1] < 0 or not _is_being_sharded():
+        return NotImplemented
+    dim = -len(pad) // 2
+    return padded(w, dim, w.shape[dim] + pad[-1])
+
+
+@handles_fp8(aten.as_strided.default)
+def _as_strided(w: Float8Tensor, shape: list[int], stride: list[int], offset: int | None = None) -> Any:
+    return w._with() if (tuple(shape), tuple(stride), offset or 0) == (w.shape, w.stride(), 0) else NotImplemented
+
+
+class _CheckpointTarget(Float8Tensor):
+    """What torch.distributed.checkpoint narrows to each saved shard, and then copies that shard into.
+
+    A block that two saved shards share cannot take the first one's scale while the rest of it holds old values. So
+    once all shards are in, those that cut through blocks are cleared and copied again, which then rounds nothing.
+    """
+
+    _whole: Float8Tensor
+    _corner: tuple[int, ...]
+
+    @staticmethod
+    def of(part: Any, whole: Float8Tensor, corner: tuple[int, ...]) -> "_CheckpointTarget":
+        part.__class__, part._whole, part._corner = _CheckpointTarget, whole, corner
+        return part
+
+    def detach(self) -> Tensor:
+        return self
+
+    def narrow(self, dim: int, start: Any, length: Any) -> Tensor:  # type: ignore[override]
+        corner = tuple(offset + start * (axis == dim) for axis, offset in enumerate(self._corner))
+        return self.of(self._with().narrow(dim, start, length), self._whole, corner)
+
+    def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+        part = self._with().copy_(source)
+        arrived = self._whole.__dict__.setdefault("_arrived", {})
+        is_inexact = isinstance(source, Float8Tensor) and self._layout.window != UNCUT
+        arrived[self._corner] = (part, source if is_inexact else None)
+        if sum(part.numel() for part, _ in arrived.values()) >= self._whole.numel():
+            again = [pair for pair in self._whole.__dict__.pop("_arrived").values() if pair[1] is not None]
+            for part, _ in again:
+                part.zero_()
+            for part, source in again:
+                part.copy_(source)
+        return self
+
+
+def _get_tensor_shard(w: Float8Tensor, index: Any) -> Tensor:
+    return w if isinstance(w, Float8Filters) else _CheckpointTarget.of(w._with(), w, (0,) * w.ndim)
+
+
+Float8Tensor.__get_tensor_shard__ = _get_tensor_shard  # type: ignore[attr-defined]

@@ -1,0 +1,106 @@
+"""Grouped products, on their own and in transformers' mixtures of experts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from architectures import build, dequantized, logits
+from support import GRANULARITIES, assert_equal, relative_error, weight
+
+import float8
+from float8 import Float8Tensor
+from float8.tensor import experts
+
+
+def rows_of(counts, device):
+    offsets = torch.tensor(counts, device=device).cumsum(0).int()
+    return offsets, [expert for expert, count in enumerate(counts) for _ in range(count)]
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES)
+@pytest.mark.parametrize("activations", ["none", "dynamic", "static"])
+@pytest.mark.parametrize("counts", [(3, 0, 7, 0), (0, 1, 0, 1), (0, 0, 0, 0)])
+@pytest.mark.parametrize("as_in_a_cuda_graph", [False, True])
+def test_each_row_meets_its_expert(device, monkeypatch, granularity, activations, counts, as_in_a_cuda_graph):
+    monkeypatch.setattr(experts, "_can_read_offsets", lambda offsets: not as_in_a_cuda_graph)
+    w = weight(4, 144, 160, granularity=granularity, activations=activations, device=device)
+    offsets, owners = rows_of(counts, device)
+    x = torch.randn(len(owners) + 1, 160, device=device)  # the last row has no expert
+    expected = torch.stack([*(F.linear(row, w[e]) for row, e in zip(x, owners, strict=False)), x.new_zeros(144)])
+    torch.testing.assert_close(torch._grouped_mm(x, w.mT, offsets), expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_gradient_reaches_the_input(device, fresh_compiler, compiled):
+    w = weight(4, 144, 160, granularity="block", activations="dynamic", dtype=torch.bfloat16, device=device)
+    offsets, owners = rows_of((3, 0, 7, 2), device)
+    x, grad = (torch.randn(12, size).to(device, torch.bfloat16) for size in (160, 144))
+
+    def product(x):
+        return F.grouped_mm(x, w.mT, offs=offsets)
+
+    product = torch.compile(product, backend="aot_eager", fullgraph=True) if compiled else product
+    product(x.requires_grad_()).backward(grad)
+    expected = torch.einsum("mn,mnk->mk", grad.float(), w.dequantize(torch.float32)[owners])
+    assert relative_error(x.grad, expected) < 0.005
+
+
+def test_the_operator_passes_opcheck():
+    w, (offsets, _) = weight(2, 8, 16), rows_of((1, 2), "cpu")
+    arguments = (torch.randn(3, 16), offsets, w.qdata, w.scale, None, 1, 0, "auto", False, None)
+    # The check of the schema compares inputs with allclose, which fp8 lacks.
+    torch.library.opcheck(
+        experts.grouped_linear, arguments, test_utils=("test_faketensor", "test_aot_dispatch_dynamic")
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_cuda_graph_follows_new_routing(rows):
+    w = weight(4, 128, 256, dtype=torch.bfloat16, device="cuda")
+    x, (offsets, _) = torch.randn(rows, 256).to("cuda", torch.bfloat16), rows_of((rows, 0, 0, 0), "cuda")
+    torch._grouped_mm(x, w.mT, offsets)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = torch._grouped_mm(x, w.mT, offsets)
+    offsets.copy_(rows_of((0, 1, 0, rows - 1), "cuda")[0])
+    graph.replay()
+    assert relative_error(out, torch._grouped_mm(x, w.mT, offsets)) < 0.01
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The size of each fp8 matrix that reaches a product or is dequantized, from inside an operator too."""
+    sizes, plan, dequantize = [], float8.ops.table.plan, float8.ops.casts.dequantize
+
+    def counting(function, position):
+        return lambda *args: (sizes.append(args[position].numel()), function(*args))[1]
+
+    monkeypatch.setattr(float8.ops.table, "plan", lambda *args: counting(plan(*args), 1))
+    monkeypatch.setattr(float8.ops.casts, "dequantize", counting(dequantize, 0))
+    return sizes
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm", "auto"])
+def test_transformers_reads_only_the_routed_experts(bytes_read, name, implementation):
+    model = build(name)
+    model.set_experts_implementation(implementation)
+    float8.quantize_(model, filter_fn=lambda module, name: name.endswith(".experts"))
+    stacks = [parameter for parameter in model.parameters() if isinstance(parameter, Float8Tensor)]
+    assert [len(stack) for stack in stacks] == [8, 8]
+    logits(model, tokens=1)
+    assert sum(bytes_read) == sum(stack.numel() for stack in stacks) * 2 // 8
+    torch.testing.assert_close(logits(model), logits(dequantized(model)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+def test_compiled_transformers_reads_only_the_routed_experts(bytes_read, fresh_compiler, dtype, implementation):
+    model = build("mixtral").to(dtype)
+    model.set_experts_implementation(implementation)
+    float8.quantize_(model)
+    layer = model.model.layers[0].mlp.experts
+    inputs = (torch.randn(1, 64, dtype=dtype), torch.tensor([[5, 2]]), torch.rand(1, 2, dtype=dtype))
+    with torch.no_grad():
+        actual = torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs)
+        assert sum(bytes_read) == 2 * 3 * 64 * 96
+        assert_equal(actual, layer(*inputs))
