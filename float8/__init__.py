@@ -1,6 +1,7 @@
 """FP8 weights that simply work in PyTorch. Only the names in `__all__` are public; every submodule is private."""
 
 from float8.checkpoint import load, load_, save
+from float8.integrations import from_pretrained
 from float8.lora import apply_lora_, merge_lora
 from float8.model import calibrate, dequantize_, quantize_
 from float8.recipe import Recipe
@@ -14,6 +15,7 @@ __all__ = [
     "calibrate",
     "dequantize_",
     "explain",
+    "from_pretrained",
     "load",
     "load_",
     "merge_lora",
@@ -22,3 +24,12 @@ __all__ = [
     "save",
     "stochastic_round",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """`Float8Config` is public too. It extends a class of transformers, so it is imported only when it is asked for."""
+    if name != "Float8Config":
+        raise AttributeError(f"module 'float8' has no attribute {name!r}")
+    from float8.integrations.transformers import Float8Config
+
+    return Float8Config

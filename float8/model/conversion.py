@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,9 @@ from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
 from float8.tensor.quantization import check_options, checked_input_scale
+
+# Called with each model that has been given fp8 weights. Integrations, which this cannot import, add themselves.
+AFTER_QUANTIZING: list[Callable[[nn.Module], None]] = []
 
 
 def quantize_(
@@ -87,6 +90,8 @@ def quantize_(
 
     bytes_before = sum(storage_bytes(parameter) for parameter in model.parameters())
     reports = tuple(convert(weight) for weight in weights)
+    for listener in AFTER_QUANTIZING:
+        listener(model)
     return Report(reports, bytes_before, bytes_before - sum(each.bytes_before - each.bytes_after for each in reports))
 
 

@@ -90,6 +90,8 @@ def _fsdp_pre_all_gather(
     codes = shard.qdata.view(torch.uint8).contiguous()
     scales = [part.contiguous() for part in (shard.scale, *shard._inner_tensors()[2:])]
     metadata = (dim, outer_size, shard._layout)
+    if world_size == 1:  # FSDP then copies only the first tensor
+        return [codes], (*metadata, [part.clone() for part in scales])
     if dim == 0 and outer_size[0] % world_size == 0:
         return [codes, *scales], (*metadata, [])
     # Here FSDP only takes tensors of the shard's shape, so the scales need a small collective of their own.

@@ -77,6 +77,9 @@ class Wrapper(Tensor):
     def data_ptr(self) -> int:
         return 0  # as for a meta tensor; libraries ask every parameter
 
+    def storage(self) -> Any:
+        raise RuntimeError(_NO_MEMORY)  # safetensors ends up here, and with it every library's save_pretrained
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
@@ -87,8 +90,8 @@ class Wrapper(Tensor):
 
 
 _NO_MEMORY = (
-    "a Float8Tensor has no dense memory. Save it with float8.save, and make it a parameter with nn.Parameter(w), "
-    "not by assigning it to a plain tensor's .data"
+    "a Float8Tensor has no dense memory. Save it with float8.save, and open that with float8.from_pretrained or "
+    "float8.load_. Make it a parameter with nn.Parameter(w), not by assigning it to a plain tensor's .data"
 )
 _forbid_memory_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # CUDA builds only
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from float8 import ops, reference
-from float8.recipe import block_of
+from float8.recipe import DENSE_DTYPES, FORMATS, block_of
 from float8.tensor.base import STORAGE_ATTRIBUTES, UNCUT, Float8Tensor, wrap
 from float8.tensor.dense_view import DenseView
 from float8.tensor.quantization import quantize
@@ -121,6 +121,14 @@ handles_fp8(aten.div_.Tensor, aten.div_.Scalar)(functools.partial(_scale_by, div
 
 @handles_fp8(aten.copy_.default)
 def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if source.dtype in FORMATS:
+        # This is load_state_dict with a native file's raw tensors, as when transformers' Trainer resumes.
+        if not torch.equal(source.view(torch.uint8).to(w.device), w._shown(w._qdata).view(torch.uint8)):
+            raise RuntimeError(
+                "fp8 data without its scales cannot be copied into a Float8Tensor. Read a checkpoint with "
+                "float8.load or float8.load_, or widen the data with .float() if it has no scales"
+            )
+        return w
     if source.shape != w.shape:
         return NotImplemented
     is_whole, is_fp8 = w._layout.window == UNCUT, isinstance(source, Float8Tensor)
@@ -131,7 +139,7 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not (has_values and (_copy_bytes(w, source) if is_fp8 else _holds(w, source))):  # type: ignore[arg-type]
         if is_whole:
             values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source
-            if not values.is_floating_point() or values.itemsize == 1:
+            if values.dtype not in DENSE_DTYPES:
                 values = values.float()
             recipe = w._layout.recipe
             _store(w, *ops.quantize(w._oriented(values), recipe.dtype, *block_of(recipe), None, None, None, None))

@@ -27,7 +27,8 @@ WIDTHS = 256, 300, 301
 
 @pytest.fixture(scope="module")
 def pools(tmp_path_factory):
-    pools = {count: Ranks(count, tmp_path_factory) for count in (2, 4)} | {1: Ranks(1, tmp_path_factory, "nccl")}
+    pools = {count: Ranks(count, tmp_path_factory) for count in (1, 2, 4)}
+    pools["nccl"] = Ranks(1, tmp_path_factory, "nccl")
     yield pools
     for pool in pools.values():
         pool.stop()
@@ -379,11 +380,20 @@ def test_what_cannot_be_sharded_raises_on_every_rank(pools):
     pools[2].run(refusals)
 
 
-@pytest.mark.gpu
-def test_nccl(pools, tmp_path):
+@pytest.mark.parametrize("pool", [1, pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_one_rank(pools, tmp_path, pool):
     for granularity in GRANULARITIES:
-        pools[1].run(fsdp_matches_one_process, Recipe(granularity), 256)
-        pools[1].run(tensor_parallel_matches_one_process, Recipe(granularity), 256)
-    pools[1].run(fsdp_policies)
-    pools[1].run(save_sharded, Recipe("block"), "fsdp", tmp_path)
-    pools[1].run(load_sharded_from_meta, Recipe("block"), "fsdp", tmp_path)
+        pools[pool].run(fsdp_matches_one_process, Recipe(granularity, "none"), 256)
+        pools[pool].run(tensor_parallel_matches_one_process, Recipe(granularity, "none"), 256)
+    pools[pool].run(fsdp_policies)
+    pools[pool].run(collectives_carry_the_bytes)
+    pools[pool].run(save_sharded, Recipe("block"), "fsdp", tmp_path)
+    pools[pool].run(load_sharded_from_meta, Recipe("block"), "fsdp", tmp_path)
+
+
+def collectives_carry_the_bytes():
+    """On one rank, FSDP and DTensor skip some of them."""
+    w = weight(256, 256, granularity="block", activations="static", device=device_type())
+    dist.scatter(received := torch.empty_like(w), [w])
+    assert_same_storage(received, w)
+    assert_same_storage(torch.ops._c10d_functional.all_gather_into_tensor(w, 1, dist.group.WORLD.group_name), w)

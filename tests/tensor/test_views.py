@@ -180,7 +180,7 @@ def test_setting_data_replaces_the_storage(device):
 
 
 def test_safetensors_refuses_rather_than_writing_garbage(tmp_path):
-    with pytest.raises((RuntimeError, ValueError)):
+    with pytest.raises(RuntimeError, match=r"Save it with float8\.save"):
         safetensors.torch.save_file({"weight": weight(8, 16)}, tmp_path / "model.safetensors")
     assert not list(tmp_path.iterdir())
 

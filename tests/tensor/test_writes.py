@@ -104,6 +104,7 @@ def test_dense_values_are_quantized_to_nearest(device, granularity):
         (lambda w: w[2:].add_(math.nan), "holds NaN or inf"),
         (lambda w: w.mul_(1e39), "holds NaN or inf"),
         (lambda w: w.copy_(torch.full((8, 16), math.inf)), "holds NaN or inf"),
+        (lambda w: w.copy_(weight(8, 16).qdata), "without its scales"),
         (lambda w: w.t_(), "would change or share"),
         (lambda w: w.resize_(4), "would change or share"),
         (lambda w: torch.empty(0).set_(w), "would change or share"),

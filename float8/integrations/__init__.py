@@ -1,0 +1,23 @@
+"""Other libraries' models. A library is imported only once it is in use."""
+
+import importlib.util
+
+from torch import nn
+
+from float8.integrations.pretrained import from_pretrained
+from float8.model.conversion import AFTER_QUANTIZING
+
+__all__ = ["from_pretrained"]
+
+
+def _enable_save_pretrained(model: nn.Module) -> None:
+    for module in model.modules():
+        is_transformers = any(cls.__module__ == "transformers.modeling_utils" for cls in type(module).__mro__)
+        # Releases before 5 lack the extension points. There, save_pretrained raises and points to float8.save.
+        if is_transformers and importlib.util.find_spec("transformers.core_model_loading"):
+            from float8.integrations.transformers import attach
+
+            attach(module)
+
+
+AFTER_QUANTIZING.append(_enable_save_pretrained)

@@ -1,0 +1,273 @@
+"""transformers' quantizer for `quant_method: "float8"`. Importing this registers it."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.integrations.accelerate import get_device, load_offloaded_parameter
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from float8.checkpoint import Checkpoint, Entry, open_checkpoint
+from float8.checkpoint.formats.native import Native
+from float8.checkpoint.into_model import _turned
+from float8.model.conversion import dequantize_, quantize_weight
+from float8.model.selection import Filter, Owner, is_transposed, select_weights
+from float8.recipe import Recipe
+from float8.tensor import Float8Tensor
+from float8.tensor.base import wrap
+from float8.tensor.dense_view import DenseView
+from float8.tensor.quantization import check_options
+
+# transformers skips a quant_method that it does not know, and would then run the fp8 data without its scales. An
+# unknown fusion in config.json does stop it, and the error quotes this name. The quantizer takes it out again.
+GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
+
+
+@register_quantization_config("float8")
+class Float8Config(QuantizationConfigMixin):
+    """As `quantization_config`, makes `from_pretrained` quantize each weight as it loads it.
+
+    The arguments are those of `quantize_`.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe = Recipe(),  # noqa: B008
+        filter_fn: Filter | None = None,
+        *,
+        convolutions: bool = False,
+    ) -> None:
+        check_options(recipe, "nearest", None)
+        if recipe.activations == "static":
+            raise ValueError("activations='static' needs input scales: load the dense model, and use float8.quantize_")
+        self.quant_method: Any = "float8"
+        self.recipe, self.filter_fn, self.convolutions = recipe, filter_fn, convolutions
+        self._fp8_keys: list[str] = []
+        self._is_native = True
+
+    @classmethod
+    def of_stored(cls, entries: dict[str, Entry], is_native: bool) -> "Float8Config":
+        """For a state dict that already holds Float8Tensors."""
+        config = cls()
+        config._fp8_keys, config._is_native = [key for key, entry in entries.items() if entry.recipe], is_native
+        return config
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        return (cls(), kwargs) if return_unused_kwargs else cls()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": "float8"}  # each weight's recipe is stored beside it
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.to_dict().get(key, default)
+
+    def __repr__(self) -> str:
+        return f"Float8Config({self.recipe})"
+
+
+class _Step(loading.ConversionOps):
+    def __init__(self, function: Callable[..., dict]) -> None:
+        self.function = function
+
+    def convert(self, input_dict: dict, *args: Any, **context: Any) -> dict:  # type: ignore[override]
+        return self.function(input_dict, **context)
+
+
+@register_quantizer("float8")
+class Float8Quantizer(HfQuantizer):
+    quantization_config: Float8Config
+    is_trainable = True
+    is_compileable = True
+
+    def __init__(self, quantization_config: Float8Config, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.fp8_names: set[str] = set()  # of the model's parameters that will be fp8
+        self.device_map: Any = None
+        self.on_disk: dict[str, Any] = {}
+        # Of a native checkpoint that transformers reads itself, as bare fp8 data:
+        self.entries: dict[str, Entry] = {}
+        self.scales: dict[str, Tensor] = {}
+        self.sources: dict[tuple[str, str | None], list[str]] = collections.defaultdict(list)
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        self.device_map = device_map
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        _set_guard(config, False)
+        return config
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        config = self.quantization_config
+        model.is_quantized = False  # or transformers would refuse to cast it, and to train what is left dense
+        if not self.pre_quantized:
+            weights = select_weights(model, config.recipe, config.filter_fn, config.convolutions)
+            self.fp8_names = {owner.name for weight in weights if not weight.skipped for owner in weight.owners}
+            for tied in model.all_tied_weights_keys.items():  # it ties them only after loading
+                if not self.fp8_names.issuperset(tied):
+                    self.fp8_names.difference_update(tied)
+        elif checkpoint_files:
+            self._read_scales(checkpoint_files)
+            ignored = model._keys_to_ignore_on_load_unexpected or ()
+            model._keys_to_ignore_on_load_unexpected = {*ignored, *(["_scale$"] if self.scales else [])}
+
+    def _read_scales(self, files: list[str]) -> None:
+        with open_checkpoint(files[0]) as checkpoint:
+            self.entries = {key: entry for key, entry in checkpoint.entries.items() if key not in checkpoint.ties}
+        if checkpoint.format not in ("native", "dense"):
+            raise ValueError(f"this checkpoint's format is {checkpoint.format}; open it with float8.from_pretrained")
+        for file in files if checkpoint.format == "native" else ():
+            with safetensors.safe_open(file, "pt") as opened:
+                self.scales |= {key: opened.get_tensor(key) for key in opened.keys() - self.entries.keys()}
+
+    def update_weight_conversions(self, weight_conversions: list, model: Any) -> list:
+        """Changes none of them, but notes which parameter each key is going to, and in what order."""
+        renamings = [each for each in weight_conversions if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in weight_conversions if isinstance(each, loading.WeightConverter)]
+        state, prefix = model.state_dict(), model.base_model_prefix
+        for key in sorted([*self.entries, *self.quantization_config._fp8_keys], key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+            name, pattern = (key, None) if name not in state and key in state else (name, pattern)
+            self.sources[name, pattern].append(key)
+            if key not in self.entries or self.entries[key].recipe:
+                self.fp8_names.add(name)
+        return weight_conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return not self.pre_quantized and param_name in self.fp8_names
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return 1 + 4 / min(param[0].numel(), 128) if param_name in self.fp8_names else param.element_size()
+
+    def get_quantize_ops(self) -> _Step:
+        return _Step(self._finish)
+
+    def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
+        """transformers calls this for each tensor of a quantized checkpoint, with the conversion that will take it."""
+        is_bare = hasattr(param, "get_dtype") and param.get_dtype().startswith("F8")
+
+        def join(tensors: dict, full_layer_name: str, **context: Any) -> dict:
+            for pattern, values in tensors.items():
+                keys = self.sources.get((full_layer_name, pattern if hasattr(converter, "operations") else None), ())
+                values[:] = [self._joined(*pair, dtype) for pair in zip(keys, values, strict=True)]
+            return tensors
+
+        if converter.quantization_operation is None:
+            converter.quantization_operation = _Step(self._finish)
+        if is_bare and not hasattr(converter, "operations"):
+            converter.quantization_operation = _Step(lambda each, **rest: self._finish(join(each, **rest), **rest))
+        elif is_bare and not isinstance(converter.operations[0], _Step):
+            converter.operations = [_Step(join), *converter.operations]
+        return None if is_bare else super().get_new_dtype(converter, param, dtype)
+
+    def _joined(self, key: str, data: Tensor, dtype: torch.dtype) -> Tensor:
+        entry = self.entries[key]
+        if entry.recipe is None:
+            return data.to(dtype)
+        if data.numel() != torch.Size(entry.shape).numel():
+            raise ValueError("transformers has sharded the fp8 data without its scales; use float8.from_pretrained")
+        scale, *input_scale = (
+            self.scales[k].to(data.device) for k in (f"{key}_scale", f"{key}_input_scale") if k in self.scales
+        )
+        return Float8Tensor(data, scale, entry.recipe, dtype, *input_scale)._with(transposed=entry.transposed)
+
+    def _finish(self, tensors: dict, model: Any, missing_keys: Any = None, **context: Any) -> dict:
+        """The last step for a parameter, once transformers has renamed, stacked or split what the checkpoint holds."""
+        results = {}
+        for name, value in tensors.items():
+            value = value[0] if isinstance(value, list) else value
+            module_name, _, attribute = name.rpartition(".")
+            owner = Owner(model.get_submodule(module_name), module_name, attribute)
+            if self.param_needs_quantization(model, name):
+                value = self._quantized(owner, value)
+            if not isinstance(value, Float8Tensor):
+                results[name] = value.dequantize() if isinstance(value, DenseView) else value
+                continue
+            w = value._without_window()
+            if not self.quantization_config._is_native and is_transposed(owner) and not w._layout.transposed:
+                w = _turned(w)  # type: ignore[assignment]
+            if isinstance(self.device_map, dict) and get_device(self.device_map, name) == "disk":
+                # transformers stores the bytes in its offload folder, and the scales stay here.
+                results[f"{name}.codes"] = w._qdata.view(torch.uint8).contiguous()
+                self.on_disk[name] = (w._scale, w._input_scale, w._layout)
+                owner.module._parameters[attribute] = placeholder = nn.Parameter(w.to("meta"), requires_grad=False)
+                placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
+                missing_keys.discard(name)
+            else:
+                results[name] = nn.Parameter(w, requires_grad=False)
+        return results
+
+    def _quantized(self, owner: Owner, value: Tensor) -> Tensor:
+        if value.shape != getattr(owner.parameter, "_local_tensor", owner.parameter).shape:
+            self.fp8_names.discard(owner.name)  # transformers checks only the shapes of what it takes for dense
+            return value
+        return quantize_weight(owner, value, self.quantization_config.recipe)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        for name, (scale, input_scale, layout) in self.on_disk.items():
+            store = _offload_store(model)
+            (codes,) = safetensors.torch.load_file(store.index[f"{name}.codes"]["safetensors_file"]).values()  # mapped
+            w = wrap(codes.view(layout.recipe.dtype), scale, input_scale, layout)
+            aliases = [alias for alias, source in model.all_tied_weights_keys.items() if source == name]
+            store.state_dict.update(dict.fromkeys([name, *aliases], w))
+        # What loading needed would keep the model from being pickled.
+        model.config.quantization_config = Float8Config(self.quantization_config.recipe)
+        model.hf_quantizer = Float8Quantizer(model.config.quantization_config)
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        """The native format. transformers asks for this first, so the config can still be made to agree with it."""
+        state = model.state_dict(keep_vars=True)
+        fp8 = {name: w for name, w in state.items() if isinstance(w, Float8Tensor)}
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # it saves only the adapter
+        _set_guard(model.config, bool(fp8))
+        if not fp8:
+            vars(model.config).pop("quantization_config", None)
+            model._weight_conversions = getattr(model, "_weight_conversions", None) or None
+            return None, {}
+        model.config.quantization_config = self.quantization_config
+        model._weight_conversions = []  # undoing them would rename and split weights, but not their descriptions
+
+        writer, tensors = Native(Checkpoint("memory", {})), {k: v.detach() for k, v in state.items() if k not in fp8}
+        entries, ties, first_names = {}, {}, {}  # type: ignore[var-annotated]
+        for name in sorted(fp8, key=model.all_tied_weights_keys.__contains__):
+            if (first := first_names.setdefault(id(fp8[name]), name)) != name:
+                ties[name] = first
+                continue
+            entries[name] = Entry.of(load_offloaded_parameter(model, name) if fp8[name].is_meta else fp8[name], name)
+            w = entries[name].read()
+            parts = writer.split(name, w) if isinstance(w, Float8Tensor) else {name: w}
+            tensors |= {key: part.contiguous() for key, part in parts.items()}
+        return tensors, writer.metadata(entries, ties)
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        dequantize_(model)
+        _set_guard(model.config, False)
+        return model
+
+
+def attach(model: Any) -> None:
+    """Lets `save_pretrained` store a model that transformers did not quantize itself."""
+    if getattr(model, "hf_quantizer", None) is None:
+        model.hf_quantizer = Float8Quantizer(Float8Config())
+
+
+def _set_guard(config: Any, is_wanted: bool) -> None:
+    fusions = {name: value for name, value in (vars(config).pop("fusion_config", None) or {}).items() if name != GUARD}
+    if fusions or is_wanted:
+        config.fusion_config = fusions | ({GUARD: True} if is_wanted else {})
+
+
+def _offload_store(model: nn.Module) -> Any:
+    """Where accelerate's hooks look for offloaded weights."""
+    maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
+    return next(getattr(each, "dataset", each) for each in maps if each is not None)
