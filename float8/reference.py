@@ -94,7 +94,7 @@ def scale_for(amax: Tensor, dtype: torch.dtype, amax_min: float = 0.0, amax_max:
 
 def grown_scale(scale: Tensor, amax: Tensor, dtype: torch.dtype) -> Tensor:
     """Keeps each scale that still covers its block, since a new scale rounds every value in the block again."""
-    covers = (amax <= scale * FORMATS[dtype].largest) & (scale > 0)
+    covers = (amax <= scale * FORMATS[dtype].largest) & (scale >= SMALLEST_SCALE)
     return torch.where(covers, scale, scale_for(amax, dtype))
 
 
@@ -197,4 +197,10 @@ def merge_lora(
         return add_adapters(dequantize_rows(qdata, scale, block, rows, torch.float32), adapters, rows)
 
     new_scale = grown_scale(scale, block_amax(qdata, block, merged), qdata.dtype)
-    return encode(qdata, new_scale, block, qdata.dtype, rounding, merged), new_scale
+    reciprocal, codes = new_scale.reciprocal(), torch.empty(qdata.shape, dtype=torch.uint8, device=qdata.device)
+    columns = qdata.shape[1]
+    for rows in row_chunks(qdata):
+        # Unlike rounding to nearest, stochastic rounding does not mind the ulp that this loses to a division.
+        scaled = merged(rows).mul_(scales_of_rows(reciprocal, block, rows, columns))
+        codes[rows] = rounding(scaled, qdata.dtype, rows.start * columns).view(torch.uint8)
+    return codes.view(qdata.dtype), new_scale

@@ -45,10 +45,13 @@ def test_the_traced_graph_is_one_op_per_layer():
     recorder = EagerAndRecordGraphs()
     torch.compile(network("cpu"), backend=recorder, fullgraph=True)(activations(3, "cpu"))
     calls = [node for node in recorder.graphs[0].graph.nodes if node.op == "call_function"]
-    assert_expected_inline("\n".join(f"{node.target.__name__} {node.args[5:]}" for node in calls), """\
+    assert_expected_inline(
+        "\n".join(f"{node.target.__name__} {node.args[5:]}" for node in calls),
+        """\
 linear ()
 relu ()
-linear ()""")
+linear ()""",
+    )
 
 
 def test_the_compiled_backward_saves_no_dense_weight(device):

@@ -11,8 +11,10 @@ from float8.recipe import Block, count_blocks
 
 Run = TypeVar("Run")
 
-# With this few rows a product only waits for its weight, so "auto" gains nothing by quantizing them.
-FEW_ROWS = 16
+# "auto" gains nothing by quantizing activations for a product that only waits for its weight, or for one so small that
+# the extra launch is most of its time.
+_FEW_ROWS = 16
+_SMALL_PRODUCT_ROWS, _SMALL_PRODUCT = 128, 2**29
 
 
 class Device(NamedTuple):
@@ -59,11 +61,6 @@ class Product(NamedTuple):
         """Whether the scale changes along k."""
         return count_blocks(self.k, self.block[1]) > 1
 
-    @property
-    def promotes(self) -> bool:
-        """Whether fp8 tensor cores hand their sums over to float32 as they go. A change of scale forces them to."""
-        return self.has_block_scales or not self.fast_accumulation
-
 
 # Takes x, qdata, scale, bias and input_scale.
 Multiply = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -97,8 +94,10 @@ def fp8_cores_refusal(p: Product) -> str | None:
         return f"needs fp8 tensor cores (sm89 or newer), and this GPU is sm{p.device.capability}"
     if p.activations == "none":
         return "quantizes activations, and the recipe's are 'none'"
-    if p.activations == "auto" and p.m <= FEW_ROWS:
-        return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
+    if p.activations == "auto" and p.m <= _FEW_ROWS:
+        return f"quantizing activations does not pay for {_FEW_ROWS} rows or fewer"
+    if p.activations == "auto" and p.m <= _SMALL_PRODUCT_ROWS and p.m * p.n * p.k < _SMALL_PRODUCT:
+        return "quantizing activations does not pay for a product this small"
     return "NVIDIA's tensor cores do not read e4m3fnuz" if p.weight_dtype == torch.float8_e4m3fnuz else None
 
 

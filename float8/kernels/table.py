@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from float8.kernels import cpu, fallback, scaled_mm
-from float8.kernels.cuda import decode
+from float8.kernels.cuda import decode, gemm
 from float8.kernels.entry import Multiply, Product, ProductEntry, describe
 from float8.recipe import ACTIVATION_MODES, DENSE_DTYPES, format_of, grid_shape
 
 PRODUCTS: list[ProductEntry] = [
-    decode.ENTRY,
+    gemm.ENTRY,
     *scaled_mm.ENTRIES,
+    decode.ENTRY,
     *cpu.PRODUCTS,
     fallback.DEQUANTIZED,
     fallback.REFERENCE,

@@ -11,7 +11,9 @@ from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, run_pyth
 
 import float8
 from float8 import Float8Tensor, Recipe, reference
-from float8.kernels.cuda import quantize
+from float8.kernels import table
+from float8.kernels.cuda import decode, decode_tiling, gemm, gemm_tiling, quantize
+from float8.recipe import block_of
 
 pytestmark = pytest.mark.gpu
 HALVES = torch.bfloat16, torch.float16
@@ -26,7 +28,7 @@ def random(*shape, dtype=torch.bfloat16):
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (13, 50), (257, 1031), (576, 1536), (4100, 2064), (9000, 272)])
 def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
-    for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype))]:
+    for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
         assert float8.explain(x, w).kernel == "cuda_decode"
         assert_is_product(F.linear(x, w, bias), x, w, bias)
@@ -73,11 +75,13 @@ def test_quantize_gives_the_reference_bytes(dtype, fp8, columns, width):
 @pytest.mark.parametrize(
     ("granularity", "activations"),
     [
-        ("row", "auto"),
+        ("row", "dynamic"),
         ("tensor", "dynamic"),
         ("tensor", "static"),
         ("row", "static"),
-        ("block", "auto"),
+        ("block", "dynamic"),
+        ("block", "static"),
+        ((256, 384), "dynamic"),
         ((1, 32), "dynamic"),
         ("block", "none"),
     ],
@@ -164,3 +168,31 @@ def test_a_tensor_on_a_device_that_is_not_current():
     w, x = weight(64, 64, dtype=torch.bfloat16, device="cuda:1"), random(2, 64).to("cuda:1")
     assert_is_product(F.linear(x, w), x, w)
     assert torch.cuda.current_device() == 0
+
+
+def product_of(x, w, bias):
+    signature = table.signature(x, w.qdata, w.scale, bias, None)
+    return table.describe_product(signature, *block_of(w.recipe), w.recipe.activations, False, None)
+
+
+@pytest.mark.parametrize("granularity", ["row", "block"])
+@pytest.mark.parametrize("tiling", gemm_tiling.TILINGS, ids=str)
+def test_every_gemm_tiling(granularity, tiling):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm90")
+    # Few steps for the splits, several rounds of scales, and more tiles than multiprocessors.
+    for m, n, k in [(17, 40, 144), (301, 1000, 4368), (2100, 4104, 272)]:
+        w = weight(n, k, granularity=granularity, activations="dynamic", dtype=torch.bfloat16, device="cuda")
+        x, bias = random(m, k), random(n)
+        assert_is_product(gemm.plan(product_of(x, w, bias), tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
+
+
+@pytest.mark.parametrize("granularity", ["row", "block"])
+@pytest.mark.parametrize("tiling", decode_tiling.TILINGS, ids=str)
+def test_every_decode_tiling(granularity, tiling):
+    w = weight(301, 9040, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
+    x, bias = random(8 * tiling.x_tiles + 3, 9040), random(301)
+    product = product_of(x, w, bias)
+    if tiling.stages(product) < 2:
+        pytest.skip("this GPU has too little shared memory for it")
+    assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)

@@ -65,7 +65,10 @@ def test_the_bytes_are_pinned(device):
     merged = float8.merge_lora(
         float8.quantize(pattern(40, 72).to(device)), [(pattern(40, 3), pattern(3, 72), 0.1)], seed=1
     )
-    assert_expected_inline(hashlib.sha256(codes(merged).numpy()).hexdigest(), """aa372376e59e3d7fc60bcb0be06e915b624422a8d5501baae2632f5debc201af""")
+    assert_expected_inline(
+        hashlib.sha256(codes(merged).numpy()).hexdigest(),
+        """aa372376e59e3d7fc60bcb0be06e915b624422a8d5501baae2632f5debc201af""",
+    )
 
 
 @pytest.mark.parametrize("granularity", GRANULARITIES)
@@ -103,12 +106,15 @@ def test_errors_name_the_cause(device):
         with pytest.raises((ValueError, TypeError)) as error:
             float8.merge_lora(w, [good, bad])
         messages.append(str(error.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 adapter 1 has up [2, 16] and down [8, 2], but a weight [8, 16] needs up [8, rank] and down [rank, 16]
 adapter 1 has up [8, 2] and down [1, 16], but a weight [8, 16] needs up [8, rank] and down [rank, 16]
 adapter 1 must be (up, down, strength), with floating-point tensors as up and down
 adapter 1 has strength nan, which is not finite
-the merged weight holds NaN or inf, which an fp8 weight cannot store""")
+the merged weight holds NaN or inf, which an fp8 weight cannot store""",
+    )
 
 
 @pytest.mark.gpu

@@ -74,7 +74,10 @@ def test_a_thousandth_of_an_ulp_is_kept(device, fp8, subnormal):
 
 def test_the_bytes_are_pinned(device):
     ramp = torch.arange(1, 13, device=device) * 0.1
-    assert_expected_inline(str(float8.stochastic_round(ramp, seed=0).float().tolist()), """[0.1015625, 0.203125, 0.3125, 0.40625, 0.5, 0.625, 0.75, 0.8125, 0.9375, 1.0, 1.0, 1.125]""")
+    assert_expected_inline(
+        str(float8.stochastic_round(ramp, seed=0).float().tolist()),
+        """[0.1015625, 0.203125, 0.3125, 0.40625, 0.5, 0.625, 0.75, 0.8125, 0.9375, 1.0, 1.0, 1.125]""",
+    )
     digest = hashlib.sha256()
     for fp8, seed in zip(FP8_DTYPES, (1, 2**40 + 5, 2**64 - 1), strict=True):
         for dtype in (torch.bfloat16, torch.float16):

@@ -194,12 +194,15 @@ def test_errors_name_the_cause():
         with pytest.raises((RuntimeError, TypeError)) as error:
             attempt()
         messages.append(str(error.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 input [3, 15] cannot be multiplied by a weight that takes 16 features
 the input is torch.float16 but the weight is torch.float32; cast one of them, or use autocast
 bias must be [8] of torch.float32 on cpu, but is [7] of torch.float32 on cpu
 bias must be [8] of torch.float32 on cpu, but is [8] of torch.float16 on cpu
-explain takes a 2-D Float8Tensor as its weight, not a Tensor [8, 16]""")
+explain takes a 2-D Float8Tensor as its weight, not a Tensor [8, 16]""",
+    )
 
 
 @pytest.mark.gpu

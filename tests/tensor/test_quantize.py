@@ -122,8 +122,14 @@ def test_non_finite_values_are_refused(device, bad, options):
 
 
 def test_repr():
-    assert_expected_inline(repr(weight(4, 8, dtype=torch.bfloat16)), """Float8Tensor(shape=[4, 8], dtype=torch.bfloat16, device='cpu', e4m3fn, granularity='row', activations='auto')""")
-    assert_expected_inline(repr(weight(4, 8, granularity="block", activations="static").T), """Float8Tensor(shape=[8, 4], dtype=torch.float32, device='cpu', e4m3fn, granularity='block', activations='static', transposed)""")
+    assert_expected_inline(
+        repr(weight(4, 8, dtype=torch.bfloat16)),
+        """Float8Tensor(shape=[4, 8], dtype=torch.bfloat16, device='cpu', e4m3fn, granularity='row', activations='auto')""",
+    )
+    assert_expected_inline(
+        repr(weight(4, 8, granularity="block", activations="static").T),
+        """Float8Tensor(shape=[8, 4], dtype=torch.float32, device='cpu', e4m3fn, granularity='block', activations='static', transposed)""",
+    )
 
 
 def test_errors_name_the_cause():
@@ -148,7 +154,9 @@ def test_errors_name_the_cause():
         with pytest.raises((ValueError, TypeError, RuntimeError)) as error:
             attempt()
         messages.append(f"{error.typename}: {error.value}")
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 ValueError: granularity must be 'row', 'tensor', 'block' or two positive integers, not 'column'
 ValueError: granularity must be 'row', 'tensor', 'block' or two positive integers, not (0, 128)
 ValueError: activations must be one of ('auto', 'dynamic', 'static', 'none'), not 'always'
@@ -162,4 +170,5 @@ ValueError: a seed has no effect without rounding='stochastic'
 ValueError: activations='static' needs an input_scale, and no other mode takes one
 ValueError: the input scale of the weight must be positive and finite, not 0.0
 RuntimeError: scale must be [4, 1] of torch.float32 on cpu, but is [4] of torch.float32 on cpu
-ValueError: qdata must be [..., N, K] of torch.float8_e4m3fn, but is [4, 8] of torch.float32""")
+ValueError: qdata must be [..., N, K] of torch.float8_e4m3fn, but is [4, 8] of torch.float32""",
+    )

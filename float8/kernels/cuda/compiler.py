@@ -19,6 +19,7 @@ CUDA_TYPES = {
     torch.float8_e5m2: "E5M2",
     torch.float8_e4m3fnuz: "E4M3FNUZ",
 }
+_SHARED_KILOBYTES = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}  # all others have at least 100
 _SOURCES = Path(__file__).parent
 
 
@@ -66,6 +67,11 @@ def refusal(device: Device, *dtypes: torch.dtype) -> str | None:
         if dtype not in CUDA_TYPES:
             return f"does not take {dtype}"
     return nvrtc_refusal(device.capability)
+
+
+def shared_bytes_per_block(device: Device, resident: int) -> int:
+    """A block's share of a multiprocessor that holds `resident` of them. The system keeps 1 KB for each."""
+    return _SHARED_KILOBYTES.get(device.capability, 100) * 1024 // resident - 1024
 
 
 @functools.cache

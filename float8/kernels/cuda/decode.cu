@@ -1,15 +1,17 @@
-// out [m, n] = x [m, k] @ (weight [n, k] * scale).T + bias, for a few rows of 16-bit x. Its speed is that of reading
-// the weight, which goes from global memory straight to registers in its stored layout.
+// out [m, n] = x [m, k] @ (weight [n, k] * scale).T + bias, for up to about a hundred rows of 16-bit x. The weight is
+// read in its stored layout and widened in registers, so no fp8 hardware is needed.
 //
-// The weight is the 16-row operand of mma.m16n8k16, and x the 8-row one. A block owns TILES x 16 weight rows. Its
-// warps take turns along k, and their sums are added in a fixed order through shared memory.
+// A block owns ROWS weight rows and X_ROWS rows of x, which pass through a ring of stages in shared memory. The weight
+// is the 16-row operand of mma.m16n8k16, and x the 8-row one. Warps that split k add their sums in a fixed order.
 //
-// Macros: DENSE, FP8       the types of x and of the weight
-//         X_TILES          x has at most X_TILES x 8 rows
-//         TILES, WARPS     the block's shape
-//         DEPTH            how many steps each warp loads ahead
-//         BLOCK_SCALES     the scale changes along k, at multiples of STEP
-//         ALIGNED          every row of x and of the weight starts and ends on a 16-byte boundary
+// Macros: DENSE, FP8          the types of x and of the weight
+//         TILES, X_TILES      a warp multiplies TILES x 16 weight rows by X_TILES x 8 rows of x
+//         ROW_WARPS, K_WARPS  how the block's warps divide the weight rows, and each stage's columns
+//         RESIDENT            how many blocks a multiprocessor holds
+//         SHARED_BYTES        the block's shared memory
+//         STAGES              the length of the ring
+//         BLOCK_CHUNKS        the scale changes along k after this many chunks, or never if it is 0
+//         ALIGNED             every row of x and of the weight starts and ends on a 16-byte boundary
 #include "vectors.cuh"
 
 struct Arguments {
@@ -20,25 +22,90 @@ struct Arguments {
   u16* out;
   i64 weight_stride;
   int m, n, k;
-  int block_rows, block_columns;
-  int scale_row_stride, scale_column_stride;
+  int block_rows, scale_row_stride, scale_column_stride;
 };
 
-constexpr int CHUNK = 64;  // four lanes with 16 weights each
-constexpr int STEP = CHUNKS * CHUNK;
-constexpr int ROWS = TILES * 16, X_ROWS = X_TILES * 8;
-constexpr int THREADS = WARPS * 32;
-constexpr bool IS_BF16 = is_same<DENSE, BF16>;
+constexpr int CHUNK = 64;  // a warp's columns of a stage: four lanes with 16 weights each
+constexpr int STEP = K_WARPS * CHUNK, ROWS = ROW_WARPS * TILES * 16, X_ROWS = X_TILES * 8;
+constexpr int THREADS = ROW_WARPS * K_WARPS * 32;
+constexpr bool IS_BF16 = is_same<DENSE, BF16>, BLOCK_SCALES = BLOCK_CHUNKS > 0;
 
-// A lane's share of one step. It holds weight rows `lane / 4 + 8 * r`, and rows `lane / 4 + 8 * t` of x.
-struct Fragments {
-  uint4 weight[2 * TILES][CHUNKS];
-  DenseEight<DENSE> x[X_TILES][CHUNKS][2];
-  float scale[2 * TILES];
+struct Stage {
+  uint4 weight[ROWS][STEP / 16], x[X_ROWS][STEP / 8];
+  float scale[BLOCK_SCALES ? K_WARPS * ROWS : 32];
 };
 
-struct Sums {
-  float tile[TILES][X_TILES][4];
+// Byte offsets in a stage. Eight lanes read two rows at once, so odd rows swap their vectors to reach the other banks.
+inline u32 weight_offset(int row, int vector) { return row * STEP + 16 * (K_WARPS > 1 ? vector ^ row % 2 * 4 : vector); }
+inline u32 x_offset(int row, int vector) { return sizeof(Stage::weight) + row * 2 * STEP + 16 * (vector ^ row % 2); }
+constexpr u32 STAGE_BYTES = sizeof(Stage), SCALE_OFFSET = sizeof(Stage::weight) + sizeof(Stage::x);
+
+union Shared {
+  Stage stages[STAGES];
+  struct {
+    float sums[K_WARPS][X_ROWS][ROWS + 4];  // padded against bank conflicts
+    float scale[ROWS], bias[ROWS];
+  };
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && ROWS <= THREADS);
+
+// A thread's share of copying one operand into the stages: the same vector of every PASS_ROWS-th row. Rows past the
+// end stay unfilled, since they only reach sums that nobody stores. Columns past the end become zeros.
+template <int TILE_ROWS, int ROW_BYTES>
+struct Stream {
+  static constexpr int VECTORS = ROW_BYTES / 16, PASS_ROWS = THREADS / VECTORS, PASSES = (TILE_ROWS + PASS_ROWS - 1) / PASS_ROWS;
+  const u8* sources[PASSES];
+  u32 target, bytes_done, row_bytes;
+  int rows_left;
+
+  Stream(const void* first_row, i64 stride, int rows, u32 row_bytes, u32 (*offset)(int, int)) : row_bytes(row_bytes) {
+    const u32 row = threadIdx.x / VECTORS, vector = threadIdx.x % VECTORS;
+    target = kept(offset(row, vector)), bytes_done = 16 * vector, rows_left = kept(min(rows, TILE_ROWS) - int(row));
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) sources[pass] = kept(static_cast<const u8*>(first_row) + (row + pass * PASS_ROWS) * stride);
+  }
+
+  void fill_next(u32 stage) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const u32 address = stage + target + pass * PASS_ROWS * ROW_BYTES;
+      const u8* source = sources[pass] + bytes_done;
+      if constexpr (ALIGNED) {
+        copy_sixteen_bytes_if(pass * PASS_ROWS < rows_left, address, source, bytes_done < row_bytes);
+      } else if (pass * PASS_ROWS < rows_left) {
+        const i64 count = i64(row_bytes) - bytes_done;
+        const uint2 first = load_codes<false>(source, count), second = load_codes<false>(source + 8, count - 8);
+        *static_cast<uint4*>(__cvta_shared_to_generic(address)) = {first.x, first.y, second.x, second.y};
+      }
+    }
+    bytes_done += ROW_BYTES;
+  }
+};
+
+// The same for the scale of each row and chunk.
+struct ScaleStream {
+  static constexpr int PASSES = BLOCK_SCALES ? (K_WARPS * ROWS + THREADS - 1) / THREADS : 1;
+  const float* sources[PASSES];
+  u32 chunk = threadIdx.x % K_WARPS;
+
+  ScaleStream(const Arguments& a, int first_row) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const u32 row = min(first_row + int((pass * THREADS + threadIdx.x) / K_WARPS), a.n - 1);
+      sources[pass] = kept(a.scale + i64(row / a.block_rows) * a.scale_row_stride);
+    }
+  }
+
+  void fill_next(u32 stage, const Arguments& a) {
+    if constexpr (BLOCK_SCALES) {
+      const int block = min(chunk, (a.k - 1u) / CHUNK) / (BLOCK_SCALES ? BLOCK_CHUNKS : 1);
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass)
+        if (pass * THREADS + threadIdx.x < K_WARPS * ROWS)
+          copy_word(stage + SCALE_OFFSET + 4 * (pass * THREADS + threadIdx.x), sources[pass] + i64(block) * a.scale_column_stride);
+      chunk += K_WARPS;
+    }
+  }
 };
 
 // The operand for the tensor cores. In fp16 it is too small by WEIGHT_GAIN, which the last step makes up for.
@@ -67,150 +134,111 @@ inline void multiply_quads(float (&sums)[4], u32 upper_quad, u32 lower_quad, u32
   else MMA("f16");
 }
 
-inline u32 quad_at(const uint4& codes, int i) { return i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w; }
+// A lane's share of the product. It reads weight rows `row + 8 * r`, and rows `lane / 4 + 8 * t` of x.
+struct Multiplier {
+  const int lane = threadIdx.x % 32, k_warp = threadIdx.x / 32 % K_WARPS;
+  const int row = threadIdx.x / 32 / K_WARPS * TILES * 16 + lane / 4, vector = 4 * k_warp + lane % 4;
+  float sums[TILES][X_TILES][4] = {};
+  u32 nonfinite[2 * TILES] = {};  // widening loses the NaN code
 
-// Where one lane reads. Rows past the weight's end read its last row, and are never written.
-struct Reader {
-  const u8* weight_rows[2 * TILES];
-  const float* scale_rows[2 * TILES];
-  const u16* x_rows[X_TILES];
-  int x_lengths[X_TILES];
+  void add(u32 stage) {
+    const u32 weights = stage + weight_offset(row, vector);
+    uint4 x[X_TILES][2];
+#pragma unroll
+    for (int i = 0; i < 2 * X_TILES; ++i) x[i / 2][i % 2] = load_shared(stage + x_offset(lane / 4, 2 * vector + i % 2) + i / 2 * 16 * STEP);
+#pragma unroll
+    for (int w = 0; w < TILES; ++w) {
+      const uint4 upper = load_shared(weights + 16 * w * STEP), lower = load_shared(weights + (16 * w + 8) * STEP);
+      const float* scales = static_cast<float*>(__cvta_shared_to_generic(stage + SCALE_OFFSET)) + (row + 16 * w) * K_WARPS + k_warp;
+      nonfinite[2 * w] |= marks_of(upper), nonfinite[2 * w + 1] |= marks_of(lower);
+#pragma unroll
+      for (int t = 0; t < X_TILES; ++t) {
+        const uint4 first = x[t][0], second = x[t][1];
+        float unscaled[4] = {};
+        float(&target)[4] = BLOCK_SCALES ? unscaled : sums[w][t];
+        multiply_quads(target, upper.x, lower.x, first.x, first.y);
+        multiply_quads(target, upper.y, lower.y, first.z, first.w);
+        multiply_quads(target, upper.z, lower.z, second.x, second.y);
+        multiply_quads(target, upper.w, lower.w, second.z, second.w);
+        if constexpr (BLOCK_SCALES) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            sums[w][t][i] = fmaf(unscaled[i], scales[i / 2 * 8 * K_WARPS], sums[w][t][i]);
+        }
+      }
+    }
+  }
 
-  Reader(const Arguments& a, int first_row, int first_x_row, int lane) {
+  static u32 marks_of(uint4 codes) {
+    return FP8::nonfinite_marks(codes.x) | FP8::nonfinite_marks(codes.y) | FP8::nonfinite_marks(codes.z) |
+           FP8::nonfinite_marks(codes.w);
+  }
+
+  void share(Shared& shared) {
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
-      const int row = min(first_row + lane / 4 + 8 * r, a.n - 1);
-      weight_rows[r] = a.weight + row * a.weight_stride;
-      scale_rows[r] = a.scale + i64(row / a.block_rows) * a.scale_row_stride;
-    }
+      const u32 lanes = __ballot_sync(ALL_LANES, nonfinite[r] & SIGN_BITS);
+      const bool row_is_nonfinite = lanes >> lane / 4 * 4 & 0xf;  // four lanes read each weight row
 #pragma unroll
-    for (int t = 0; t < X_TILES; ++t) {
-      const int row = first_x_row + lane / 4 + 8 * t;
-      x_rows[t] = a.x + i64(row) * a.k;
-      x_lengths[t] = row < a.m ? a.k : 0;
-    }
-  }
-
-  static uint4 load_sixteen(const u8* source, int count) {
-    if constexpr (ALIGNED) return count > 0 ? load_streaming(source) : uint4{0, 0, 0, 0};
-    const uint2 first = load_codes<false>(source, count), second = load_codes<false>(source + 8, count - 8);
-    return {first.x, first.y, second.x, second.y};
-  }
-
-  void load(Fragments& f, const Arguments& a, int step_start, int lane) const {
-#pragma unroll
-    for (int r = 0; r < 2 * TILES; ++r)
-#pragma unroll
-      for (int c = 0; c < CHUNKS; ++c) {
-        const int column = step_start + c * CHUNK + lane % 4 * 16;
-        f.weight[r][c] = load_sixteen(weight_rows[r] + column, a.k - column);
-      }
-#pragma unroll
-    for (int t = 0; t < X_TILES; ++t)
-#pragma unroll
-      for (int c = 0; c < CHUNKS; ++c)
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int column = step_start + c * CHUNK + lane % 4 * 16 + half * 8;
-          f.x[t][c][half] = DenseEight<DENSE>::load<ALIGNED>(x_rows[t] + column, x_lengths[t] - column);
-        }
-    if constexpr (BLOCK_SCALES) {
-      const i64 offset = i64(u32(min(step_start, a.k - 1)) / u32(a.block_columns)) * a.scale_column_stride;
-#pragma unroll
-      for (int r = 0; r < 2 * TILES; ++r) f.scale[r] = scale_rows[r][offset];
+      for (int i = 0; i < 2 * X_TILES; ++i)
+        shared.sums[k_warp][i / 2 * 8 + lane % 4 * 2 + i % 2][row + 8 * r] =
+            row_is_nonfinite ? not_a_number() : sums[r / 2][i / 2][r % 2 * 2 + i % 2];
     }
   }
 };
 
-inline void accumulate(Sums& sums, u32 (&marks)[2 * TILES], const Fragments& f) {
-#pragma unroll
-  for (int w = 0; w < TILES; ++w) {
-    float unscaled[X_TILES][4] = {};
-#pragma unroll
-    for (int i = 0; i < 4 * CHUNKS; ++i) {
-      const u32 upper = quad_at(f.weight[2 * w][i / 4], i % 4), lower = quad_at(f.weight[2 * w + 1][i / 4], i % 4);
-      marks[2 * w] |= FP8::nonfinite_marks(upper);
-      marks[2 * w + 1] |= FP8::nonfinite_marks(lower);
-#pragma unroll
-      for (int t = 0; t < X_TILES; ++t) {
-        const u32* x = f.x[t][i / 4][i / 2 % 2].words + i % 2 * 2;
-        multiply_quads(BLOCK_SCALES ? unscaled[t] : sums.tile[w][t], upper, lower, x[0], x[1]);
-      }
-    }
-    if constexpr (BLOCK_SCALES) {
-#pragma unroll
-      for (int t = 0; t < X_TILES; ++t)
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums.tile[w][t][i] = fmaf(unscaled[t][i], f.scale[2 * w + i / 2], sums.tile[w][t][i]);
-    }
-  }
-}
-
-// Padded so that neither the writes nor the reads collide in a bank.
-using WarpSums = float[X_ROWS][ROWS + 4];
-
-inline void share(WarpSums& shared, const Sums& sums, u32 (&marks)[2 * TILES], int lane) {
-#pragma unroll
-  for (u32& mark : marks) {  // four lanes read each weight row
-    mark |= __shfl_xor_sync(ALL_LANES, mark, 1);
-    mark |= __shfl_xor_sync(ALL_LANES, mark, 2);
-  }
-#pragma unroll
-  for (int w = 0; w < TILES; ++w)
-#pragma unroll
-    for (int t = 0; t < X_TILES; ++t)
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int r = 2 * w + i / 2;
-        shared[8 * t + lane % 4 * 2 + i % 2][8 * r + lane / 4] = marks[r] & SIGN_BITS ? not_a_number() : sums.tile[w][t][i];
-      }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) decode(const Arguments a) {
-  extern __shared__ WarpSums warp_sums[];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const Arguments a) {
+  extern __shared__ uint4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
   // Neighbouring blocks take the same weight rows, so that L2 serves all but one of them.
   const u32 x_groups = (a.m + X_ROWS - 1) / X_ROWS;
   const int first_row = blockIdx.x / x_groups * ROWS, first_x_row = blockIdx.x % x_groups * X_ROWS;
-  const Reader reader(a, first_row, first_x_row, lane);
+  Stream<ROWS, STEP> weights(a.weight + first_row * a.weight_stride, a.weight_stride, a.n - first_row, a.k, weight_offset);
+  Stream<X_ROWS, 2 * STEP> xs(a.x + i64(first_x_row) * a.k, 2ll * a.k, a.m - first_x_row, 2u * a.k, x_offset);
+  ScaleStream scales(a, first_row);
+  const u32 ring = kept(shared_address(memory)), ring_end = ring + sizeof(shared.stages);
+  const auto fill = [&](u32 stage, bool is_needed) {
+    if (is_needed) weights.fill_next(stage), xs.fill_next(stage), scales.fill_next(stage, a);
+    commit_copies();
+  };
+  const u32 own_row = min(first_row + int(threadIdx.x), a.n - 1);
+  const float* own_scale = a.scale + i64(own_row / a.block_rows) * a.scale_row_stride;
 
-  if (EARLY) let_next_kernel_start();
-  if constexpr (ALIGNED && PREFETCH) {
-    if (threadIdx.x < ROWS && first_row + threadIdx.x < a.n && blockIdx.x < PREFETCH_BLOCKS)
-      prefetch_to_l2(a.weight + (first_row + threadIdx.x) * a.weight_stride, min(a.k, PREFETCH));
-  }
+  // Asking for longer runs of each row than a stage holds gets the memory up to speed sooner.
+  constexpr int LINES = ROWS * RESIDENT <= 64 ? 8 : 4;
+  for (u32 i = threadIdx.x; i < ROWS * LINES; i += THREADS)
+    if (first_row + i / LINES < a.n && i % LINES * 128 < a.k && first_x_row == 0)
+      prefetch_to_l2(a.weight + (first_row + i / LINES) * a.weight_stride + i % LINES * 128);
   wait_for_previous_kernel();
-  if (!EARLY) let_next_kernel_start();
+  let_next_kernel_start();
 
-  constexpr int ROUND = WARPS * STEP;
-  Fragments ahead[DEPTH];
-#pragma unroll
-  for (int d = 0; d < DEPTH; ++d) reader.load(ahead[d], a, warp * STEP + d * ROUND, lane);
-
-  // Each thread finishes one column of the output. Its scale and bias load now, behind the weight.
-  const int column = first_row + threadIdx.x % ROWS;
-  const int clamped = min(column, a.n - 1);
-  const float scale = BLOCK_SCALES ? 1.f : a.scale[i64(clamped / a.block_rows) * a.scale_row_stride];
-  const u16 bias = a.bias ? a.bias[clamped] : 0;
-
-  Sums sums = {};
-  u32 marks[2 * TILES] = {};
 #pragma unroll 1
-  for (int start = warp * STEP; start < a.k; start += DEPTH * ROUND) {
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      if (d == 0 || start + d * ROUND < a.k) accumulate(sums, marks, ahead[d]);
-      if (start + (d + DEPTH) * ROUND < a.k) reader.load(ahead[d], a, start + (d + DEPTH) * ROUND, lane);
-    }
+  for (int stage = 0; stage < STAGES - 1; ++stage) fill(ring + stage * STAGE_BYTES, stage * STEP < a.k);
+  const float scale = BLOCK_SCALES || threadIdx.x >= ROWS ? 1.f : *own_scale;
+  const u16 bias = a.bias && threadIdx.x < ROWS ? a.bias[own_row] : 0;
+
+  Multiplier product;
+  u32 stage = ring, spare = ring_end - STAGE_BYTES;
+#pragma unroll 1
+  for (int left = a.k; left > 0; left -= STEP) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();  // this stage is whole, and everyone has left the last one
+    fill(spare, left > (STAGES - 1) * STEP);
+    product.add(stage);
+    spare = stage, stage = stage + STAGE_BYTES == ring_end ? ring : stage + STAGE_BYTES;
   }
 
-  share(warp_sums[warp], sums, marks, lane);
   __syncthreads();
-  if (column >= a.n || threadIdx.x >= THREADS / ROWS * ROWS) return;
-  for (int row = threadIdx.x / ROWS; row < min(X_ROWS, a.m - first_x_row); row += THREADS / ROWS) {
-    float total = 0.f;
+  product.share(shared);
+  if (threadIdx.x < ROWS) shared.scale[threadIdx.x] = scale, shared.bias[threadIdx.x] = DENSE::widen(bias);
+  __syncthreads();
+#pragma unroll 4
+  for (u32 index = threadIdx.x; index < min(X_ROWS, a.m - first_x_row) * ROWS; index += THREADS) {
+    const int x_row = index / ROWS, row = index % ROWS;
+    float total = shared.sums[0][x_row][row];
 #pragma unroll
-    for (int w = 0; w < WARPS; ++w) total += warp_sums[w][row][threadIdx.x % ROWS];
-    a.out[i64(first_x_row + row) * a.n + column] = DENSE::narrow(fmaf(total * WEIGHT_GAIN, scale, DENSE::widen(bias)));
+    for (int warp = 1; warp < K_WARPS; ++warp) total += shared.sums[warp][x_row][row];
+    const u16 result = DENSE::narrow(fmaf(total * WEIGHT_GAIN, shared.scale[row], shared.bias[row]));
+    if (first_row + row < a.n) a.out[i64(first_x_row + x_row) * a.n + first_row + row] = result;
   }
 }

@@ -134,13 +134,24 @@ inline uint2 encode_eight_nearest(const float (&values)[8]) {
   return {pick_bytes<0x5410>(pairs[0], pairs[1]), pick_bytes<0x5410>(pairs[2], pairs[3])};
 }
 
+inline float amax_of(const float (&values)[8]) {
+  float amax = fabsf(values[0]);
+#pragma unroll
+  for (int i = 1; i < 8; ++i) amax = max_keeping_nan(amax, fabsf(values[i]));
+  return amax;
+}
+
+constexpr float SMALLEST_SCALE = power_of_two(-126);
+
 // reference.scale_for
 template <class Fp8>
 inline float scale_for(float amax, float amax_min, float amax_max) {
-  constexpr float SMALLEST_SCALE = power_of_two(-126);
   const float scale = fmaxf(fminf(fmaxf(amax, amax_min), amax_max) / Fp8::LARGEST, SMALLEST_SCALE);
   return is_finite(amax) ? scale : not_a_number();
 }
+
+// Out of line, since it is rare and long.
+__noinline__ inline float divide_carefully(float value, float scale) { return is_finite(value) ? value / scale : not_a_number(); }
 
 // Divides values no larger than amax by one scale, rounding as IEEE division does. A non-finite value gives NaN.
 struct Divisor {
@@ -159,7 +170,7 @@ struct Divisor {
       }
     } else {
 #pragma unroll
-      for (float& value : values) value = is_finite(value) ? value / scale : not_a_number();
+      for (float& value : values) value = divide_carefully(value, scale);
     }
   }
 };

@@ -1,21 +1,21 @@
 // out [m, n] = (x [m, k] * x_scale) @ (weight [n, k] * scale).T + bias, with both operands in fp8, on sm90.
 //
-// Blocks are persistent. One thread feeds a ring of stages through the copy engine, and a warp beside it adds the
-// stage's scales. One or two warpgroups consume the stages with WGMMA. The tensor cores keep only about 14 bits of a
-// sum, so after each stage their sums are promoted: added to float32 totals.
+// Blocks are persistent. One thread feeds a ring of stages through the copy engine, and one or two warpgroups consume
+// the stages with WGMMA. The tensor cores keep only about 14 bits of a sum, so after each stage their sums are
+// promoted: added to float32 totals.
 //
 // Macros: DENSE, FP8               the types of the result and of the weight; x is e4m3
-//         TILE_M, TILE_N           a block's tile: 64, 128 or 256 rows, by a multiple of 32 columns
+//         TILE_M, TILE_N           a block's tile: 64, 128 or 256 rows, by a multiple of 32 columns up to 192
 //         SHARES_X, SHARES_WEIGHT  two blocks with neighbouring tiles each load half of that operand for both
 //         SPLITS                   this many blocks share one tile, each summing a part of k
-//         BLOCK_SCALES             the scales change along k, at multiples of STEP
-//         PROMOTES                 0 leaves the whole sum to the tensor cores
-//         SHARED_BYTES, BOXES      the block's shared memory, and how many output boxes each warp has in it
+//         BLOCK_STEPS              the scales change along k after this many steps, or never if it is 0
+//         RESIDENT                 how many blocks a multiprocessor holds
+//         SHARED_BYTES             the block's shared memory
 #include "gemm_output.cuh"
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
-constexpr bool MOVES_REGISTERS = CONSUMERS == 2 && (PIECES + PROMOTES) * TILE_N / 2 >= 128;
-constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 64);
+constexpr bool MOVES_REGISTERS = CONSUMERS == 2 && (PIECES + 1) * TILE_N / 2 >= 128;
+constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32);
 
 template <bool IS_SHARED, int ROWS>
 inline void load_operand(const TensorMap& map, u8* stage, int row, int step, u32 rank, Barrier& filled) {
@@ -23,9 +23,9 @@ inline void load_operand(const TensorMap& map, u8* stage, int row, int step, u32
   else map.load(stage, row, step * STEP, filled);
 }
 
-inline void produce_operands(Shared& shared, const Arguments& a, const Schedule& work) {
+inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
   const auto load_weight = [&](u32 stage, Tile tile, int step) {
-    shared.filled[stage].arrive_expecting(STAGE_BYTES);
+    shared.filled[stage].arrive_expecting((a.x_rows + TILE_N) * STEP);
     load_operand<SHARES_WEIGHT, TILE_N>(a.weight_map, shared.weight[stage], tile.column, step, work.rank, shared.filled[stage]);
   };
   // The previous kernel only quantizes x, and lets this one start once all before it have ended. So the weight is
@@ -50,40 +50,18 @@ inline void produce_operands(Shared& shared, const Arguments& a, const Schedule&
   }
 }
 
-// Word by word, since the copy engine would need the grids padded.
-inline void produce_scales(Shared& shared, const Arguments& a, const Schedule& work) {
-  const int lane = threadIdx.x % 32;
-  wait_for_previous_kernel();
-  Cursor at;
-  for (u32 index = work.first; index < work.count; index += work.stride) {
-    const Tile tile = work.tile(index);
-    const i64 block_row = u32(min(tile.column + lane * SCALE_RUN, a.n - 1)) / a.block_rows;
-    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
-      const i64 block = u32(step) / a.steps_per_block;
-      const float* x_scales = a.x_scale + block * a.x_scale_column_stride;
-      StepScales& scales = shared.scales[at.stage];
-      shared.emptied[at.stage].wait(at.parity ^ 1);
-#pragma unroll 2
-      for (int row = lane; row < TILE_M; row += 32)
-        copy_word(&scales.x[row], x_scales + i64(min(tile.row + row, a.m - 1)) * a.x_scale_row_stride);
-      if (lane < SCALE_RUNS)
-        copy_word(&scales.weight[lane], a.scale + block_row * a.scale_row_stride + block * a.scale_column_stride);
-      shared.filled[at.stage].arrive_after_word_copies();
-    }
-  }
-  wait_for_word_copies();
-}
-
 // Starts one piece's product for one stage.
-inline void multiply_stage(float (&sums)[TILE_N / 2], const u8* x, const u8* weight, bool keeps_sums) {
+inline void start_product(float (&sums)[TILE_N / 2], const u8* x, const u8* weight) {
   const u64 x_operand = describe_operand(x), weight_operand = describe_operand(weight);
+  begin_products();
 #pragma unroll
   for (int offset = 0; offset < STEP; offset += 32) {
     u64 left = x_operand + offset / 16, right = weight_operand + offset / 16;
-    int keeps = keeps_sums || offset > 0;
+    int keeps = offset > 0;
     if constexpr (is_same<FP8, E5M2>) WGMMA(TILE_N, "e4m3.e5m2");
     else WGMMA(TILE_N, "e4m3.e4m3");
   }
+  commit_products();
 }
 
 // A paired block's stage is also written by its neighbour, which therefore has to hear of it too.
@@ -96,68 +74,102 @@ inline void release(Barrier& emptied, const Consumer& me) {
   }
 }
 
-inline void sum_promoted(Sums& totals, Shared& shared, Cursor& at, int steps, const Consumer& me) {
+constexpr int FACTORS = 2 * PIECES * SCALE_RUNS;
+
+// The products of x's and the weight's block scales. The four lanes that hold the same rows each load them for one of
+// every four steps, a round ahead. So nothing waits for memory, and the grids may have any layout.
+struct BlockScales {
+  // Narrow tiles have quick steps, and registers to spare.
+  static constexpr int DEPTH = PIECES * TILE_N > 128 ? 1 : PIECES * TILE_N > 64 ? 2 : 4, ROUND = 4 * DEPTH;
+  const float *x_rows[2 * PIECES], *weight_rows[SCALE_RUNS];
+  float next_x[DEPTH][2 * PIECES], next_weight[DEPTH][SCALE_RUNS], products[DEPTH][FACTORS];
+
+  BlockScales(const Arguments& a, Tile tile, const Consumer& me) {
+#pragma unroll
+    for (int r = 0; r < 2 * PIECES; ++r)
+      x_rows[r] = a.x_scale + i64(min(tile.row + me.first_row() + r / 2 * 64 + me.row + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride;
+#pragma unroll
+    for (int run = 0; run < SCALE_RUNS; ++run)
+      weight_rows[run] = a.scale + i64(u32(min(tile.column + run * SCALE_RUN, a.n - 1)) / a.block_rows) * a.scale_row_stride;
+  }
+
+  void request_round(const Arguments& a, int first_step, const Consumer& me) {
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      const int block = block_of_step(a, first_step + 4 * d + me.lane % 4);
+#pragma unroll
+      for (int r = 0; r < 2 * PIECES; ++r) next_x[d][r] = x_rows[r][i64(block) * a.x_scale_column_stride];
+#pragma unroll
+      for (int run = 0; run < SCALE_RUNS; ++run) next_weight[d][run] = weight_rows[run][i64(block) * a.scale_column_stride];
+    }
+  }
+
+  // A factor for each of the thread's rows and each run of columns. `step` counts up from 0.
+  void take(float (&factors)[FACTORS], const Arguments& a, int first_step, int step, const Consumer& me) {
+    if (step % 4 == 0) {
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d)
+#pragma unroll
+        for (int i = 0; i < FACTORS; ++i) {
+          if (step % ROUND == 0) products[d][i] = next_x[d][i / SCALE_RUNS] * next_weight[d][i % SCALE_RUNS];
+          else if (d + 1 < DEPTH) products[d][i] = products[d + 1][i];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < FACTORS; ++i) factors[i] = __shfl_sync(ALL_LANES, products[0][i], step, 4);
+    if (step % ROUND == 0) request_round(a, first_step + step + ROUND, me);
+  }
+};
+
+inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Schedule& work, Tile tile, Cursor& at,
+                     const Consumer& me) {
   float sums[TILE_N / 2];
+  BlockScales scales(a, tile, me);
+  if constexpr (BLOCK_SCALES) scales.request_round(a, work.first_step, me);
+  bool is_filled = false;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, at.advance()) {
-    shared.filled[at.stage].wait(at.parity);
+  for (int step = 0; step < work.end_step - work.first_step; ++step) {
+    const u32 stage = at.stage;
+    if (!is_filled) shared.filled[stage].wait(at.parity);
+    at.advance();
+    float factors[FACTORS];
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      const int first_row = me.first_row() + 64 * piece;
-      begin_products();
-      multiply_stage(sums, shared.x[at.stage] + first_row * STEP, shared.weight[at.stage], false);
-      commit_products();
-      float factors[SCALE_RUNS][2];
-#pragma unroll
-      for (int i = 0; i < 2 * SCALE_RUNS; ++i) {
-        const StepScales& scales = shared.scales[at.stage];
-        factors[i / 2][i % 2] = BLOCK_SCALES ? scales.x[first_row + me.row + i % 2 * 8] * scales.weight[i / 2] : 1.f;
-      }
-      wait_for_products<0>();
+      start_product(sums, shared.x[stage] + (me.first_row() + 64 * piece) * STEP, shared.weight[stage]);
+      // All chores wait for this moment. Between two products, they would leave the tensor cores idle.
+      if (BLOCK_SCALES && piece == 0) scales.take(factors, a, work.first_step, step, me);
+      if (piece == PIECES - 1) is_filled = shared.filled[at.stage].has_ended(at.parity);
+      wait_for_products();
       pin(sums);
-      if (piece == PIECES - 1) release(shared.emptied[at.stage], me);
+      if (piece == PIECES - 1) release(shared.emptied[stage], me);
 #pragma unroll
-      for (int i = 0; i < TILE_N / 2; ++i)
-        totals[piece][i] = fmaf(sums[i], factors[2 * i / SCALE_RUN][i / 2 % 2], totals[piece][i]);
+      for (int i = 0; i < TILE_N / 2; ++i) {
+        const float factor = BLOCK_SCALES ? factors[(2 * piece + i / 2 % 2) * SCALE_RUNS + 2 * i / SCALE_RUN] : 1.f;
+        totals[piece][i] = fmaf(sums[i], factor, totals[piece][i]);
+      }
       pin(totals[piece]);
     }
   }
 }
 
-inline void sum_in_tensor_cores(Sums& totals, Shared& shared, Cursor& at, int steps, const Consumer& me) {
-  u32 last_stage = 0;
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, last_stage = at.stage, at.advance()) {
-    shared.filled[at.stage].wait(at.parity);
-    begin_products();
-#pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece)
-      multiply_stage(totals[piece], shared.x[at.stage] + (me.first_row() + 64 * piece) * STEP, shared.weight[at.stage], step > 0);
-    commit_products();
-    wait_for_products<1>();
-    if (step > 0) release(shared.emptied[last_stage], me);
-  }
-  wait_for_products<0>();
-#pragma unroll
-  for (auto& piece : totals) pin(piece);
-  release(shared.emptied[last_stage], me);
-}
-
 inline void consume(Shared& shared, const Arguments& a, const Schedule& work, const Consumer& me) {
+  if (BLOCK_SCALES && threadIdx.x < TILE_N) {  // the first tile's scales come from far away, and nothing else would hide that
+    const i64 block_row = u32(min(work.tile(work.first).column + int(threadIdx.x), a.n - 1)) / a.block_rows;
+    const i64 block = block_of_step(a, work.first_step + threadIdx.x);
+    prefetch_to_l2(a.scale + block_row * a.scale_row_stride + block * a.scale_column_stride);
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
   Cursor at;
-  u32 next_box = 0;
   for (u32 index = work.first; index < work.count; index += work.stride) {
     const Tile tile = work.tile(index);
     request_finish(shared.finish[me.warpgroup], a, tile, me);
     Sums totals = {};
-    if constexpr (PROMOTES) sum_promoted(totals, shared, at, work.end_step - work.first_step, me);
-    else sum_in_tensor_cores(totals, shared, at, work.end_step - work.first_step, me);
-    wait_for_word_copies();
+    sum_tile(totals, shared, a, work, tile, at, me);
+    wait_for_copies<0>();
     sync_warpgroup(me.warpgroup);
     if constexpr (SPLITS > 1) return gather_and_store_tile(totals, shared, a, tile, me, work.rank);  // its only tile
-    else store_tile(totals, shared, a, tile, me, next_box);
+    else store_tile(totals, shared, a, tile, me);
   }
   if (me.lane == 0) wait_for_box_stores<0>();
   if constexpr (IS_PAIRED) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
@@ -175,7 +187,7 @@ gemm(const __grid_constant__ Arguments a) {
 
   if (threadIdx.x == 32) a.weight_map.prefetch(), a.x_map.prefetch(), a.out_map.prefetch();
   if (threadIdx.x < STAGES) {
-    shared.filled[threadIdx.x].init(BLOCK_SCALES ? 33 : 1);
+    shared.filled[threadIdx.x].init(1);
     shared.emptied[threadIdx.x].init(CONSUMER_WARPS << IS_PAIRED);
     Barrier::publish_inits();
     publish_to_copy_engine();
@@ -188,10 +200,7 @@ gemm(const __grid_constant__ Arguments a) {
     consume(shared, a, work, Consumer(warp));
   } else {
     if constexpr (MOVES_REGISTERS) shrink_registers<40>();
-    if (threadIdx.x == 32 * CONSUMER_WARPS) produce_operands(shared, a, work);
-    if constexpr (BLOCK_SCALES) {
-      if (warp == CONSUMER_WARPS + 1) produce_scales(shared, a, work);
-    }
+    if (threadIdx.x == 32 * CONSUMER_WARPS) produce(shared, a, work);
     __syncwarp();
     if constexpr (CLUSTER > 1) sync_cluster();
   }

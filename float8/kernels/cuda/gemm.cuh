@@ -9,28 +9,29 @@ struct Arguments {
   const u16* bias;
   u16* out;
   int m, n, k;
-  int block_rows, steps_per_block;
-  int x_scale_row_stride, x_scale_column_stride, scale_row_stride, scale_column_stride;
+  int block_rows, scale_row_stride, scale_column_stride;
+  int x_scale_row_stride, x_scale_column_stride;
   int band_height;
+  int x_rows;  // how many a stage is filled with
 };
 
 constexpr int STEP = 128;  // of k: what one stage holds, and how far the tensor cores sum on their own
 constexpr int CONSUMERS = TILE_M > 64 ? 2 : 1, CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int CONSUMER_ROWS = TILE_M / CONSUMERS, PIECES = CONSUMER_ROWS / 64;  // a piece is one WGMMA's 64 rows
 constexpr int OCTETS = TILE_N / 8;  // of each eight columns, a thread holds two columns of two rows
-constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT;
+constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT, BLOCK_SCALES = BLOCK_STEPS > 0;
 constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
-static_assert(SHARES_X + SHARES_WEIGHT + (SPLITS > 1) <= 1 && (PROMOTES || !BLOCK_SCALES));
+static_assert(SHARES_X + SHARES_WEIGHT + (SPLITS > 1) <= 1);
 
 // Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
 constexpr int SCALE_RUN = (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128, SCALE_RUNS = TILE_N / SCALE_RUN;
 constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16 rows
+constexpr int BOXES = SPLITS > 1 ? 1 : PIECES * TILE_N / BOX_COLUMNS;
+
+// Steps past the end have the last block.
+inline int block_of_step(const Arguments& a, u32 step) { return min(step, (a.k - 1u) / STEP) / (BLOCK_SCALES ? BLOCK_STEPS : 1); }
 
 using Sums = float[PIECES][TILE_N / 2];
-
-struct StepScales {
-  float x[BLOCK_SCALES ? TILE_M : 1], weight[BLOCK_SCALES ? SCALE_RUNS : 1];
-};
 
 // What a consumer needs to finish its rows of a tile.
 struct alignas(8) Finish {
@@ -39,13 +40,13 @@ struct alignas(8) Finish {
 };
 
 union Outbox {
-  u8 boxes[CONSUMER_WARPS][SPLITS > 1 ? 1 : BOXES][16 * BOX_COLUMNS * 2];
+  u8 boxes[CONSUMER_WARPS][BOXES][16 * BOX_COLUMNS * 2];
   float4 partial_sums[SPLITS > 1 ? (OCTETS + SPLITS - 1) / SPLITS : 1][SPLITS][PIECES][32 * CONSUMER_WARPS];
 };
 
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP;
-constexpr int STAGES = (SHARED_BYTES - sizeof(Outbox) - CONSUMERS * sizeof(Finish) - 8) /
-                       (STAGE_BYTES + sizeof(StepScales) + 2 * sizeof(Barrier));
+constexpr int STAGES = (SHARED_BYTES - sizeof(Outbox) - CONSUMERS * sizeof(Finish)) /
+                       (STAGE_BYTES + 2 * sizeof(Barrier));
 
 // Swizzled boxes come first, since they need to start at multiples of 1024 bytes.
 struct Shared {
@@ -53,7 +54,6 @@ struct Shared {
   Outbox outbox;
   Finish finish[CONSUMERS];
   Barrier filled[STAGES], emptied[STAGES];
-  StepScales scales[STAGES];
 };
 static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
 

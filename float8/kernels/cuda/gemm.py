@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from float8 import reference
+from float8.kernels import scaled_mm
 from float8.kernels.cuda import compiler, quantize
 from float8.kernels.cuda.gemm_tiling import STEP, Tiling, choose_tiling
 from float8.kernels.cuda.runtime import Launch, tensor_map
@@ -14,6 +15,7 @@ from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned
 
 _ARGUMENTS = struct.Struct("128s 128s 128s 4P 10i")
 _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 64
+_FAST_ACCUMULATION_PAYS = 10**11  # multiplications
 _BAND_ROWS = 2048  # the tiles that run together then cover about a square
 
 
@@ -32,6 +34,9 @@ def refusal(p: Product) -> str | None:
         return f"needs blocks whose sides are multiples of 128, not {p.block[0]} x {p.block[1]}"
     if max(p.m, p.n, p.k, *p.scale_strides) > _LARGEST_SIZE:
         return "takes at most 2^30 rows and columns"
+    is_large = p.fast_accumulation and not p.has_block_scales and p.m * p.n * p.k >= _FAST_ACCUMULATION_PAYS
+    if is_large and any(entry.refusal(p) is None for entry in scaled_mm.ENTRIES):
+        return "always promotes its sums, and at this size fast accumulation is faster"
     return compiler.refusal(p.device)
 
 
@@ -45,29 +50,30 @@ def variant(p: Product, tiling: Tiling) -> compiler.Variant:
         SHARES_X=tiling.shares == "x",
         SHARES_WEIGHT=tiling.shares == "weight",
         SPLITS=tiling.splits,
-        BLOCK_SCALES=p.has_block_scales,
-        PROMOTES=p.promotes,
-        SHARED_BYTES=tiling.shared_bytes,
+        BLOCK_STEPS=p.block[1] // STEP if p.has_block_scales else 0,
+        SHARED_BYTES=compiler.shared_bytes_per_block(p.device, tiling.resident),
         RESIDENT=tiling.resident,
-        BOXES=tiling.boxes,
     )
 
 
-def plan_product(p: Product, tiling: Tiling | None = None, band_rows: int = _BAND_ROWS) -> Callable[..., Tensor]:
+def plan_product(p: Product, tiling: Tiling | None = None) -> Callable[..., Tensor]:
     """The product of activations that are already fp8. The kernel launched before it must not write the weight."""
     tiling = tiling or choose_tiling(p)
     m, n, k, out_shape, weight_stride = p.m, p.n, p.k, p.out_shape, p.weight_strides[0]
-    clusters = tiling.count_clusters(m, n)
+    clusters = tiling.count_clusters(p)
     if tiling.splits == 1:
         clusters = min(clusters, p.device.multiprocessors * tiling.resident // tiling.cluster_size)
     blocks = clusters * tiling.cluster_size
-    launch = Launch(variant(p, tiling), p.device, _ARGUMENTS, blocks, tiling.threads(p.promotes), tiling.shared_bytes)
+    shared_bytes = compiler.shared_bytes_per_block(p.device, tiling.resident)
+    launch = Launch(variant(p, tiling), p.device, _ARGUMENTS, blocks, tiling.threads, shared_bytes)
 
-    x_box = (tiling.rows // (2 if tiling.shares == "x" else 1), STEP)
+    # The copy engine is slow to fill rows that do not exist, so a lone tile loads only those that do.
+    x_rows = tiling.rows if tiling.shares else min(tiling.rows, m)
+    x_box = (x_rows // (2 if tiling.shares == "x" else 1), STEP)
     weight_box = (tiling.columns // (2 if tiling.shares == "weight" else 1), STEP)
     out_box = (16, 2 * (32 if tiling.columns % 64 else 64))
-    sizes = (m, n, k, min(p.block[0] or n, n), max(p.block[1] // STEP, 1) if p.has_block_scales else 1)
-    band_height = max(1, band_rows // tiling.cluster_shape[0])
+    sizes = (m, n, k, min(p.block[0] or n, n), *p.scale_strides)
+    band_height = _BAND_ROWS // tiling.cluster_shape[0]
     has_one_x_scale, dtype, device = p.activations == "static", p.dtype, p.device.handle.index
 
     def multiply(x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -82,16 +88,16 @@ def plan_product(p: Product, tiling: Tiling | None = None, band_rows: int = _BAN
             out.data_ptr(),
             *sizes,
             *((0, 0) if has_one_x_scale else x_scale.stride()),
-            *p.scale_strides,
             band_height,
+            x_rows,
         )
         return out
 
     return multiply
 
 
-def plan(p: Product, tiling: Tiling | None = None, band_rows: int = _BAND_ROWS) -> Multiply:
-    product = plan_product(p, tiling, band_rows)
+def plan(p: Product, tiling: Tiling | None = None) -> Multiply:
+    product = plan_product(p, tiling)
     width = min(p.block[1] or p.k, p.k)
     quantizer = quantize.quantize if quantize.holds_group(width, p.dtype) else reference.quantize
 

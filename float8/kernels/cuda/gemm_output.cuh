@@ -17,15 +17,16 @@ inline void request_finish(Finish& finish, const Arguments& a, Tile tile, const 
   if constexpr (!BLOCK_SCALES) {
     if (thread < CONSUMER_ROWS) {
       const i64 row = min(tile.row + me.first_row() + thread, a.m - 1);
-      copy_word(&finish.x_scale[thread], a.x_scale + row * a.x_scale_row_stride);
+      copy_word(shared_address(&finish.x_scale[thread]), a.x_scale + row * a.x_scale_row_stride);
     }
     for (int i = thread; i < TILE_N; i += 128)
-      copy_word(&finish.scale[i], a.scale + i64(u32(min(tile.column + i, a.n - 1)) / a.block_rows) * a.scale_row_stride);
+      copy_word(shared_address(&finish.scale[i]), a.scale + i64(u32(min(tile.column + i, a.n - 1)) / a.block_rows) * a.scale_row_stride);
   }
   if (thread < TILE_N / 2) {
     const bool exists = a.bias && tile.column + 2 * thread < a.n;
-    copy_word(&finish.bias[thread], exists ? static_cast<const void*>(a.bias + tile.column + 2 * thread) : a.scale, exists);
+    copy_word(shared_address(&finish.bias[thread]), exists ? static_cast<const void*>(a.bias + tile.column + 2 * thread) : a.scale, exists);
   }
+  commit_copies();
 }
 
 // The thread's pair of results in its upper row, and the pair in its lower row.
@@ -43,8 +44,8 @@ inline float4 octet_of(const float* sums, int octet) {
   return {sums[4 * octet], sums[4 * octet + 1], sums[4 * octet + 2], sums[4 * octet + 3]};
 }
 
-// Each warp fills boxes in turn, and the copy engine writes them out while the next tile is being multiplied.
-inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me, u32& next_box) {
+// Each warp fills its boxes, and the copy engine writes them out while the next tile is being multiplied.
+inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me) {
   const Finish& finish = shared.finish[me.warpgroup];
   uint2 results[PIECES][OCTETS];  // all at once, since no read of `finish` can overtake a store to a box
 #pragma unroll
@@ -58,8 +59,7 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
     for (int column = 0; column < TILE_N; column += BOX_COLUMNS) {
-      u8* box = shared.outbox.boxes[me.warp][next_box];
-      next_box = next_box + 1 == BOXES ? 0 : next_box + 1;
+      u8* box = shared.outbox.boxes[me.warp][(piece * TILE_N + column) / BOX_COLUMNS];
       if (me.lane == 0) wait_for_box_stores<BOXES - 1>();
       __syncwarp();
 #pragma unroll

@@ -6,16 +6,25 @@ from float8.kernels.entry import Product
 from float8.recipe import count_blocks
 
 STEP = 128
-_SHARED_BYTES_PER_MULTIPROCESSOR = 228 * 1024
 
 
 class Tiling(NamedTuple):
     rows: int
     columns: int
-    shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
     splits: int = 1
-    resident: int = 1  # blocks on each multiprocessor
-    boxes: int = 2
+    shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
+
+    @property
+    def resident(self) -> int:
+        """Blocks on each multiprocessor. Its tensor cores need two consumers to stay busy, and these have one."""
+        return 2 if self.rows == 64 else 1
+
+    @property
+    def threads(self) -> int:
+        """THREADS of gemm.cu."""
+        if self.rows == 64:
+            return 160
+        return 384 if (self.rows // 128 + 1) * self.columns >= 256 else 288
 
     @property
     def cluster_size(self) -> int:
@@ -25,18 +34,36 @@ class Tiling(NamedTuple):
     def cluster_shape(self) -> tuple[int, int]:
         return self.rows * (2 if self.shares == "weight" else 1), self.columns * (2 if self.shares == "x" else 1)
 
-    @property
-    def shared_bytes(self) -> int:
-        return _SHARED_BYTES_PER_MULTIPROCESSOR // self.resident - 1024  # the system keeps 1 KB for each block
+    def count_clusters(self, p: Product) -> int:
+        return count_blocks(p.m, self.cluster_shape[0]) * count_blocks(p.n, self.cluster_shape[1])
 
-    def count_clusters(self, m: int, n: int) -> int:
-        return count_blocks(m, self.cluster_shape[0]) * count_blocks(n, self.cluster_shape[1])
 
-    def threads(self, promotes: bool) -> int:
-        if self.rows == 64:
-            return 192
-        return 384 if (self.rows // 128 + promotes) * self.columns // 2 >= 128 else 320
+_UNPAIRED = [
+    *(Tiling(64, columns) for columns in (32, 64, 96, 128)),
+    *(Tiling(64, columns, splits) for columns, splits in ((32, 4), (64, 2), (64, 3), (96, 4), (128, 4))),
+    *(Tiling(128, columns) for columns in (64, 96, 128, 160, 192)),
+    *(Tiling(128, columns, 2) for columns in (64, 96, 128)),
+    Tiling(256, 128),
+]
+_PAIRED = {
+    tiling: tiling._replace(shares="x" if tiling.rows > tiling.columns else "weight")
+    for tiling in _UNPAIRED
+    if tiling.splits == 1 and min(tiling.rows, tiling.columns) >= 128
+}
+TILINGS = [*_UNPAIRED, *_PAIRED.values()]
+
+
+def _tiles_per_multiprocessor(p: Product, t: Tiling) -> int:
+    return count_blocks(t.count_clusters(p) * t.cluster_size, p.device.multiprocessors)
+
+
+def microseconds(p: Product, t: Tiling) -> float:
+    """Fitted to an H200. benchmarks/tilings.py shows how far its choices are from the best."""
+    return t.rows * t.columns * _tiles_per_multiprocessor(p, t)
 
 
 def choose_tiling(p: Product) -> Tiling:
-    return Tiling(128, 128)
+    tiling = min(_UNPAIRED, key=lambda tiling: microseconds(p, tiling))
+    # Pairs read less from L2, which saves power, but they start slower. So they pay only in long runs.
+    paired, tiles = _PAIRED.get(tiling, tiling), _tiles_per_multiprocessor(p, tiling)
+    return paired if 2 < tiles == _tiles_per_multiprocessor(p, paired) else tiling

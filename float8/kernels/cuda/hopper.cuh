@@ -2,8 +2,6 @@
 #pragma once
 #include "ptx.cuh"
 
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // The same place in the shared memory of another block of the cluster.
 inline u32 address_in_block(const void* pointer, u32 rank) {
   u32 address;
@@ -44,8 +42,14 @@ struct Barrier {
   void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
-  void arrive_after_word_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+
+  bool has_ended(u32 parity) {
+    u32 ended;
+    asm volatile("{ .reg .pred done;\nmbarrier.test_wait.parity.shared.b64 done, [%1], %2;\nselp.u32 %0, 1, 0, done; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return ended;
   }
 
   // Waiting for parity 1 of a new barrier returns at once.
@@ -58,15 +62,6 @@ struct Barrier {
         : "memory");
   }
 };
-
-// Copies four bytes from global to shared memory in the background, or writes zeros if the word does not exist.
-inline void copy_word(void* target, const void* source, bool exists = true) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(exists ? 4 : 0)
-               : "memory");
-}
-
-inline void wait_for_word_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Describes a matrix and the box that each copy moves. Outside the matrix, loads give zeros and stores do nothing.
 struct alignas(64) TensorMap {
@@ -114,9 +109,7 @@ inline u64 describe_operand(const void* rows) {
 
 inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING>
-inline void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+inline void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // The compiler does not know that WGMMA writes its sums late. This keeps their uses after the wait.
 template <int COUNT>
@@ -132,8 +125,6 @@ inline void pin(float (&sums)[COUNT]) {
 #define NAMES_128 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 #define NAMES_160 NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
 #define NAMES_192 NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define NAMES_224 NAMES_192 ",%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114"
-#define NAMES_256 NAMES_224 ",%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130"
 #define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SIXTEEN_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 4), FOUR_SUMS(i + 8), FOUR_SUMS(i + 12)
 #define SUMS_32 SIXTEEN_SUMS(0)
@@ -142,8 +133,6 @@ inline void pin(float (&sums)[COUNT]) {
 #define SUMS_128 SUMS_96, SIXTEEN_SUMS(48)
 #define SUMS_160 SUMS_128, SIXTEEN_SUMS(64)
 #define SUMS_192 SUMS_160, SIXTEEN_SUMS(80)
-#define SUMS_224 SUMS_192, SIXTEEN_SUMS(96)
-#define SUMS_256 SUMS_224, SIXTEEN_SUMS(112)
 
 // sums [64, N] = left [64, 32] @ right [N, 32].T, plus the old sums if `keeps` is nonzero. All four are variables.
 #define WGMMA(N, TYPES) WGMMA_EXPANDED(N, TYPES)

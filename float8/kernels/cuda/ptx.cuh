@@ -23,21 +23,43 @@ inline void let_next_kernel_start() {
 #endif
 }
 
-// Only a hint, and L2 is coherent, so this is safe before wait_for_previous_kernel(). Both arguments are multiples of 16.
-inline void prefetch_to_l2(const void* address, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
+inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// Only a hint, and L2 is coherent, so this is safe before wait_for_previous_kernel().
+inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The same value, from a shuffle that hides its origin. The compiler then keeps it in a register, and does not work it
+// out again in every turn of a loop.
+template <class Value>
+inline Value kept(Value value) {
+  return Value(__shfl_xor_sync(ALL_LANES, u64(value), 0));
 }
 
-// 16 bytes that are read once, and so should not push anything out of L1.
-inline uint4 load_streaming(const void* address) {
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+inline uint4 load_shared(u32 address) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
   return v;
 }
+
+// These two copy from global to shared memory in the background. If the source does not exist, they write zeros.
+inline void copy_word(u32 target, const void* source, bool exists = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0) : "memory");
+}
+
+inline void copy_sixteen_bytes_if(bool is_wanted, u32 target, const void* source, bool exists) {
+  asm volatile("{ .reg .pred wanted, missing;\nsetp.ne.u32 wanted, %3, 0;\nsetp.eq.u32 missing, %2, 0;\n"
+               "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, missing; }" ::"r"(target),
+               "l"(source), "r"(u32(exists)), "r"(u32(is_wanted))
+               : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until all but this thread's latest PENDING commits have arrived.
+template <int PENDING>
+inline void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Each hex digit of the selector picks one of the eight bytes of (low, high); adding 8 picks that byte's sign instead.
 template <u32 SELECTOR>
@@ -45,6 +67,12 @@ inline u32 pick_bytes(u32 low, u32 high = 0) {
   u32 picked;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "n"(SELECTOR));
   return picked;
+}
+
+inline u64 wide_product(u32 a, u32 b) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
 }
 
 inline float max_keeping_nan(float a, float b) {

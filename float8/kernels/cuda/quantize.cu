@@ -56,8 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
     held[v].widen(values);
-#pragma unroll
-    for (float value : values) amax = max_keeping_nan(amax, fabsf(value));
+    amax = max_keeping_nan(amax, amax_of(values));
   }
 
   float scale;
