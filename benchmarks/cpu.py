@@ -1,6 +1,7 @@
 """Times the CPU kernels beside bf16 and torchao, and prints Markdown tables. It needs the `bench` extra.
 
-The contenders take turns, one call each per round, so that a busy machine slows them alike.
+The contenders take turns, one call each per round, so that a busy machine slows them alike. Their order is shuffled,
+since each inherits the caches that the one before it leaves.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import copy
 import functools
 import itertools
 import math
+import random
 import statistics
 import time
 
@@ -33,9 +35,9 @@ def race(contenders, seconds):
     for rounds in itertools.count():
         if rounds >= 7 and time.perf_counter() > deadline:
             return times
-        for name, contender in contenders.items():
+        for name in random.sample(list(contenders), len(contenders)):
             start = time.perf_counter()
-            contender()
+            contenders[name]()
             times[name].append(time.perf_counter() - start)
 
 
@@ -75,7 +77,7 @@ def time_linear(seconds):
         "float8": rotation(float8.quantize, 1),
     }
     print_header(f"`F.linear`, {SIZE} x {SIZE}, ms", *weights, "Speed over bf16")
-    for m in (1, 4, 8, 16, 32, 64, 128, 512):
+    for m in (1, 4, 16, 32, 64, 512):
         x = torch.randn(m, SIZE, dtype=torch.bfloat16)
         contenders = {name: on_next(each, functools.partial(F.linear, x)) for name, each in weights.items()}
         print_row(f"M = {m}, `{float8.explain(x, next(weights['float8'])).kernel}`", race(contenders, seconds), "bf16")
@@ -117,6 +119,7 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
+    random.seed(0)
     processor = f"{torch.cpu.get_capabilities()['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
     print(f"{processor}, threads: {arguments.threads}, torch {torch.__version__}. Best (median) of the rounds.")
     with torch.no_grad():
