@@ -31,6 +31,9 @@ def graph_time(function, operands=(None,), least_calls=1, replays=REPLAYS):
             graph.replay()
             event.record()
     torch.cuda.synchronize()
+    time.sleep(
+        min(events[0].elapsed_time(events[-1]) / 1000, 0.1)
+    )  # so that the next one is not throttled for this one
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / len(calls)
 
 

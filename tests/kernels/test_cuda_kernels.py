@@ -194,5 +194,5 @@ def test_every_decode_tiling(granularity, tiling):
     x, bias = random(8 * tiling.x_tiles + 3, 9040), random(301)
     product = product_of(x, w, bias)
     if tiling.stages(product) < 2:
-        pytest.skip("this GPU has too little shared memory for it")
+        pytest.skip("this tiling does not fit")
     assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)

@@ -108,11 +108,11 @@ def test_empty_and_scalar_tensors(device):
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="seed must be None or an integer that fits 64 bits, not 1.5"):
+    with pytest.raises(ValueError, match=r"seed must be None or an integer that fits 64 bits, not 1\.5"):
         float8.stochastic_round(torch.ones(1), seed=1.5)
     with pytest.raises(ValueError, match="dtype must be one of"):
         float8.stochastic_round(torch.ones(1), torch.bfloat16)
-    with pytest.raises(TypeError, match="not torch.int64"):
+    with pytest.raises(TypeError, match=r"not torch\.int64"):
         float8.stochastic_round(torch.arange(3))
 
 

@@ -142,18 +142,22 @@ struct Multiplier {
   u32 nonfinite[2 * TILES] = {};  // widening loses the NaN code
 
   void add(u32 stage) {
-    const u32 weights = stage + weight_offset(row, vector);
-    uint4 x[X_TILES][2];
+    const float* scales = static_cast<float*>(__cvta_shared_to_generic(stage + SCALE_OFFSET)) + row * K_WARPS + k_warp;
+    uint4 codes[2 * TILES];
+    float scale[2 * TILES];
 #pragma unroll
-    for (int i = 0; i < 2 * X_TILES; ++i) x[i / 2][i % 2] = load_shared(stage + x_offset(lane / 4, 2 * vector + i % 2) + i / 2 * 16 * STEP);
+    for (int r = 0; r < 2 * TILES; ++r) {
+      codes[r] = load_shared(stage + weight_offset(row, vector) + 8 * r * STEP);
+      scale[r] = BLOCK_SCALES ? scales[8 * r * K_WARPS] : 1.f;
+      nonfinite[r] |= marks_of(codes[r]);
+    }
 #pragma unroll
-    for (int w = 0; w < TILES; ++w) {
-      const uint4 upper = load_shared(weights + 16 * w * STEP), lower = load_shared(weights + (16 * w + 8) * STEP);
-      const float* scales = static_cast<float*>(__cvta_shared_to_generic(stage + SCALE_OFFSET)) + (row + 16 * w) * K_WARPS + k_warp;
-      nonfinite[2 * w] |= marks_of(upper), nonfinite[2 * w + 1] |= marks_of(lower);
+    for (int t = 0; t < X_TILES; ++t) {
+      const uint4 first = load_shared(stage + x_offset(lane / 4, 2 * vector) + 16 * t * STEP);
+      const uint4 second = load_shared(stage + x_offset(lane / 4, 2 * vector + 1) + 16 * t * STEP);
 #pragma unroll
-      for (int t = 0; t < X_TILES; ++t) {
-        const uint4 first = x[t][0], second = x[t][1];
+      for (int w = 0; w < TILES; ++w) {
+        const uint4 upper = codes[2 * w], lower = codes[2 * w + 1];
         float unscaled[4] = {};
         float(&target)[4] = BLOCK_SCALES ? unscaled : sums[w][t];
         multiply_quads(target, upper.x, lower.x, first.x, first.y);
@@ -162,8 +166,7 @@ struct Multiplier {
         multiply_quads(target, upper.w, lower.w, second.z, second.w);
         if constexpr (BLOCK_SCALES) {
 #pragma unroll
-          for (int i = 0; i < 4; ++i)
-            sums[w][t][i] = fmaf(unscaled[i], scales[i / 2 * 8 * K_WARPS], sums[w][t][i]);
+          for (int i = 0; i < 4; ++i) sums[w][t][i] = fmaf(unscaled[i], scale[2 * w + i / 2], sums[w][t][i]);
         }
       }
     }

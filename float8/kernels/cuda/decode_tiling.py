@@ -30,7 +30,9 @@ class Tiling(NamedTuple):
         return count_blocks(p.n, self.rows) * count_blocks(p.m, 8 * self.x_tiles)
 
     def stages(self, p: Product) -> int:
-        """As many as fit, since bytes in flight are what makes the kernel fast. 0 if not even the final sums fit."""
+        """As many as fit, since bytes in flight are what makes the kernel fast. 0 if the sums have no room."""
+        if p.has_block_scales and self.tiles * self.x_tiles > 16:
+            return 0  # the unscaled ones need registers too
         room = shared_bytes_per_block(p.device, self.resident)
         if 4 * (self.k_warps * 8 * self.x_tiles * (self.rows + 4) + 2 * self.rows) > room:
             return 0

@@ -81,26 +81,25 @@ constexpr int FACTORS = 2 * PIECES * SCALE_RUNS;
 struct BlockScales {
   // Narrow tiles have quick steps, and registers to spare.
   static constexpr int DEPTH = PIECES * TILE_N > 128 ? 1 : PIECES * TILE_N > 64 ? 2 : 4, ROUND = 4 * DEPTH;
-  const float *x_rows[2 * PIECES], *weight_rows[SCALE_RUNS];
+  int first_row, block_rows[SCALE_RUNS];
   float next_x[DEPTH][2 * PIECES], next_weight[DEPTH][SCALE_RUNS], products[DEPTH][FACTORS];
 
-  BlockScales(const Arguments& a, Tile tile, const Consumer& me) {
+  BlockScales(const Arguments& a, Tile tile, const Consumer& me) : first_row(tile.row + me.first_row() + me.row) {
 #pragma unroll
-    for (int r = 0; r < 2 * PIECES; ++r)
-      x_rows[r] = a.x_scale + i64(min(tile.row + me.first_row() + r / 2 * 64 + me.row + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride;
-#pragma unroll
-    for (int run = 0; run < SCALE_RUNS; ++run)
-      weight_rows[run] = a.scale + i64(u32(min(tile.column + run * SCALE_RUN, a.n - 1)) / a.block_rows) * a.scale_row_stride;
+    for (int run = 0; run < SCALE_RUNS; ++run) block_rows[run] = u32(min(tile.column + run * SCALE_RUN, a.n - 1)) / a.block_rows;
   }
 
   void request_round(const Arguments& a, int first_step, const Consumer& me) {
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) {
       const int block = block_of_step(a, first_step + 4 * d + me.lane % 4);
+      const float* x_column = a.x_scale + i64(block) * a.x_scale_column_stride;
+      const float* weight_column = a.scale + i64(block) * a.scale_column_stride;
 #pragma unroll
-      for (int r = 0; r < 2 * PIECES; ++r) next_x[d][r] = x_rows[r][i64(block) * a.x_scale_column_stride];
+      for (int r = 0; r < 2 * PIECES; ++r)
+        next_x[d][r] = x_column[i64(min(first_row + r / 2 * 64 + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride];
 #pragma unroll
-      for (int run = 0; run < SCALE_RUNS; ++run) next_weight[d][run] = weight_rows[run][i64(block) * a.scale_column_stride];
+      for (int run = 0; run < SCALE_RUNS; ++run) next_weight[d][run] = weight_column[i64(block_rows[run]) * a.scale_row_stride];
     }
   }
 
