@@ -15,9 +15,9 @@ def _enable_save_pretrained(model: nn.Module) -> None:
         is_transformers = any(cls.__module__ == "transformers.modeling_utils" for cls in type(module).__mro__)
         # Releases before 5 lack the extension points. There, save_pretrained raises and points to float8.save.
         if is_transformers and importlib.util.find_spec("transformers.core_model_loading"):
-            from float8.integrations.transformers import attach
+            from float8.integrations.transformers import update_quantizer
 
-            attach(module)
+            update_quantizer(module)
 
 
 AFTER_QUANTIZING.append(_enable_save_pretrained)

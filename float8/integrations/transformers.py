@@ -229,11 +229,10 @@ class Float8Quantizer(HfQuantizer):
         fp8 = {name: w for name, w in state.items() if isinstance(w, Float8Tensor)}
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # it saves only the adapter
-        _set_guard(model.config, bool(fp8))
         if not fp8:
-            vars(model.config).pop("quantization_config", None)
-            model._weight_conversions = getattr(model, "_weight_conversions", None) or None
+            _detach(model)
             return None, {}
+        _set_guard(model.config, True)
         model.config.quantization_config = self.quantization_config
         model._weight_conversions = []  # undoing them would rename and split weights, but not their descriptions
 
@@ -251,14 +250,23 @@ class Float8Quantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dequantize_(model)
-        _set_guard(model.config, False)
         return model
 
 
-def attach(model: Any) -> None:
-    """Lets `save_pretrained` store a model that transformers did not quantize itself."""
-    if getattr(model, "hf_quantizer", None) is None:
+def update_quantizer(model: Any) -> None:
+    """`save_pretrained` needs one exactly while the model has fp8 weights, whoever quantized them."""
+    has_fp8 = any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
+    if has_fp8 and getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Float8Quantizer(Float8Config())
+    elif not has_fp8 and isinstance(getattr(model, "hf_quantizer", None), Float8Quantizer):
+        _detach(model)
+
+
+def _detach(model: Any) -> None:
+    conversions = getattr(model, "_weight_conversions", None)
+    model.hf_quantizer.remove_quantization_config(model)
+    model._weight_conversions = conversions or None  # None makes it save under the architecture's usual names
+    _set_guard(model.config, False)
 
 
 def _set_guard(config: Any, is_wanted: bool) -> None:

@@ -28,7 +28,7 @@ from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
 from float8.tensor.quantization import check_options, checked_input_scale
 
-# Called with each model that has been given fp8 weights. Integrations, which this cannot import, add themselves.
+# Called with each model that has gained or lost fp8 weights. Integrations, which this cannot import, add themselves.
 AFTER_QUANTIZING: list[Callable[[nn.Module], None]] = []
 
 
@@ -109,6 +109,8 @@ def dequantize_(model: nn.Module) -> None:
                     placing = (weight.device_mesh, weight.placements)
                     dense = type(weight).from_local(dense, *placing, shape=weight.shape, stride=weight.stride())
                 replace_parameter(owners, dense, requires_grad)
+    for listener in AFTER_QUANTIZING:
+        listener(model)
 
 
 def quantize_weight(owner: Owner, values: Tensor, recipe: Recipe, **options: Any) -> Float8Tensor:

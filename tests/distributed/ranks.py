@@ -51,7 +51,8 @@ class Ranks:
             waiting.remove(ready[0])
 
     def _start(self):
-        context, store = multiprocessing.get_context("spawn"), str(self.folders.mktemp("ranks") / "store")
+        context, store = multiprocessing.get_context("forkserver"), str(self.folders.mktemp("ranks") / "store")
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"])
         for rank in range(self.count):
             ours, theirs = context.Pipe()
             self.processes[ours] = context.Process(target=_serve, args=(rank, self.count, self.backend, store, theirs))

@@ -352,7 +352,7 @@ def test_ddp_keeps_the_bytes_and_collectives_land(pools):
     pools[2].run(plain_collectives)
 
 
-def refusals():
+def refusals(folder):
     recipe = Recipe((1, 128))
     with pytest.raises(ValueError, match=r"cannot be sharded in pieces of 151 along dimension 1: .* down to 1 x 1"):
         tensor_parallel(quantized(mlp(302), recipe), line())
@@ -372,12 +372,15 @@ def refusals():
     with pytest.raises(ValueError, match=r"convolution weights .* cannot be sharded"):
         fully_shard(convolution, mesh=line())
 
+    with pytest.raises(RuntimeError, match=r"invalid python storage|no dense memory"):  # rather than saving garbage
+        dcp.async_save(SHARDERS["fsdp"](quantized(mlp(256), Recipe())).state_dict(), checkpoint_id=folder).result()
+
     w = weight(300, 256, granularity="block")  # outside torch's sharding code, these keep their usual meanings
     assert type(w.new_zeros(150, 256)) is torch.Tensor and w.chunk(2)[0].recipe == w.recipe
 
 
-def test_what_cannot_be_sharded_raises_on_every_rank(pools):
-    pools[2].run(refusals)
+def test_what_cannot_be_sharded_raises_on_every_rank(pools, tmp_path):
+    pools[2].run(refusals, tmp_path)
 
 
 @pytest.mark.parametrize("pool", [1, pytest.param("nccl", marks=pytest.mark.gpu)])

@@ -12,6 +12,8 @@ from float8 import Float8Tensor
 
 diffusers = pytest.importorskip("diffusers")
 
+WEIGHTS_ONLY = float8.Recipe(activations="none")  # on a GPU too, so that dequantized weights give the same outputs
+
 
 def flux():
     transformer = diffusers.FluxTransformer2DModel(
@@ -82,7 +84,7 @@ def assert_same_weights(actual, expected):
 @pytest.mark.parametrize("convolutions", [False, True])
 def test_quantize(pipeline, device, convolutions):
     original, model = latents(pipeline.to(device)), model_of(pipeline)
-    report = float8.quantize_(model, convolutions=convolutions)
+    report = float8.quantize_(model, WEIGHTS_ONLY, convolutions=convolutions)
     if convolutions or part_of(pipeline) == "transformer":
         assert report.bytes_after < 0.3 * report.bytes_before
     assert 0 < relative_error(latents(pipeline), original) < 0.05
@@ -119,7 +121,7 @@ def test_the_routes_that_cannot_work_raise(tmp_path):
 
 
 def test_load_and_fuse_a_lora(pipeline, device):
-    float8.quantize_(model := model_of(pipeline.to(device)), convolutions=True)
+    float8.quantize_(model := model_of(pipeline.to(device)), WEIGHTS_ONLY, convolutions=True)
     base, before = copy.deepcopy(model), latents(pipeline)
     lora, updates = {}, {}
     for name, w in fp8_weights(model).items():

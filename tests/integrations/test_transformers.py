@@ -172,6 +172,7 @@ def test_a_dequantized_model_saves_as_a_dense_one(tmp_path, undo):
     float8.quantize_(model := build("mixtral"))
     model.save_pretrained(tmp_path)
     undo(model)
+    assert not hasattr(model, "hf_quantizer")
     model.save_pretrained(tmp_path)
     assert "float8" not in (tmp_path / "config.json").read_text()
     assert any(".w1." in key for key in safetensors.torch.load_file(tmp_path / "model.safetensors"))

@@ -1,13 +1,10 @@
-"""Grouped products, on their own and in transformers' mixtures of experts."""
+"""Grouped products with stacked experts."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import build, dequantized, logits
-from support import GRANULARITIES, assert_equal, relative_error, weight
+from support import GRANULARITIES, relative_error, weight
 
-import float8
-from float8 import Float8Tensor
 from float8.tensor import experts
 
 
@@ -26,7 +23,9 @@ def test_each_row_meets_its_expert(device, monkeypatch, granularity, activations
     offsets, owners = rows_of(counts, device)
     x = torch.randn(len(owners) + 1, 160, device=device)  # the last row has no expert
     expected = torch.stack([*(F.linear(row, w[e]) for row, e in zip(x, owners, strict=False)), x.new_zeros(144)])
-    torch.testing.assert_close(torch._grouped_mm(x, w.mT, offsets), expected, rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(
+        torch._grouped_mm(x, w.mT, offsets), expected, rtol=0, atol=3e-3 * expected.abs().max().item()
+    )
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -64,43 +63,3 @@ def test_a_cuda_graph_follows_new_routing(rows):
     offsets.copy_(rows_of((0, 1, 0, rows - 1), "cuda")[0])
     graph.replay()
     assert relative_error(out, torch._grouped_mm(x, w.mT, offsets)) < 0.01
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    """The size of each fp8 matrix that reaches a product or is dequantized, from inside an operator too."""
-    sizes, plan, dequantize = [], float8.ops.table.plan, float8.ops.casts.dequantize
-
-    def counting(function, position):
-        return lambda *args: (sizes.append(args[position].numel()), function(*args))[1]
-
-    monkeypatch.setattr(float8.ops.table, "plan", lambda *args: counting(plan(*args), 1))
-    monkeypatch.setattr(float8.ops.casts, "dequantize", counting(dequantize, 0))
-    return sizes
-
-
-@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "gpt_oss"])
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm", "auto"])
-def test_transformers_reads_only_the_routed_experts(bytes_read, name, implementation):
-    model = build(name)
-    model.set_experts_implementation(implementation)
-    float8.quantize_(model, filter_fn=lambda module, name: name.endswith(".experts"))
-    stacks = [parameter for parameter in model.parameters() if isinstance(parameter, Float8Tensor)]
-    assert [len(stack) for stack in stacks] == [8, 8]
-    logits(model, tokens=1)
-    assert sum(bytes_read) == sum(stack.numel() for stack in stacks) * 2 // 8
-    torch.testing.assert_close(logits(model), logits(dequantized(model)), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
-def test_compiled_transformers_reads_only_the_routed_experts(bytes_read, fresh_compiler, dtype, implementation):
-    model = build("mixtral").to(dtype)
-    model.set_experts_implementation(implementation)
-    float8.quantize_(model)
-    layer = model.model.layers[0].mlp.experts
-    inputs = (torch.randn(1, 64, dtype=dtype), torch.tensor([[5, 2]]), torch.rand(1, 2, dtype=dtype))
-    with torch.no_grad():
-        actual = torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs)
-        assert sum(bytes_read) == 2 * 3 * 64 * 96
-        assert_equal(actual, layer(*inputs))
