@@ -17,35 +17,58 @@
 constexpr bool MOVES_REGISTERS = CONSUMERS == 2 && (PIECES + 1) * TILE_N / 2 >= 128;
 constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32);
 
+// One tile's rows of an operand. Of a shared operand, each block loads half for both.
 template <bool IS_SHARED, int ROWS>
-inline void load_operand(const TensorMap& map, u8* stage, int row, int step, u32 rank, Barrier& filled) {
-  if constexpr (IS_SHARED) map.load_to_both_blocks(stage + rank * (ROWS / 2 * STEP), row + rank * (ROWS / 2), step * STEP, filled);
-  else map.load(stage, row, step * STEP, filled);
-}
+struct Rows {
+  const TensorMap* map;
+  int first, offset, bytes;
+
+  Rows(const Operand& operand, int tile_start, int size, u32 rank) {
+    const bool is_short = !IS_SHARED && tile_start < size && size - tile_start < ROWS;
+    map = is_short ? &operand.last : &operand.whole, bytes = (is_short ? size - tile_start : ROWS) * STEP;
+    first = tile_start + IS_SHARED * rank * (ROWS / 2), offset = (first - tile_start) * STEP;
+  }
+
+  void load(u8* stage, int step, Barrier& filled) const {
+    if constexpr (IS_SHARED) map->load_to_both_blocks(stage + offset, first, step * STEP, filled);
+    else map->load(stage, first, step * STEP, filled);
+  }
+};
+
+struct TileRows {
+  Rows<SHARES_X, TILE_M> x;
+  Rows<SHARES_WEIGHT, TILE_N> weight;
+
+  TileRows(const Arguments& a, Tile tile, u32 rank) : x(a.x, tile.row, a.m, rank), weight(a.weight, tile.column, a.n, rank) {}
+
+  void start_stage(Shared& shared, u32 stage, int step) const {
+    shared.filled[stage].arrive_expecting(x.bytes + weight.bytes);
+    weight.load(shared.weight[stage], step, shared.filled[stage]);
+  }
+};
 
 inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
-  const auto load_weight = [&](u32 stage, Tile tile, int step) {
-    shared.filled[stage].arrive_expecting((a.x_rows + TILE_N) * STEP);
-    load_operand<SHARES_WEIGHT, TILE_N>(a.weight_map, shared.weight[stage], tile.column, step, work.rank, shared.filled[stage]);
-  };
   // The previous kernel only quantizes x, and lets this one start once all before it have ended. So the weight is
   // final, and streams in meanwhile.
   int loaded_early = min(STAGES, work.end_step - work.first_step);
-  const Tile first_tile = work.tile(work.first);
-  for (int stage = 0; stage < loaded_early; ++stage) load_weight(stage, first_tile, work.first_step + stage);
+  const TileRows first_tile(a, work.tile(work.first), work.rank);
+  first_tile.x.map->prefetch();
+#pragma unroll 1
+  for (int stage = 0; stage < loaded_early; ++stage) first_tile.start_stage(shared, stage, work.first_step + stage);
   wait_for_previous_kernel();
 
   Cursor at;
   for (u32 index = work.first; index < work.count; index += work.stride) {
-    const Tile tile = work.tile(index);
+    const TileRows tile(a, work.tile(index), work.rank);
+#pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
       if (loaded_early > 0) {
         --loaded_early;
       } else {
         shared.emptied[at.stage].wait(at.parity ^ 1);
-        load_weight(at.stage, tile, step);
+        tile.start_stage(shared, at.stage, step);
       }
-      load_operand<SHARES_X, TILE_M>(a.x_map, shared.x[at.stage], tile.row, step, work.rank, shared.filled[at.stage]);
+      tile.x.load(shared.x[at.stage], step, shared.filled[at.stage]);
     }
   }
 }
@@ -184,7 +207,7 @@ gemm(const __grid_constant__ Arguments a) {
   const Schedule work(a);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
-  if (threadIdx.x == 32) a.weight_map.prefetch(), a.x_map.prefetch(), a.out_map.prefetch();
+  if (threadIdx.x == 32) a.weight.whole.prefetch(), a.weight.last.prefetch(), a.out_map.prefetch();
   if (threadIdx.x < STAGES) {
     shared.filled[threadIdx.x].init(1);
     shared.emptied[threadIdx.x].init(CONSUMER_WARPS << IS_PAIRED);

@@ -3,8 +3,14 @@
 #include "formats.cuh"
 #include "hopper.cuh"
 
+// The copy engine is slow to fill rows that do not exist, so an operand's last tile has a shorter box.
+struct Operand {
+  TensorMap whole, last;
+};
+
 struct Arguments {
-  TensorMap x_map, weight_map, out_map;
+  Operand x, weight;
+  TensorMap out_map;
   const float *x_scale, *scale;
   const u16* bias;
   u16* out;
@@ -12,7 +18,6 @@ struct Arguments {
   int block_rows, scale_row_stride, scale_column_stride;
   int x_scale_row_stride, x_scale_column_stride;
   int band_height;
-  int x_rows;  // how many a stage is filled with
 };
 
 constexpr int STEP = 128;  // of k: what one stage holds, and how far the tensor cores sum on their own

@@ -13,7 +13,7 @@ from float8.kernels.cuda.gemm_tiling import STEP, Tiling, choose_tiling
 from float8.kernels.cuda.runtime import Launch, tensor_map
 from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned, fp8_cores_refusal
 
-_ARGUMENTS = struct.Struct("128s 128s 128s 4P 10i")
+_ARGUMENTS = struct.Struct("256s 256s 128s 4P 9i")
 _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 64
 _FAST_ACCUMULATION_PAYS = 10**11  # multiplications
 _BAND_ROWS = 2048  # the tiles that run together then cover about a square
@@ -56,6 +56,12 @@ def variant(p: Product, tiling: Tiling) -> compiler.Variant:
     )
 
 
+def _operand(device: int, address: int, rows: int, k: int, stride: int, box_rows: int) -> bytes:
+    """The Operand of gemm.cuh."""
+    whole = tensor_map(device, address, rows, k, stride, (box_rows, STEP))
+    return whole + tensor_map(device, address, rows, k, stride, (rows % box_rows or box_rows, STEP))
+
+
 def plan_product(p: Product, tiling: Tiling | None = None) -> Callable[..., Tensor]:
     """The product of activations that are already fp8. The kernel launched before it must not write the weight."""
     tiling = tiling or choose_tiling(p)
@@ -67,10 +73,7 @@ def plan_product(p: Product, tiling: Tiling | None = None) -> Callable[..., Tens
     shared_bytes = compiler.shared_bytes_per_block(p.device, tiling.resident)
     launch = Launch(variant(p, tiling), p.device, _ARGUMENTS, blocks, tiling.threads, shared_bytes)
 
-    # The copy engine is slow to fill rows that do not exist, so a lone tile loads only those that do.
-    x_rows = tiling.rows if tiling.shares else min(tiling.rows, m)
-    x_box = (x_rows // (2 if tiling.shares == "x" else 1), STEP)
-    weight_box = (tiling.columns // (2 if tiling.shares == "weight" else 1), STEP)
+    x_rows, weight_rows = tiling.rows >> (tiling.shares == "x"), tiling.columns >> (tiling.shares == "weight")
     out_box = (16, 2 * (32 if tiling.columns % 64 else 64))
     sizes = (m, n, k, min(p.block[0] or n, n), *p.scale_strides)
     band_height = _BAND_ROWS // tiling.cluster_shape[0]
@@ -79,8 +82,8 @@ def plan_product(p: Product, tiling: Tiling | None = None) -> Callable[..., Tens
     def multiply(x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
         out = x.new_empty(out_shape, dtype=dtype)
         launch(
-            tensor_map(device, x.data_ptr(), m, k, k, x_box),
-            tensor_map(device, qdata.data_ptr(), n, k, weight_stride, weight_box),
+            _operand(device, x.data_ptr(), m, k, k, x_rows),
+            _operand(device, qdata.data_ptr(), n, k, weight_stride, weight_rows),
             tensor_map(device, out.data_ptr(), m, 2 * n, 2 * n, out_box),
             x_scale.data_ptr(),
             scale.data_ptr(),
@@ -89,7 +92,6 @@ def plan_product(p: Product, tiling: Tiling | None = None) -> Callable[..., Tens
             *sizes,
             *((0, 0) if has_one_x_scale else x_scale.stride()),
             band_height,
-            x_rows,
         )
         return out
 

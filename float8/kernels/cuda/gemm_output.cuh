@@ -55,6 +55,7 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
       results[piece][octet] = finish_octet(octet_of(sums[piece], octet), finish, piece, octet, me);
 
   const u32 row_start = me.lane % 16 * BOX_COLUMNS * 2, swizzle = row_start / 128 % (BOX_COLUMNS / 8);
+  const u32 first_octet = kept(row_start + (me.lane / 16 ^ swizzle) * 16);
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
@@ -65,7 +66,7 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
 #pragma unroll
       for (int i = 0; i < BOX_COLUMNS / 8; i += 2) {
         const uint2 left = results[piece][column / 8 + i], right = results[piece][column / 8 + i + 1];
-        store_matrices(box + row_start + ((i + me.lane / 16) ^ swizzle) * 16, left.x, left.y, right.x, right.y);
+        store_matrices(box + (first_octet ^ 16 * i), left.x, left.y, right.x, right.y);
       }
       publish_to_copy_engine();
       __syncwarp();

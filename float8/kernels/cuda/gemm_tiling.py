@@ -39,8 +39,8 @@ class Tiling(NamedTuple):
 
 
 _UNPAIRED = [
-    *(Tiling(64, columns) for columns in (32, 64, 96, 128)),
-    *(Tiling(64, columns, splits) for columns, splits in ((32, 4), (64, 2), (64, 3), (96, 4), (128, 4))),
+    *(Tiling(64, columns) for columns in (64, 96, 128)),
+    *(Tiling(64, columns, splits) for columns, splits in ((32, 4), (64, 3), (96, 4), (128, 2), (128, 4))),
     *(Tiling(128, columns) for columns in (64, 96, 128, 160, 192)),
     *(Tiling(128, columns, 2) for columns in (64, 96, 128)),
     Tiling(256, 128),
@@ -54,12 +54,26 @@ TILINGS = [*_UNPAIRED, *_PAIRED.values()]
 
 
 def _tiles_per_multiprocessor(p: Product, t: Tiling) -> int:
-    return count_blocks(t.count_clusters(p) * t.cluster_size, p.device.multiprocessors)
+    # A cluster lies within one group of multiprocessors, so large ones leave a few of them unused.
+    usable = p.device.multiprocessors * (15 if t.cluster_size > 2 else 16) // 16
+    return count_blocks(t.count_clusters(p) * t.cluster_size, usable)
+
+
+def _soft_max(*times: float) -> float:
+    """Work that overlaps, though never perfectly."""
+    return sum(time**3 for time in times) ** (1 / 3)
 
 
 def microseconds(p: Product, t: Tiling) -> float:
     """Fitted to an H200. benchmarks/tilings.py shows how far its choices are from the best."""
-    return t.rows * t.columns * _tiles_per_multiprocessor(p, t)
+    tiles, steps = _tiles_per_multiprocessor(p, t), count_blocks(count_blocks(p.k, STEP), t.splits)
+    waves, area, rows = count_blocks(tiles, t.resident), t.rows * t.columns, min(t.rows, p.m)
+    latency = 0.084 + 8.5e-4 * t.columns + 0.01 * p.has_block_scales
+    step = _soft_max(tiles * 1.78e-5 * area, tiles * 3.7e-4 * (rows + t.columns), waves * latency)
+    gathering = 1.09 + 1.13e-4 * rows * t.columns if t.splits > 1 else 0
+    multiplying = steps * step + waves * (0.88 + gathering) + tiles * 1e-4 * area
+    loading = 3.3e-7 * p.n * p.k + 2.6e-6 * t.count_clusters(p) * t.splits * steps * (rows + t.columns)
+    return _soft_max(multiplying, loading)
 
 
 def choose_tiling(p: Product) -> Tiling:
