@@ -1,11 +1,11 @@
 """Merges LoRA files into a whole model."""
 
 import collections
+import ctypes
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -105,5 +105,5 @@ def _merge_into(owners: list[Owner], adapters: list[Adapter], seed: int) -> None
 
 
 def _fingerprint(adapter: Adapter) -> tuple:
-    up, down, strength = adapter
-    return strength, hashlib.sha256(safetensors.torch.save({"up": up.contiguous(), "down": down.contiguous()})).digest()
+    factors = [factor.to("cpu", torch.float32).contiguous() for factor in adapter[:2]]
+    return adapter[2], *(hashlib.sha256(ctypes.string_at(each.data_ptr(), each.nbytes)).digest() for each in factors)

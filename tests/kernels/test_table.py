@@ -1,0 +1,152 @@
+"""Which kernel each machine gets. Other machines are faked, since a refusal only reads a description."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from products import assert_is_product
+from support import E4M3, FNUZ, FP8_DTYPES, weight
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import float8
+from float8 import reference
+from float8.kernels import fallback, scaled_mm, table
+from float8.kernels.cuda import compiler, gemm_tiling
+from float8.kernels.entry import Device, Product
+from float8.recipe import block_of
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    table.plan.cache_clear()
+    yield
+    table.plan.cache_clear()
+
+
+@pytest.fixture
+def every_mode_works(monkeypatch):
+    monkeypatch.setattr(scaled_mm, "probe", lambda route, product: None)
+    monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: None)
+
+
+def product(capability=90, m=1024, n=4096, k=4096, block=(1, 0), **changes):
+    device = Device(torch.device("cuda", 0), capability, 132)
+    layout = torch.bfloat16, E4M3, (k, 1), True, block, (1, 1)
+    return Product(device, m, n, k, (m, n), *layout, False, "auto", False, math.inf)._replace(**changes)
+
+
+def test_each_gpu_gets_its_kernels(every_mode_works):
+    def row(capability):
+        cases = [{"m": 1}, {"m": 100}, {}, {"block": (128, 128)}, {"block": (0, 0), "activations": "static"}]
+        return f"sm{capability}: " + " ".join(table.choose(product(capability, **case)).name for case in cases)
+
+    assert_expected_inline(
+        "\n".join(map(row, (75, 80, 86, 89, 90, 100, 120))),
+        """\
+sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul
+sm80: cuda_decode cuda_decode dequantize_matmul dequantize_matmul dequantize_matmul
+sm86: cuda_decode cuda_decode dequantize_matmul dequantize_matmul dequantize_matmul
+sm89: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
+sm90: cuda_decode cuda_gemm cuda_gemm cuda_gemm cuda_gemm
+sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
+sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor""",
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "kernel"),
+    [
+        ({"m": 17, "n": 1024}, "cuda_decode"),
+        ({"m": 1, "activations": "dynamic"}, "cuda_gemm"),
+        ({"m": 128, "activations": "none"}, "cuda_decode"),
+        ({"activations": "none"}, "dequantize_matmul"),
+        ({"dtype": torch.float32}, "scaled_mm_row"),
+        ({"fast_accumulation": True}, "cuda_gemm"),
+        ({"fast_accumulation": True, "m": 8192}, "scaled_mm_row"),
+        ({"n": 13}, "dequantize_matmul"),
+        ({"k": 4099, "m": 100}, "cuda_decode"),
+        ({"weight_is_aligned": False}, "dequantize_matmul"),
+        ({"weight_dtype": FNUZ}, "dequantize_matmul"),
+        ({"block": (1, 32)}, "dequantize_matmul"),
+        ({"m": 0}, "reference"),
+    ],
+)
+def test_hopper_passes_on_what_a_kernel_refuses(every_mode_works, changes, kernel):
+    assert table.choose(product(**changes)).name == kernel
+
+
+def test_without_nvrtc_torch_answers(every_mode_works, monkeypatch):
+    monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: "NVRTC does not load")
+    assert [table.choose(product(m=m)).name for m in (1, 1024)] == ["dequantize_matmul", "scaled_mm_row"]
+
+
+def test_a_build_without_row_wise_scaling_is_asked_once(monkeypatch):
+    calls = []
+
+    def refuse(*args, **kwargs):
+        calls.append(args)
+        raise RuntimeError("Rowwise scaling is not currently supported on your device\nmore")
+
+    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    ada = Device(torch.device("cpu"), 89, 17)
+    row_wise = next(entry for entry in table.PRODUCTS if entry.name == "scaled_mm_row")
+    reasons = {row_wise.refusal(product(m=m, n=n, device=ada)) for m in (500, 900) for n in (1024, 2048)}
+    assert reasons == {"this torch build refuses it: Rowwise scaling is not currently supported on your device"}
+    assert len(calls) == 1
+
+
+def test_explain(every_mode_works, monkeypatch):
+    monkeypatch.setattr(table, "describe", lambda device: Device(torch.device("cuda", 0), 86, 84))
+    monkeypatch.setattr(table, "PRODUCTS", [entry for entry in table.PRODUCTS if not entry.name.startswith("cpu")])
+    explanation = float8.explain(torch.ones(200, 64).bfloat16(), weight(32, 64, dtype=torch.bfloat16))
+    assert_expected_inline(
+        repr(explanation),
+        """\
+  cuda_gemm          needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  scaled_mm_tensor   needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  scaled_mm_row      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  scaled_mm_block    needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  cuda_decode        takes at most 128 rows, not 200
+* dequantize_matmul  runs
+  reference          could run, but comes later""",
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [0, 75])
+@pytest.mark.parametrize("activations", ["auto", "dynamic"])
+def test_an_old_gpu_is_answered_correctly(monkeypatch, capability, activations):
+    monkeypatch.setattr(table, "describe", lambda device: Device(device, capability, 40))
+    w = weight(70, 272, granularity="block", activations=activations, dtype=torch.float16, device="cuda")
+    x = torch.randn(300, 272, dtype=torch.float16, device="cuda")
+    assert float8.explain(x, w).kernel == "dequantize_matmul"
+    assert_is_product(F.linear(x, w), x, w)
+
+
+class NoFp8Arithmetic(TorchDispatchMode):
+    """As on MPS, an fp8 tensor can only be viewed."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op.is_view or not any(getattr(leaf, "dtype", None) in FP8_DTYPES for leaf in tree_leaves(args)), op
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("fp8", FP8_DTYPES)
+@pytest.mark.parametrize("entry", [fallback.DEQUANTIZED, fallback.REFERENCE], ids=repr)
+def test_the_fallbacks_need_no_fp8_support_and_work_in_pieces(monkeypatch, entry, fp8):
+    monkeypatch.setattr(fallback, "SCRATCH_BYTES", 4000)
+    monkeypatch.setattr(fallback.casts, "dequantize", reference.dequantize)
+    w, x, bias = weight(70, 50, granularity=(3, 20), fp8=fp8), torch.randn(33, 50), torch.randn(70)
+    operands = x, w.qdata, w.scale, bias, None
+    multiply = entry.run(table.describe_product(table.signature(*operands), *block_of(w.recipe), "auto", False, None))
+    with NoFp8Arithmetic():
+        result = multiply(*operands)
+    assert_is_product(result, x, w, bias)
+
+
+def test_a_new_batch_size_seldom_needs_a_new_kernel():
+    tilings = [gemm_tiling.choose_tiling(product(m=m)) for m in range(17, 8193, 3)]
+    assert len(set(tilings)) <= 16

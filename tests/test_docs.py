@@ -1,0 +1,30 @@
+"""Each page's Python examples run in order, in an empty folder, and its links lead somewhere."""
+
+import re
+
+import pytest
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    program = "\n".join([*examples_of(page), "print('done')"])
+    assert run_python(program, cwd=tmp_path, PYTHONPATH=str(ROOT)).endswith("done")
+
+
+def test_the_links_lead_to_files_and_the_readme_lists_every_page():
+    def targets(page):
+        return {
+            (page.parent / link).resolve()
+            for link in re.findall(r"\]\((?!http)([\w./-]+)[#)]", page.read_text("utf-8"))
+        }
+
+    assert [target for page in PAGES for target in targets(page) if not target.exists()] == []
+    assert set(PAGES[1:]) <= targets(PAGES[0])
