@@ -28,6 +28,16 @@ class Variant(NamedTuple):
 
     name: str
     macros: tuple[tuple[str, str], ...]
+    edited_files: tuple[tuple[str, str], ...] = ()  # names, and the texts to compile in place of the package's
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{macro}={value}' for macro, value in self.macros)})"
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # it reports registers, shared memory and spills
+    ptx: str
 
 
 def variant(name: str, **macros: int | torch.dtype) -> Variant:
@@ -79,8 +89,7 @@ def read_sources() -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in sorted(_SOURCES.glob("*.cu*"))}
 
 
-def compile_cubin(kernel: Variant, capability: int, sources: dict[str, str]) -> tuple[bytes, str]:
-    """The machine code and the compiler's log, which reports registers, shared memory and spills."""
+def compile_cubin(kernel: Variant, capability: int, sources: dict[str, str]) -> Compiled:
     from cuda.bindings import nvrtc
 
     file_name = f"{kernel.name}.cu"
@@ -95,7 +104,8 @@ def compile_cubin(kernel: Variant, capability: int, sources: dict[str, str]) -> 
         log = _read_output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if failed:
             raise RuntimeError(f"float8: NVRTC cannot compile {kernel} for sm{capability}:\n{log}")
-        return _read_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+        ptx = _read_output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode().rstrip("\0")
+        return Compiled(_read_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log, ptx)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -103,9 +113,9 @@ def compile_cubin(kernel: Variant, capability: int, sources: dict[str, str]) -> 
 def cubin(kernel: Variant, capability: int) -> bytes:
     from cuda.bindings import nvrtc
 
-    sources = read_sources()
+    sources = read_sources() | dict(kernel.edited_files)
     inputs = repr((checked(nvrtc.nvrtcVersion()), _options(kernel, capability), kernel.name, sources))
-    return cached_binary(kernel.name, inputs, lambda: compile_cubin(kernel, capability, sources)[0])
+    return cached_binary(kernel.name, inputs, lambda: compile_cubin(kernel, capability, sources).cubin)
 
 
 def _options(kernel: Variant, capability: int) -> list[str]:

@@ -1,0 +1,63 @@
+"""Private copies of the CUDA launchers, which launch edited source or only note what they would launch.
+
+A copy has its own caches, so the real launchers and other threads never meet what it does.
+"""
+
+import contextlib
+import importlib.util
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from float8.contract.case import Case, Refused
+from float8.contract.memory import Memory
+from float8.kernels.cuda import quantize
+from float8.kernels.cuda.compiler import Variant
+from float8.kernels.cuda.runtime import Launch
+from float8.kernels.entry import Device, Entry
+
+
+class PlannedLaunch(NamedTuple):
+    variant: Variant
+    threads: int
+    shared_bytes: int
+
+
+def _copy(launcher: ModuleType, launch: Callable[..., Any], **names: Any) -> ModuleType:
+    spec = launcher.__spec__
+    assert spec and spec.loader
+    copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    vars(copy).update(Launch=launch, prepared_launch=launch, **names)
+    return copy
+
+
+def edited_entry(launcher: ModuleType, files: dict[str, str]) -> Entry:
+    """The launcher's entry, with these texts in place of the files of their names."""
+
+    def launch(variant: Variant, *arguments: Any) -> Launch:
+        return Launch(variant._replace(edited_files=tuple(files.items())), *arguments)
+
+    return _copy(launcher, launch).ENTRY
+
+
+def planned_launches(launcher: ModuleType, cases: Iterable[Case], device: Device) -> dict[PlannedLaunch, Case]:
+    """What the cases would launch on a GPU, which need not exist, each with the first case to do so."""
+    noted: list[PlannedLaunch] = []
+
+    def note(variant: Variant, _: Device, layout: Any, blocks: int, threads: int, shared_bytes: int = 0) -> Callable:
+        noted.append(PlannedLaunch(variant, threads, shared_bytes))
+        return layout.pack
+
+    names: dict[str, Any] = {"describe": lambda _: device, "tensor_map": lambda *_: b""}
+    if getattr(launcher, "quantize", None) is quantize:
+        names["quantize"] = _copy(quantize, note, **names)
+    entry, found = _copy(launcher, note, **names).ENTRY, dict[PlannedLaunch, Case]()
+    for case in cases:
+        with contextlib.suppress(Refused):
+            case.bind(entry, device, Memory(torch.device("cpu")))()
+        while noted:
+            found.setdefault(noted.pop(0), case)
+    return found

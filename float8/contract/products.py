@@ -1,0 +1,225 @@
+"""The cases for products."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8.contract import oracle
+from float8.contract.case import (
+    BLOCK,
+    E5M2,
+    FNUZ,
+    FP16,
+    FP32,
+    NON_FINITE,
+    REPEAT,
+    ROW,
+    SUMS,
+    TENSOR,
+    Call,
+    Case,
+    Refused,
+    normal_codes,
+    plant_non_finite_codes,
+    plant_non_finite_values,
+    powers_of_two,
+    require,
+)
+from float8.contract.memory import Memory
+from float8.contract.oracle import Arithmetic, Expected, Operand
+from float8.kernels import table
+from float8.kernels.cuda import decode_tiling, gemm_tiling
+from float8.kernels.entry import Device, Entry
+from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
+
+_SUMS_K = 4096
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    qdata: Tensor
+    scale: Tensor
+    bias: Tensor | None
+    input_scale: Tensor | None
+
+
+@dataclass(frozen=True)
+class ProductCase(Case):
+    m: int
+    n: int
+    k: int
+    block: Block = ROW
+    activations: str = "none"
+    has_integers: bool = False  # up to 7, times scales: fp8 tensor cores sum 128 of their products exactly
+    has_bias: bool = True
+    fast_accumulation: bool = False
+    cap: float | None = None
+    tiling: decode_tiling.Tiling | gemm_tiling.Tiling | None = None
+    multiprocessors: int | None = None  # fewer than the GPU's make a persistent block take several tiles
+
+    def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
+        x, qdata, scale, bias, input_scale = operands(self)
+        is_plain, skipped = self.layout == "plain", self.zero_rows
+        placed = (
+            memory.place(x),
+            memory.place_below(skipped, qdata, self.layout),
+            memory.place_below(skipped if self.block == ROW else 0, scale, "plain" if is_plain else "transposed"),
+            None if bias is None else memory.place_below(skipped, bias, "plain" if is_plain else "odd"),
+            None if input_scale is None else memory.place(input_scale),
+        )
+        recipe = *self.block, self.activations, self.fast_accumulation, self.cap
+        device = device._replace(multiprocessors=self.multiprocessors or device.multiprocessors)
+        product = table.describe_product(table.signature(*placed), *recipe)._replace(device=device)
+        require(table.refusal(entry, product))
+        if isinstance(self.tiling, decode_tiling.Tiling) and self.tiling.stages(product) < 2:
+            raise Refused("this GPU has too little shared memory for the tiling")
+        multiply = entry.run(product, self.tiling) if self.tiling else entry.run(product)
+        return lambda: [multiply(*placed)[:, skipped:]]
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        if self.fast_accumulation and arithmetic.obeys_fast_accumulation:
+            arithmetic = arithmetic._replace(fp8_run=self.k)
+        return [oracle.product(*self.quantized_operands(), operands(self).bias, self.dtype, arithmetic)]
+
+    def quantized_operands(self) -> tuple[Operand, Operand]:
+        x, qdata, scale, _, input_scale = operands(self)
+        scales = oracle.spread(scale.double(), self.block, qdata.shape)
+        weight = Operand(oracle.widened(qdata), scales, torch.finfo(self.fp8).smallest_normal)
+        x, fp8, groups = x.double(), activation_dtype(self.fp8), (1, self.block[1])
+        if self.activations == "none":
+            return Operand(x, torch.ones_like(x)), weight
+        if input_scale is None:
+            grid = oracle.fitting_scale(oracle.block_amax(x, groups), fp8, (0.0, self.cap or math.inf))
+            scales = oracle.spread(grid, groups, x.shape)
+        else:
+            scales = input_scale.double().expand_as(x)
+        return Operand(oracle.encoded(x, scales, fp8), scales, torch.finfo(fp8).smallest_normal), weight
+
+
+@functools.lru_cache(maxsize=256)
+def operands(case: ProductCase) -> Operands:
+    return _hard_sums(case) if case.gate == SUMS else _unequal_scales(case)
+
+
+def _small_integers(low: int, case: ProductCase, generator: torch.Generator) -> Tensor:
+    """Activations that e4m3 holds exactly, since each group's largest is 7 and 448 is 7 x 64."""
+    x = torch.randint(low, 8, (case.m, case.k), generator=generator).float()
+    x[:, :: case.block[1] or case.k] = 7
+    return x
+
+
+def _unequal_scales(case: ProductCase) -> Operands:
+    """Rows differ hugely. Blocks along K differ mildly, so that none of them drowns another."""
+    generator, shape, is_static = case.generator(), (case.n, case.k), case.activations == "static"
+    if case.has_integers:
+        x = _small_integers(-7, case, generator) * 5 / 32
+        qdata, largest = torch.randint(-7, 8, shape, generator=generator).float().to(case.fp8), 7.0
+    else:
+        x = torch.randn(case.m, case.k, generator=generator)
+        qdata, largest = normal_codes(shape, case.fp8, generator), FORMATS[case.fp8].largest
+    binades, grid, groups = 5 if case.dtype == FP16 else 24, grid_shape(shape, case.block), (1, case.block[1])
+    scale = powers_of_two(-5 - binades, -5, (grid[0], 1), generator) * powers_of_two(-1, 1, grid, generator)
+    scale *= (1 + torch.rand(grid, generator=generator)) / largest
+    if not is_static:
+        x *= oracle.spread(powers_of_two(-1, 1, (case.m, grid[1]), generator), groups, x.shape)
+        x[1:] *= powers_of_two(0, binades, (case.m - 1, 1), generator)
+    # The bias nearly cancels the first row, which exposes a rounding before it.
+    first_row = (oracle.widened(qdata) * oracle.spread(scale, case.block, qdata.shape)) @ x[0].double()
+    bias = (-0.97 * first_row).to(case.dtype) if case.has_bias else None
+    if case.gate == NON_FINITE:
+        plant_non_finite_values(x)
+        plant_non_finite_codes(qdata)
+    return Operands(x.to(case.dtype), qdata, scale, bias, torch.full((1, 1), 5 / 1024) if is_static else None)
+
+
+def _hard_sums(case: ProductCase) -> Operands:
+    """The first 128 terms are huge and the last 128 cancel them. The result is the sum of the tiny ones between.
+
+    Float32 is exact in any order. A shorter accumulator loses every tiny term that meets a huge sum.
+    """
+    generator = case.generator()
+    x, weight = _small_integers(1, case, generator), torch.zeros(case.n, case.k)
+    x[:, -128:] = x[:, :128]
+    weight[:, :128], weight[:, -128:] = 64, -64
+    weight[:, 512:-512] = torch.randint(2, (case.n, case.k - 1024), generator=generator) / 64
+    scale = torch.full(grid_shape(weight.shape, case.block), 0.25)
+    input_scale = torch.full((1, 1), 1 / 64) if case.activations == "static" else None
+    return Operands(x.to(case.dtype), weight.to(case.fp8), scale, None, input_scale)
+
+
+def _at_other_gates(case: ProductCase) -> list[ProductCase]:
+    return [
+        replace(case, gate=NON_FINITE),
+        replace(case, gate=REPEAT, has_integers=False),  # exact sums would hide a varying order
+        replace(case, gate=SUMS, k=_SUMS_K, has_bias=False),
+    ]
+
+
+_KINDS = [
+    ProductCase(7, 144, 384),
+    ProductCase(7, 144, 384, BLOCK, dtype=FP16),
+    ProductCase(7, 144, 384, ROW, "dynamic", True),
+    ProductCase(7, 144, 384, BLOCK, "dynamic", True),
+    ProductCase(7, 144, 384, TENSOR, "static", True),
+]
+
+# Every entry runs those of these that it accepts.
+COMMON = [
+    ProductCase(7, 131, 331, BLOCK),
+    ProductCase(1, 1, 1),
+    ProductCase(3, 13, 53, dtype=FP16, layout="odd"),
+    ProductCase(16, 64, 256, TENSOR, has_bias=False, fp8=E5M2, layout="padded"),
+    ProductCase(5, 33, 193, (5, 64), dtype=FP16, fp8=FNUZ),
+    ProductCase(31, 97, 211, (3, 20), dtype=FP32, fp8=FNUZ),
+    ProductCase(32, 31, 33, dtype=FP32),
+    ProductCase(67, 45, 130, BLOCK, layout="transposed"),
+    ProductCase(8, 1103, 2064, has_integers=True),
+    ProductCase(1, 16, 16, ROW, "dynamic", True),
+    ProductCase(131, 272, 400, ROW, "dynamic", True),
+    ProductCase(33, 48, 400, ROW, "dynamic"),
+    ProductCase(17, 48, 384, ROW, "dynamic", cap=2.0, dtype=FP32),
+    ProductCase(33, 48, 400, ROW, "dynamic", True, fast_accumulation=True),
+    ProductCase(131, 400, 640, BLOCK, "dynamic", True),
+    ProductCase(8, 144, 640, BLOCK, "dynamic"),
+    ProductCase(67, 272, 512, BLOCK, "dynamic", True, has_bias=False, dtype=FP16, fp8=E5M2),
+    ProductCase(5, 29, 101, (3, 32), "dynamic", dtype=FP16, fp8=FNUZ, layout="odd"),
+    ProductCase(131, 272, 400, TENSOR, "static", True),
+    ProductCase(33, 48, 400, TENSOR, "static"),
+    ProductCase(33, 48, 400, TENSOR, "static", True, fast_accumulation=True),
+    ProductCase(19, 136, 400, BLOCK, "static", True, layout="padded"),
+    *(case for kind in _KINDS for case in _at_other_gates(kind)),
+    ProductCase(16, 64, 256, TENSOR, gate=NON_FINITE, fp8=E5M2),
+    ProductCase(5, 33, 193, (5, 64), gate=NON_FINITE, dtype=FP16, fp8=FNUZ),
+    ProductCase(67, 272, 512, BLOCK, "dynamic", True, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
+]
+
+# Large enough for cuBLAS to choose the kernels that it would for a real model.
+WIDE_SUMS = [
+    ProductCase(512, 512, _SUMS_K, ROW, "dynamic", has_bias=False, fast_accumulation=fast, gate=SUMS)
+    for fast in (False, True)
+]
+
+LARGE = [
+    ProductCase(2, 64, 4096, block, activations, True, zero_rows=2**19)
+    for block, activations in ((ROW, "none"), (ROW, "dynamic"), (TENSOR, "static"))
+]
+
+
+def decode_cases(tiling: decode_tiling.Tiling, block: Block) -> list[ProductCase]:
+    """Sizes just over, at and just under the tile's. The first goes round the longest ring of stages."""
+    m, n, k = 8 * tiling.x_tiles, tiling.rows, decode_tiling.CHUNK * tiling.k_warps
+    sizes = (m + 1, 128 + n + 1, 17 * k + 16), (m, n, 4 * k), (m - 1, 2 * n - 1, 4 * k - 16)
+    cases = [ProductCase(*size, block, has_integers=size is sizes[0], tiling=tiling) for size in sizes]
+    return [*cases, *_at_other_gates(cases[-1])]
+
+
+def gemm_cases(tiling: gemm_tiling.Tiling, block: Block) -> list[ProductCase]:
+    """The same, then fewer steps than splits, and more than one band of tiles."""
+    m, n = tiling.cluster_shape
+    sizes = (2 * m + 1, 2 * n + 8, 17 * 128 + 16), (m, n, 512), (m - 1, 2 * n - 8, 496), (3, 8, 144), (2311, n + 8, 144)
+    cases = [ProductCase(*size, block, "dynamic", True, tiling=tiling, multiprocessors=2) for size in sizes]
+    return [*cases, *_at_other_gates(cases[0])]

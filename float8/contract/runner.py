@@ -1,0 +1,95 @@
+"""Runs kernels through their gates, and controls past theirs."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from float8.contract import gates
+from float8.contract.case import GATES, Refused
+from float8.contract.controls import Control
+from float8.contract.registry import Kernel
+from float8.kernels.entry import Device
+
+_MOST_FAILURES_SHOWN = 12
+
+
+class Outcome(NamedTuple):
+    verdict: str  # "pass", "FAIL" or "skip" for a kernel, and "caught" or "MISSED" for a control
+    text: str
+
+
+@contextlib.contextmanager
+def _prepared(device: Device) -> Iterator[None]:
+    """By default torch lets cuBLAS add the partial sums of a 16-bit matmul in 16 bits, which no bound survives."""
+    if device.handle.type != "cuda":
+        yield
+        return
+    matmul = torch.backends.cuda.matmul
+    before = {
+        name: getattr(matmul, name) for name in (f"allow_{t}_reduced_precision_reduction" for t in ("bf16", "fp16"))
+    }
+    try:
+        for name in before:
+            setattr(matmul, name, False)
+        with torch.cuda.device(device.handle):
+            yield
+    finally:
+        for name, value in before.items():
+            setattr(matmul, name, value)
+
+
+def _spell(error: Exception) -> str:
+    lines = str(error).strip().splitlines()[:4]
+    return str(error) if isinstance(error, gates.Violation) else f"{type(error).__name__}: {' '.join(lines)}"
+
+
+def check_kernel(kernel: Kernel, device: Device) -> Outcome:
+    ran, refusals = collections.Counter[str](), collections.Counter[str]()
+    failures, worst = [], 0.0
+    for case in kernel.cases:
+        if case.zero_rows and not ran:
+            continue  # hearing the same refusal again would cost gigabytes
+        try:
+            with _prepared(device):
+                worst = max(worst, gates.judge(kernel.entry, kernel.arithmetic, case, device))
+        except Refused as refusal:
+            refusals[str(refusal)] += 1
+            continue
+        except Exception as error:  # noqa: BLE001 - it is reported, and must not hide the other cases
+            failures.append(f"{case.gate}: {case}: {_spell(error)}")
+        ran[case.gate] += 1
+    if not ran:
+        return Outcome("skip", refusals.most_common(1)[0][0])
+    own_gates = [gate for gate in GATES if any(case.gate == gate for case in kernel.cases)]
+    failures += [f"{gate}: it accepts none of this gate's cases" for gate in own_gates if not ran[gate]]
+    counts = ", ".join(f"{gate} {ran[gate]}" for gate in own_gates)
+    if failures:
+        shown = failures[:_MOST_FAILURES_SHOWN]
+        return Outcome("FAIL", "\n    ".join([f"{counts}; {len(failures)} failed, {len(shown)} shown", *shown]))
+    return Outcome("pass", f"{counts}; " + (f"at most {worst:.3f} of the bound" if worst else "exact"))
+
+
+def applies(control: Control, device: Device) -> bool:
+    return control.capability in (None, device.capability)
+
+
+def check_control(control: Control, kernel: Kernel, device: Device) -> Outcome:
+    """Only a wrong result counts as caught: a patch that crashes or does not compile proves nothing about a gate."""
+    try:
+        entry = control.plant(kernel)
+        refusal = "no case reaches the bug"
+        for case in control.cases(kernel):
+            try:
+                with _prepared(device):
+                    share = gates.judge(entry, kernel.arithmetic, case, device)
+                return Outcome("MISSED", f"{case} stays within {share:.3f} of the bound")
+            except Refused as error:
+                refusal = str(error)
+        return Outcome("MISSED", refusal)
+    except gates.Violation as violation:
+        return Outcome("caught", str(violation))
+    except Exception as error:  # noqa: BLE001 - it is reported, and must not hide the other controls
+        return Outcome("MISSED", _spell(error))
