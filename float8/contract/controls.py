@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,7 +26,8 @@ EARLY_ROUNDING = "a rounding before the bias"
 NEAREST = "nearest in place of stochastic rounding"
 
 
-class Patch(NamedTuple):
+@dataclass(frozen=True)
+class Patch:
     """Replaces the one place where `old` stands in a file. In `new`, {old} stands for it."""
 
     file: str
@@ -107,6 +109,7 @@ def _gemm(bug: str, gate: str, file: str, old: str, new: str, reaches: Callable 
 
 _CPU_BF16 = "(Floats)((Words)BF16::round({}) << 16)".format
 _CUDA_BF16 = "BF16::widen(BF16::narrow({}))".format
+_HALF_STEPS = "true ? uint4{0x80008000, 0x80008000, 0x80008000, 0x80008000} : {old}"
 _PROMOTION = "fmaf(sums[i], factor, totals[piece][i])"
 
 CONTROLS = [
@@ -158,8 +161,8 @@ CONTROLS = [
         NEIGHBOUR,
         SHAPES,
         "gemm.cu",
-        "weight_rows[run][i64(block)",
-        "weight_rows[run][i64(max(block - 1, 0))",
+        "a.scale + i64(block)",
+        "a.scale + i64(max(block - 1, 0))",
         _has_blocks,
     ),
     _gemm(
@@ -187,18 +190,6 @@ CONTROLS = [
         capability=90,
     ),
     Control("cuda_quantize", LOST_NAN, NON_FINITE, Patch("ptx.cuh", "max.NaN.f32", "max.f32")),
-    Control(
-        "cuda_stochastic_round",
-        NEAREST,
-        SHAPES,
-        Patch(
-            "stochastic_round.cu", "encode_eight_stochastic<FP8>(values, random)", "encode_eight_nearest<FP8>(values)"
-        ),
-    ),
-    Control(
-        "cuda_merge_lora",
-        NEAREST,
-        SHAPES,
-        Patch("stochastic.cuh", "* (1 << SHIFT) + noise;\n  const", "* (1 << SHIFT) + 0x800000;\n  const"),
-    ),
+    Control("cuda_stochastic_round", NEAREST, SHAPES, Patch("stochastic_round.cu", "random_for_eight", _HALF_STEPS)),
+    Control("cuda_merge_lora", NEAREST, SHAPES, Patch("merge_lora.cu", "random_for_eight", _HALF_STEPS)),
 ]

@@ -151,10 +151,10 @@ def _hard_sums(case: ProductCase) -> Operands:
     return Operands(x.to(case.dtype), weight.to(case.fp8), scale, None, input_scale)
 
 
-def _at_other_gates(case: ProductCase) -> list[ProductCase]:
+def _at_other_gates(case: ProductCase, repeated: ProductCase | None = None) -> list[ProductCase]:
     return [
         replace(case, gate=NON_FINITE),
-        replace(case, gate=REPEAT, has_integers=False),  # exact sums would hide a varying order
+        replace(repeated or case, gate=REPEAT, has_integers=False),  # exact sums would hide a varying order
         replace(case, gate=SUMS, k=_SUMS_K, has_bias=False),
     ]
 
@@ -214,7 +214,7 @@ def decode_cases(tiling: decode_tiling.Tiling, block: Block) -> list[ProductCase
     m, n, k = 8 * tiling.x_tiles, tiling.rows, decode_tiling.CHUNK * tiling.k_warps
     sizes = (m + 1, 128 + n + 1, 17 * k + 16), (m, n, 4 * k), (m - 1, 2 * n - 1, 4 * k - 16)
     cases = [ProductCase(*size, block, has_integers=size is sizes[0], tiling=tiling) for size in sizes]
-    return [*cases, *_at_other_gates(cases[-1])]
+    return [*cases, *_at_other_gates(cases[2], cases[0])]
 
 
 def gemm_cases(tiling: gemm_tiling.Tiling, block: Block) -> list[ProductCase]:
@@ -222,4 +222,4 @@ def gemm_cases(tiling: gemm_tiling.Tiling, block: Block) -> list[ProductCase]:
     m, n = tiling.cluster_shape
     sizes = (2 * m + 1, 2 * n + 8, 17 * 128 + 16), (m, n, 512), (m - 1, 2 * n - 8, 496), (3, 8, 144), (2311, n + 8, 144)
     cases = [ProductCase(*size, block, "dynamic", True, tiling=tiling, multiprocessors=2) for size in sizes]
-    return [*cases, *_at_other_gates(cases[0])]
+    return [*cases, *_at_other_gates(cases[2], cases[0])]

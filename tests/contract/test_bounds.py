@@ -1,0 +1,158 @@
+"""The bounds admit right arithmetic and reject wrong arithmetic. Hopper's is simulated, so this needs no GPU."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from float8 import reference
+from float8.contract import gates, oracle, products, registry, runner
+from float8.contract.case import SHAPES, SUMS
+from float8.contract.controls import CONTROLS, EARLY_ROUNDING
+from float8.contract.memory import Memory
+from float8.kernels.entry import Entry, describe, never_refuses
+
+CPU = describe(torch.device("cpu"))
+KERNELS = {kernel.name: kernel for kernel in registry.kernels()}
+HARD_SUMS = [case for case in products.COMMON if case.gate == SUMS]
+
+
+def leading_bit(values):
+    return (2.0 ** (torch.frexp(values).exponent - 1).double()).where(values != 0, 0)
+
+
+def cut(values, leading):
+    """Truncates to 13 bits below `leading`."""
+    unit = (leading * 2.0**-13).clamp(min=2.0**-200)
+    return (values / unit).trunc() * unit
+
+
+def hopper_sums(x, weight):
+    """Each instruction aligns 32 products and the old sum to the largest exponent, and truncates."""
+    sums = torch.zeros(len(x), len(weight), 1, dtype=torch.float64)
+    for left, right in zip(x.double().split(32, 1), weight.double().split(32, 1), strict=True):
+        left_bit, right_bit = (leading_bit(codes).clamp(min=2.0**-6) for codes in (left, right))
+        leading = (left_bit[:, None] * right_bit).amax(2, keepdim=True).maximum(leading_bit(sums))
+        sums = cut(sums, leading) + cut(left[:, None] * right, leading).sum(2, keepdim=True)
+        sums = cut(sums, leading_bit(sums))
+    return sums[..., 0].float()
+
+
+def hopper(promotes):
+    def plan(p):
+        def multiply(x, qdata, scale, bias, input_scale):
+            x, x_scale, x_block = reference.quantize_activations(
+                x, p.block, p.weight_dtype, input_scale, p.activation_cap
+            )
+            x_scales, scales = oracle.spread(x_scale, x_block, x.shape), oracle.spread(scale, p.block, qdata.shape)
+            total, run = 0, 128 if promotes else p.k
+            for k in range(0, p.k, run):
+                sums = hopper_sums(x.float()[:, k : k + run], qdata.float()[:, k : k + run])
+                total = total + sums * (x_scales[:, k, None] * scales[:, k])
+            return (total if bias is None else total + bias).to(p.dtype)
+
+        return multiply
+
+    return Entry("hopper", lambda p: None if p.must_quantize_activations and p.k % 16 == 0 else "no", plan)
+
+
+def test_promoted_sums_pass_every_gate():
+    kernel = registry.Kernel(hopper(promotes=True), products.COMMON, registry.ARITHMETIC["cuda_gemm"])
+    verdict, text = runner.check_kernel(kernel, CPU)
+    assert verdict == "pass", text
+
+
+def test_truncation_needs_its_share_of_the_bound():
+    case = products.ProductCase(64, 64, 128, activations="dynamic", dtype=torch.float32)
+    gates.judge(hopper(promotes=True), registry.ARITHMETIC["cuda_gemm"], case, CPU)
+    with pytest.raises(gates.Violation, match="times the bound"):
+        gates.judge(hopper(promotes=True), oracle.Arithmetic(), case, CPU)
+
+
+def test_unpromoted_sums_pass_only_the_bound_of_fast_accumulation():
+    case = products.ProductCase(7, 16, 4096, activations="dynamic", gate=SUMS)
+    with pytest.raises(gates.Violation, match="256 times the bound"):
+        gates.judge(hopper(promotes=False), registry.ARITHMETIC["scaled_mm_row"], case, CPU)
+    fast = replace(case, fast_accumulation=True)
+    assert gates.judge(hopper(promotes=False), registry.ARITHMETIC["scaled_mm_row"], fast, CPU) > 0
+    with pytest.raises(gates.Violation):
+        gates.judge(hopper(promotes=False), registry.ARITHMETIC["cuda_gemm"], fast, CPU)
+
+
+@pytest.mark.parametrize("accumulator", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("terms_at_once", [1, 16, 128, 512])
+@pytest.mark.parametrize("case", HARD_SUMS, ids=str)
+def test_a_16_bit_accumulator_misses_every_bound_by_100x(accumulator, terms_at_once, case):
+    x, weight = (operand.codes * operand.scales for operand in case.quantized_operands())
+    total = torch.zeros(case.m, case.n, dtype=accumulator)
+    for left, right in zip(x.split(terms_at_once, 1), weight.split(terms_at_once, 1), strict=True):
+        total = (total + left @ right.T).to(accumulator)
+    assert total.isfinite().all()
+    for arithmetic in set(registry.ARITHMETIC.values()):
+        if case.activations != "none" or not arithmetic.fp8_run:
+            (expected,) = case.expected(arithmetic)
+            assert ((total - expected.values).abs() / expected.bound).max() >= 100
+
+
+def test_small_integers_get_no_allowance_for_truncation():
+    for case in products.COMMON:
+        if case.has_integers and case.activations != "none" and case.gate == SHAPES:
+            (plain,), (fp8,) = case.expected(oracle.Arithmetic()), case.expected(registry.ARITHMETIC["cuda_gemm"])
+            assert torch.equal(plain.bound, fp8.bound), case
+
+
+@pytest.mark.parametrize("control", [c for c in CONTROLS if c.bug == EARLY_ROUNDING], ids=lambda c: c.kernel)
+def test_the_subtlest_control_has_room_to_spare(control):
+    kernel = KERNELS[control.kernel]
+    case = control.cases(kernel)[0]
+    (expected,), bias = case.expected(kernel.arithmetic), products.operands(case).bias.double()
+    rounded_twice = ((expected.values - bias).to(case.dtype) + bias).to(case.dtype)
+    assert ((rounded_twice - expected.values).abs() / expected.bound)[0, ::2].max() > 3
+
+
+def test_the_accelerators_fallback_on_a_cpu():
+    kernel = KERNELS["dequantize_matmul"]
+    verdict, text = runner.check_kernel(kernel._replace(entry=Entry("forced", never_refuses, kernel.entry.run)), CPU)
+    assert verdict == "pass", text
+
+
+@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("reference")])
+def test_the_large_cases_at_a_small_size(name):
+    kernel = next(kernel for kernel in registry.kernels(large=True) if kernel.name == name)
+    large = [case for case in kernel.cases if case.zero_rows]
+    assert large and all(case.zero_rows * getattr(case, "k", getattr(case, "columns", 0)) >= 2**31 for case in large)
+    for case in large:
+        assert gates.judge(kernel.entry, kernel.arithmetic, replace(case, zero_rows=3), CPU) <= 1
+
+
+@pytest.mark.parametrize(
+    ("actual", "wanted", "bound", "is_right"),
+    [
+        (1.5, 1, 0.5, True),
+        (1.5, 1, 0.49, False),
+        (math.nan, 1, 9, False),
+        (math.inf, 1, 9, False),
+        (math.inf, math.nan, 9, False),
+        (math.nan, math.inf, 9, True),
+        (math.nan, math.inf, 0, False),
+        (-math.inf, math.inf, 9, False),
+        (1, 1, math.nan, True),
+        (2, 1, math.nan, False),
+    ],
+)
+def test_comparison(actual, wanted, bound, is_right):
+    pair = torch.tensor([actual]), oracle.Expected("out", torch.tensor([wanted]).double(), bound)
+    if is_right:
+        assert gates.compare(*pair) <= 1
+    else:
+        with pytest.raises(gates.Violation):
+            gates.compare(*pair)
+
+
+def test_a_write_to_an_input_shows():
+    memory = Memory(CPU.handle, has_guards=True)
+    placed = memory.place(torch.ones(3, 5), "odd")
+    assert memory.damage() is None and placed.data_ptr() % 16 and not placed.is_contiguous()
+    placed[1, 1] = 2
+    assert memory.damage() == "an input [3, 5] or its guard bytes"

@@ -1,0 +1,136 @@
+"""The cases and controls of `float8 check`, and the command itself."""
+
+import re
+
+import pytest
+import torch
+from support import run_python
+
+from float8.cli import main
+from float8.contract import registry, runner, sanitize
+from float8.contract.building import build_ahead
+from float8.contract.controls import CONTROLS, Control, Patch
+from float8.kernels import casts, table
+from float8.kernels.entry import Entry, describe, never_refuses
+
+KERNELS = {kernel.name: kernel for kernel in registry.kernels()}
+CPU = describe(torch.device("cpu"))
+QUICK = ["check", "--device", "cpu", "--only", "reference", "reference_dequantize"]
+
+
+def on_both_devices(items, name_of):
+    """Each item on each device that might run its kernel."""
+    for item in items:
+        name = name_of(item)
+        if name.startswith(("cpu_", "reference")):
+            yield pytest.param(item, "cpu", id=f"{name}-cpu")
+        if not name.startswith("cpu_"):
+            yield pytest.param(item, "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
+
+
+def described(device):
+    return describe(torch.zeros((), device=device).device)
+
+
+@pytest.mark.parametrize(("kernel", "where"), list(on_both_devices(KERNELS.values(), lambda kernel: kernel.name)))
+def test_kernel(kernel, where):
+    build_ahead([kernel], [], described(where))
+    verdict, text = runner.check_kernel(kernel, described(where))
+    if verdict == "skip" and not kernel.name.startswith("reference"):
+        pytest.skip(text)
+    assert verdict == "pass", text
+
+
+@pytest.mark.parametrize(("control", "where"), list(on_both_devices(CONTROLS, lambda control: control.kernel)))
+def test_control(control, where):
+    kernel, device = KERNELS[control.kernel], described(where)
+    unpatched = runner.check_control(control._replace(plant=lambda kernel: kernel.entry), kernel, device)
+    if not runner.applies(control, device) or unpatched.text.startswith(("needs", "this torch build")):
+        pytest.skip("this machine cannot have the bug")
+    assert "stays within" in unpatched.text
+    verdict, text = runner.check_control(control, kernel, device)
+    assert verdict == "caught", text
+
+
+@pytest.mark.gpu
+def test_the_cases_for_the_sanitizer():
+    assert sanitize.launch_all(sanitize.chosen_kernels(described("cuda")), described("cuda")) == 0
+
+
+def test_every_entry_of_every_table_is_registered():
+    lists = [value for module in (table, casts) for value in vars(module).values() if isinstance(value, list)]
+    entries = [entry for entries in lists for entry in entries if isinstance(entry, Entry)]
+    assert entries == [kernel.entry for kernel in KERNELS.values()]
+    assert set(registry.ARITHMETIC) == {entry.name for entry in table.PRODUCTS}
+    assert set(registry.LAUNCHERS) == {name for name in KERNELS if name.startswith("cuda_")}
+    assert {control.kernel for control in CONTROLS} <= set(KERNELS)
+
+
+def test_an_undeclared_product_stops_the_check(monkeypatch, capsys):
+    monkeypatch.setattr(table, "PRODUCTS", [Entry("new", never_refuses, None), *table.PRODUCTS])
+    assert main(QUICK) == 1
+    assert capsys.readouterr().err == "float8: error: contract/registry.py does not declare the arithmetic of new\n"
+
+
+def test_the_command(capsys):
+    assert main(QUICK) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert f"torch {torch.__version__}" in lines[0]
+    assert re.fullmatch(r"pass +reference_dequantize +non-finite \d+, repeat \d+, shapes \d+; exact", lines[3])
+    assert lines[-1] == "SUMMARY: 2 kernels, 2 pass, 0 fail; 4 controls, 4 caught, 0 missed"
+
+
+def test_a_failure_names_its_case_and_hides_nothing(monkeypatch, capsys):
+    def too_large(*arguments):
+        return casts.reference.dequantize(*arguments) * 1.01
+
+    def crashes(*arguments):
+        raise RuntimeError("it broke")
+
+    broken = [Entry("crashes", never_refuses, crashes), Entry("too_large", never_refuses, too_large)]
+    monkeypatch.setattr(casts, "DEQUANTIZE", [*broken, *casts.DEQUANTIZE])
+    assert main(["check", "--device", "cpu", "--only", "crashes", "too_large", "reference_dequantize"]) == 1
+    out = capsys.readouterr().out
+    assert "    repeat: rows=131 columns=1032 block=(128, 128): RuntimeError: it broke\n" in out
+    assert re.search(
+        r"    shapes: rows=4 columns=1024 block=\(0, 0\): out\[\d+, \d+\] is \S+, not \S+ \(\d+ of 4096", out
+    )
+    assert out.endswith("SUMMARY: 3 kernels, 1 pass, 2 fail; 0 controls, 0 caught, 0 missed\n")
+
+
+@pytest.mark.parametrize("plant", [lambda kernel: kernel.entry, Patch("decode.cpp", "no such text", "")])
+def test_a_control_that_is_harmless_or_does_not_apply_is_missed(plant, monkeypatch, capsys):
+    monkeypatch.setattr("float8.cli.check.CONTROLS", [Control("reference", "nothing", "shapes", plant)])
+    assert main(QUICK) == 1
+    assert capsys.readouterr().out.endswith("1 controls, 0 caught, 1 missed\n")
+
+
+def test_a_kernel_cannot_pass_by_refusing_a_gate():
+    kernel = KERNELS["reference"]
+    entry = Entry("picky", lambda product: "too long" if product.k > 4000 else None, kernel.entry.run)
+    verdict, text = runner.check_kernel(kernel._replace(entry=entry), CPU)
+    assert (verdict, text.splitlines()[1:]) == ("FAIL", ["    sums: it accepts none of this gate's cases"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--device", "abacus"], "cannot use the device 'abacus'"),
+        (["--device", "cuda:99"], "cannot use the device 'cuda:99'"),
+        (["--device", "meta"], "cannot use the device 'meta'"),
+        (["--only", "gemm"], "no kernel is called gemm; they are cuda_gemm, "),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    assert main(["check", *arguments]) == 1
+    assert capsys.readouterr().err.startswith(f"float8: error: {message}")
+
+
+def test_checking_nothing_is_no_success():
+    assert main(["check", "--device", "cpu", "--only", "cuda_gemm"]) == 1
+
+
+def test_a_machine_without_a_compiler():
+    out = run_python("from float8.cli import main; main(['check', '--device', 'cpu'])", CXX="no-such-compiler")
+    assert "skip   cpu_portable_decode           needs a C++ compiler" in out
+    assert out.endswith("SUMMARY: 5 kernels, 5 pass, 0 fail; 4 controls, 4 caught, 0 missed")

@@ -1,0 +1,91 @@
+"""Compiles the CUDA kernels for every target, and the controls' patches. None of it needs a GPU."""
+
+import pytest
+
+from float8.contract import products, registry, resources, sanitize
+from float8.contract.building import builds, compiler_pool
+from float8.contract.case import BLOCK, ROW
+from float8.contract.controls import CONTROLS, Patch
+from float8.contract.launchers import planned_launches
+from float8.kernels.cuda import compiler, decode, decode_tiling, gemm, gemm_tiling, quantize
+
+KERNELS = {kernel.name: kernel for kernel in registry.kernels() if kernel.launcher}
+HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
+pytestmark = pytest.mark.skipif(bool(compiler.nvrtc_refusal(90)), reason="needs NVRTC, from the 'cuda' extra")
+
+
+def every_tiling(name, target):
+    """With both kinds of scales on Hopper. The other targets take turns, which halves the compiling."""
+    cases_of, tilings = {
+        "cuda_decode": (products.decode_cases, decode_tiling.TILINGS),
+        "cuda_gemm": (products.gemm_cases, gemm_tiling.TILINGS),
+    }.get(name, (None, []))
+    for index, tiling in enumerate(tilings, resources.TARGETS.index(target)):
+        for block in (ROW, BLOCK) if target == HOPPER else [(ROW, BLOCK)[index % 2]]:
+            yield cases_of(tiling, block)[1]
+
+
+@pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
+@pytest.mark.parametrize("name", KERNELS)
+def test_resources(name, target):
+    unforced = [case for case in KERNELS[name].cases if not getattr(case, "tiling", None)]
+    launches = planned_launches(KERNELS[name].launcher, [*unforced, *every_tiling(name, target)], target)
+    assert bool(launches) == (name != "cuda_gemm" or target == HOPPER)
+    with compiler_pool() as pool:
+        found = pool.map(
+            lambda launch: [f"{launch.variant} {fault}" for fault in resources.faults(launch, target)], launches
+        )
+    faults = [fault for faults in found for fault in faults]
+    assert not faults, "\n".join(faults)
+
+
+def decode_launch(*patch):
+    case = products.decode_cases(decode_tiling.TILINGS[-1], ROW)[1]
+    (launch,) = planned_launches(decode, [case], HOPPER)
+    files = Patch("decode.cu", *patch).files() if patch else {}
+    return launch._replace(variant=launch.variant._replace(edited_files=tuple(files.items())))
+
+
+@pytest.mark.parametrize(
+    ("launch", "fault"),
+    [
+        (lambda: decode_launch("(THREADS, RESIDENT)", "(THREADS, 2048 / THREADS)"), "spills"),
+        (lambda: decode_launch("product.add(stage);", ""), "lacks its matrix instruction"),
+        (lambda: decode_launch()._replace(threads=1024), "do not fit a multiprocessor"),
+        (lambda: decode_launch()._replace(threads=32), "is launched with 32 threads"),
+        (lambda: decode_launch()._replace(shared_bytes=2**18), "bytes of shared memory"),
+    ],
+)
+def test_the_gate_can_fail(launch, fault):
+    assert fault in "\n".join(resources.faults(launch(), HOPPER))
+
+
+@pytest.mark.parametrize(
+    "control",
+    [control for control in CONTROLS if control.kernel in KERNELS],
+    ids=lambda control: f"{control.kernel}: {control.bug}",
+)
+def test_every_patch_applies_compiles_and_changes_the_code(control):
+    *_, build = builds(KERNELS[control.kernel], control, HOPPER)
+    variant, capability = build.args
+    assert build() != compiler.cubin(variant._replace(edited_files=()), capability)
+
+
+def test_planning_leaves_the_real_launchers_alone():
+    before = quantize._prepare.cache_info()
+    assert planned_launches(gemm, products.COMMON, HOPPER)
+    assert quantize._prepare.cache_info() == before and gemm.quantize is quantize
+
+
+@pytest.mark.parametrize("name", ["cuda_gemm", "cuda_decode"])
+def test_hopper_accepts_every_forced_tiling(name):
+    forced = [case for case in KERNELS[name].cases if case.tiling]
+    assert all(planned_launches(KERNELS[name].launcher, [case], HOPPER) for case in forced)
+
+
+def test_the_sanitizer_meets_every_kernel_and_kind_of_tiling():
+    chosen = {kernel.name: kernel.cases for kernel in sanitize.chosen_kernels(HOPPER)}
+    assert chosen.keys() == KERNELS.keys() and all(chosen.values())
+    tilings = [case.tiling for case in chosen["cuda_gemm"] if case.tiling]
+    assert {tiling.shares for tiling in tilings} == {tiling.shares for tiling in gemm_tiling.TILINGS}
+    assert any(tiling.splits > 1 for tiling in tilings)
