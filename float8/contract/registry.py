@@ -54,7 +54,7 @@ class Kernel(NamedTuple):
 
 
 def _forced(cases: Callable[..., list], tilings: Sequence[Any], kind: Callable, every_tiling: bool) -> list[Case]:
-    """Cases for one tiling of each kind, which take turns at row and block scales; or for all, with both."""
+    """Cases for the last tiling of each kind, which take turns at row and block scales; or for all, with both."""
     if every_tiling:
         return [case for tiling in tilings for block in (BLOCK, ROW) for case in cases(tiling, block)]
     chosen = {kind(tiling): tiling for tiling in tilings}.values()
@@ -65,9 +65,10 @@ def kernels(every_tiling: bool = False, large: bool = False) -> list[Kernel]:
     """All entries of all tables. A cast declares nothing, since it must be exact."""
     if undeclared := [entry.name for entry in table.PRODUCTS if entry.name not in ARITHMETIC]:
         raise ValueError(f"contract/registry.py does not declare the arithmetic of {', '.join(undeclared)}")
+    roomiest_last = sorted(decode_tiling.TILINGS, key=lambda t: (t.x_tiles, -t.tiles))  # those take block scales too
     own_cases: dict[str, Sequence[Case]] = {
         "cuda_decode": _forced(
-            products.decode_cases, decode_tiling.TILINGS, lambda t: (t.x_tiles, t.row_warps > 1), every_tiling
+            products.decode_cases, roomiest_last, lambda t: (t.x_tiles, t.row_warps > 1), every_tiling
         ),
         "cuda_gemm": _forced(
             products.gemm_cases, gemm_tiling.TILINGS, lambda t: (t.rows, min(t.splits, 3), t.shares), every_tiling
