@@ -29,11 +29,12 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_file(path: Path) -> Iterator[Path]:
+def new_file(path: Path, role: Callable[[str], int]) -> Iterator[Path]:
     """Gives a path to write to, which then replaces `path`."""
     with _staging(path.parent) as scratch:
         yield (staged := scratch / path.name)
         _flush(staged)
+        _publish(path.parent, role)  # or readers would prefer what a killed save left
         _replace(staged, path)
         _flush(path.parent)
 
@@ -50,15 +51,15 @@ def new_files(folder: Path, role: Callable[[str], int]) -> Iterator[Path]:
         yield staged
         for path in (*staged.rglob("*"), staged):
             _flush(path)
-        if (folder / COMMITTED).exists():  # by a save that was killed
-            _publish(folder, role)
+        _publish(folder, role)  # that of an earlier save, if it was killed
         staged.rename(folder / COMMITTED)
         _flush(folder)
         _publish(folder, role)
 
 
 def _publish(folder: Path, role: Callable[[str], int]) -> None:
-    committed = folder / COMMITTED
+    if not (committed := folder / COMMITTED).exists():
+        return
     new = sorted((path for path in committed.rglob("*") if path.is_file()), key=lambda path: role(path.name))
     old = sorted((path for path in folder.iterdir() if role(path.name)), key=lambda path: -role(path.name))
     with _staging(folder) as scratch:

@@ -36,15 +36,9 @@ def choose(checkpoint: Checkpoint, recipe: Recipe) -> Choice:
         return quantized_bytes(swapped(entry.shape) if chosen[name] else entry.shape, recipe) < entry.meta().nbytes
 
     chosen = {name: transposed for name, transposed in chosen.items() if shrinks(name)}
-    held_back = {first for alias, first in checkpoint.ties.items() if alias not in chosen}
-    return Choice(
-        {
-            n: t
-            for n, t in chosen.items()
-            if not {n, checkpoint.ties.get(n)} & held_back and checkpoint.ties.get(n, n) in chosen
-        },
-        method,
-    )
+    holders = {name: checkpoint.ties.get(name, name) for name in checkpoint.entries}
+    held_back = {holder for name, holder in holders.items() if name not in chosen}  # a tie goes as a whole
+    return Choice({name: transposed for name, transposed in chosen.items() if holders[name] not in held_back}, method)
 
 
 def _meta_model(checkpoint: Checkpoint) -> nn.Module:
@@ -69,7 +63,8 @@ def _meta_model(checkpoint: Checkpoint) -> nn.Module:
             cls = getattr(package, str(name))
             return cls(package.CONFIG_MAPPING[config["model_type"]].from_dict(config))
     except Exception as error:  # noqa: BLE001  # constructors raise what they like, and the user is told
-        raise _NoModel(f"{library} cannot build {name or 'the model'} ({str(error).splitlines()[0:1]})") from None
+        cause = str(error).strip().partition("\n")[0]
+        raise _NoModel(f"{library} cannot build {name or 'the model'} ({cause})") from None
 
 
 def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[str, bool]:

@@ -1,6 +1,7 @@
 """A checkpoint whose tensors are described, but not yet read."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,12 +25,16 @@ class Entry:
     file: Path | str  # where it comes from, for error messages
     recipe: Recipe | None = None
     transposed: bool = False  # the model sees [..., in, out]
+    columns: tuple[
+        int, ...
+    ] = ()  # of a convolution's fp8 filters, which count as a matrix: all dimensions but the first
 
     @classmethod
     def of(cls, tensor: Tensor, source: Path | str) -> "Entry":
         if isinstance(tensor, Float8Tensor):
             whole = tensor.detach()._without_window()  # type: ignore[attr-defined]
-            return cls(tuple(whole.shape), whole.dtype, lambda: whole, source, whole.recipe, whole._layout.transposed)
+            recipe, dtype, transposed, _, columns = whole._layout
+            return cls(tuple(whole.shape), dtype, lambda: whole, source, recipe, transposed, tuple(columns))
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach, source)
 
     def meta(self) -> Tensor:
@@ -37,11 +42,12 @@ class Entry:
         if self.recipe is None:
             return torch.empty(self.shape, dtype=self.dtype, device="meta")
         shape = swapped(self.shape) if self.transposed else self.shape
+        shape = (shape[0], math.prod(self.columns)) if self.columns else shape
         return wrap(
             torch.empty(shape, dtype=self.recipe.dtype, device="meta"),
             _empty_scales(grid_shape(shape, block_of(self.recipe))),
             _empty_scales((*shape[:-2], 1, 1)) if self.recipe.activations == "static" else None,
-            Layout(self.recipe, self.dtype, self.transposed),
+            Layout(self.recipe, self.dtype, self.transposed, columns=self.columns),
         )
 
     def then(self, function: Callable[[Any], Tensor], **changes: Any) -> "Entry":

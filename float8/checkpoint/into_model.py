@@ -55,8 +55,9 @@ def load_(
     names_by_id = collections.defaultdict(list)
     for name, target in targets.items():
         names_by_id[id(target)].append(name)
-    floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
-    adopts_dtypes = all(parameter.is_meta and parameter.dtype == torch.float32 for parameter in floats)
+    adopts_dtypes = {(p.is_meta, p.dtype) for p in model.parameters() if p.is_floating_point()} == {
+        (True, torch.float32)
+    }
     home = torch.device("cpu" if device is None else device)
 
     with open_checkpoint(path, activations) as checkpoint:
@@ -89,7 +90,7 @@ def load_(
 
 
 def _is_replaceable(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter, Float8Tensor)
+    return type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Float8Tensor)
 
 
 def _keys_by_name(
@@ -147,8 +148,10 @@ def _fitted(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner
         raise CheckpointError(message, entry.file, key)
     if entry.recipe and target.dtype not in DENSE_DTYPES and target.dtype.itemsize > 1:
         raise CheckpointError(f"it is an fp8 weight, but the model's is {target.dtype}", entry.file, key)
+    if owners and target.is_floating_point() and not entry.dtype.is_floating_point:
+        raise CheckpointError(f"it holds {entry.dtype} data, but the model's is {target.dtype}", entry.file, key)
     is_foreign = not checkpoint.format.startswith("native")
-    if entry.recipe and is_foreign and owners and is_transposed(owners[0]) and not entry.transposed:
+    if entry.recipe and is_foreign and owners and is_transposed(owners[0]) and not (entry.transposed or entry.columns):
         return entry.then(_turned, transposed=True)
     return entry
 
@@ -170,8 +173,7 @@ def _check_tie(checkpoint: Checkpoint, key: str, other: str) -> None:
 
 
 def _converted(value: Tensor, target: Tensor, adopts_dtypes: bool) -> Tensor:
-    is_weight = isinstance(target, nn.Parameter) or isinstance(value, Float8Tensor) or target.is_meta
-    adopts = adopts_dtypes and is_weight and target.dtype == torch.float32 and value.dtype in DENSE_DTYPES
+    adopts = adopts_dtypes and target.dtype == torch.float32 and value.dtype in DENSE_DTYPES
     dtype = value.dtype if adopts or (isinstance(value, Float8Tensor) and target.dtype.itemsize == 1) else target.dtype
     if isinstance(value, Float8Tensor):
         return value._with(dtype=dtype)
@@ -179,9 +181,10 @@ def _converted(value: Tensor, target: Tensor, adopts_dtypes: bool) -> Tensor:
         return value.to(dtype).contiguous()
     if target.is_meta and target.input_scale is not None:
         raise ValueError("it is dense, and the model's static weight has no input scale on the meta device")
-    transposed, input_scale = target._layout.transposed, target.input_scale
-    stored = quantize(target._oriented(value), target.recipe, input_scale=input_scale)
-    return stored._with(dtype=dtype, transposed=transposed)
+    transposed, columns = target._layout.transposed, target._layout.columns
+    matrices = value.flatten(1) if columns else target._oriented(value)
+    stored = quantize(matrices, target.recipe, input_scale=target.input_scale)
+    return stored._with(dtype=dtype, transposed=transposed, columns=columns)
 
 
 def _assign(model: nn.Module, target: Tensor, value: Tensor, owners: list[Owner] | None) -> None:
@@ -189,7 +192,7 @@ def _assign(model: nn.Module, target: Tensor, value: Tensor, owners: list[Owner]
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if value.is_inference() != target.is_inference():
             value = value.clone()
-        if not (target.is_meta or is_fp8):
+        if not (target.is_meta or is_fp8) and value.dtype == target.dtype:
             target.copy_(value)
         elif owners is not None:
             replace_parameter(owners, value, requires_grad=target.requires_grad and not is_fp8)

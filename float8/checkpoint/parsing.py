@@ -81,6 +81,8 @@ def expect(value: Any, kind: Any, what: str) -> Any:
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
         wanted = getattr(kind, "__name__", kind)
         raise ValueError(f"{what} should be of type {wanted}, but is {reprlib.repr(value)}")
+    if type(value) is int and abs(value) >= 2**63:
+        raise ValueError(f"{what} is too large")
     return value
 
 

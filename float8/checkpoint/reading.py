@@ -130,9 +130,8 @@ def _read_pickle(path: Path, stack: contextlib.ExitStack) -> tuple[dict[str, Ent
             else:
                 continue  # a dtype, say, among a training run's settings
         entries[name] = entry
-        first = first_names.setdefault((*file.places, entry.dtype, entry.recipe, entry.transposed), name)
-        if first != name and (entry.recipe or entry.dtype.itemsize > 1) and "scale" not in first + name:
-            ties[name] = first  # readers consume scales and bare fp8 data, so those stay apart
+        if (first := first_names.setdefault((*file.places, entry.dtype, entry.recipe, entry.transposed), name)) != name:
+            ties[name] = first
     return entries, format, ties
 
 
@@ -169,7 +168,8 @@ def _interpret(stored: Stored, pickled: str | None, ties: dict[str, str]) -> Che
         format, entries = "scaled fp8", pair(stored, _without_config)
     else:
         format, entries = pickled or ("plain cast" if bare else "dense"), pair(stored, Parts.plain_cast)
-    return Checkpoint(format, entries, ties)
+    untouched = {name for name, entry in entries.items() if entry is tensors.get(name)}
+    return Checkpoint(format, entries, {alias: name for alias, name in ties.items() if {alias, name} <= untouched})
 
 
 def _without_config(parts: Parts) -> Entry:

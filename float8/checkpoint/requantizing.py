@@ -35,7 +35,7 @@ def fitted(name: str, entry: Entry, writer: Writer, format: str, requantize: boo
             f"{name}: the {format} format cannot hold {problem}. Pass requantize=True (--requantize) to {remedy}"
         )
     if obstacle:
-        return entry.then(Float8Tensor.dequantize, recipe=None, transposed=False)
+        return entry.then(Float8Tensor.dequantize, recipe=None, transposed=False, columns=())
     if (block_of(nearest), nearest.dtype) == (block_of(recipe), recipe.dtype):
         return entry.relabelled(nearest)
 

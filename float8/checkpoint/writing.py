@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shutil
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from float8.checkpoint import atomic, safetensors_file, sources
 from float8.checkpoint.entry import Checkpoint, Entry
 from float8.checkpoint.formats import comfy, compressed_tensors, fp8, modelopt, native
 from float8.checkpoint.formats.writer import Writer
-from float8.checkpoint.parsing import some
+from float8.checkpoint.parsing import dtype_name, get, read_json, some
 from float8.checkpoint.requantizing import fitted
 from float8.recipe import FORMATS
 from float8.tensor import Float8Tensor
@@ -101,7 +102,7 @@ def _configs_of(model: Any) -> tuple[dict | None, dict[str, dict]]:
     if hasattr(type(model), "save_pretrained"):
         classes = type(model).__mro__  # a user's subclass, or FSDP's, means nothing to transformers
         known = next((cls for cls in classes if cls.__module__.startswith("transformers.models.")), classes[0])
-        fields |= {"architectures": [known.__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+        fields |= {"architectures": [known.__name__], "dtype": dtype_name(model.dtype)}
     generation = getattr(model, "generation_config", None)
     return fields, {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}
 
@@ -163,25 +164,24 @@ def write_checkpoint(
         safetensors_file.write(file, layout, metadata, stream(names))
 
     if is_file:
-        with atomic.new_file(path) as staged:
+        with atomic.new_file(path, _role) as staged:
             write_file(staged, list(entries))
         return total
 
-    is_diffusers = "_diffusers_version" in (checkpoint.config or {})
-    stem = "diffusion_pytorch_model" if is_diffusers else "model"
+    config = checkpoint.config
+    if config is None and (path / "config.json").is_file():
+        config = read_json(path / "config.json")  # it must not go on describing the old weights
+    stem = _stem(path, config)
     shards = _shards(stem, sizes, max_shard_size if writer.can_shard else total)
-    texts = dict(texts) | _config_for(checkpoint, writer, entries)
+    texts = dict(texts) | _config_for(config, writer, entries)
     if len(shards) > 1:
         weight_map = {key: file for file, names in shards.items() for name in names for key in layouts[name]}
         texts[f"{stem}.safetensors{sources.INDEX}"] = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    if "config.json" not in texts and (path / "config.json").is_file():
-        with_old_config = Checkpoint("", {}, config=sources.read_json(path / "config.json"))
-        texts |= _config_for(with_old_config, writer, entries)  # it must not go on describing the old weights
     with atomic.new_files(path, _role) as folder:
         for file, names in shards.items():
             write_file(folder / file, names)
         if checkpoint.folder is not None and checkpoint.config is not None:
-            _carry_side_files(checkpoint.folder, folder)
+            _carry_side_files(checkpoint.folder, folder, path)
         for file, value in texts.items():
             (folder / file).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
     return total
@@ -220,6 +220,14 @@ def _check_keys(layouts: dict[str, dict[str, Tensor]], entries: dict[str, Entry]
             raise ValueError(f"{some(clashes)} cannot be saved beside the fp8 weight {name}{advice}")
 
 
+def _stem(folder: Path, config: dict | None) -> str:
+    """How the names of the files of weights begin."""
+    stem = "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
+    if others := [file.name for file in folder.glob("*") if _role(file.name) == 2 and not file.name.startswith(stem)]:
+        raise ValueError(f"{folder} holds another kind of model's {some(others)}; choose another folder")
+    return stem
+
+
 def _shards(stem: str, sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
     """The names in each file. A weight stays with its scales."""
     groups: list[list[str]] = [[]]
@@ -235,23 +243,33 @@ def _shards(stem: str, sizes: dict[str, int], limit: int) -> dict[str, list[str]
     return {f"{stem}-{i:05}-of-{len(groups):05}.safetensors": names for i, names in enumerate(groups, 1)}
 
 
-def _config_for(checkpoint: Checkpoint, writer: Writer, entries: dict[str, Entry]) -> dict[str, dict]:
-    if checkpoint.config is None and not writer.needs_config:
+def _config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) -> dict[str, dict]:
+    if config is None and not writer.needs_config:
         return {}
-    config = copy.deepcopy(checkpoint.config or {})
-    for section in (config, config.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config"):
-            section.pop(key, None)
-    if any(entry.recipe for entry in entries.values()) and (fields := writer.quantization_config(entries)):
+    config = copy.deepcopy(config or {})
+    for section in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config") if isinstance(section, dict) else ():
+            section.pop(key, None)  # type: ignore[union-attr]
+    dtypes = [dtype_name(entry.dtype) for entry in entries.values() if entry.recipe]
+    if dtypes and (fields := writer.quantization_config(entries)):
         config["quantization_config"] = fields
+    fusions = {name: on for name, on in get(config, "fusion_config", dict, {}).items() if name != native.GUARD}
+    config.pop("fusion_config", None)
+    if dtypes and isinstance(writer, native.Native) and "model_type" in config:
+        fusions[native.GUARD] = True
+    if fusions:
+        config["fusion_config"] = fusions
+    if dtypes and writer.needs_config:  # where nothing else records what the weights stand for
+        config |= {key: statistics.mode(dtypes) for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     return {"config.json": config}
 
 
-def _carry_side_files(source: Path, target: Path) -> None:
+def _carry_side_files(source: Path, target: Path, destination: Path) -> None:
     for pattern in (*sources.SIDE_FILES, *sources.SIDE_FOLDERS):
         for file in source.glob(pattern):
             describes_old_weights = file.name.endswith(sources.INDEX) or file.name == modelopt.SIDE_FILE
-            if file.is_file() and not describes_old_weights and not file.name.startswith("."):
+            is_users_own = file.name.startswith(("README", "LICENSE", "NOTICE")) and (destination / file.name).exists()
+            if file.is_file() and not (describes_old_weights or is_users_own or file.name.startswith(".")):
                 (copied := target / file.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copied)
 

@@ -43,6 +43,7 @@ def calibrate(
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
+        torch.clear_autocast_cache()  # the observer has to see a weight's copy being made
         for batch in batches:
             args = batch if isinstance(batch, tuple | list) else () if isinstance(batch, Mapping) else (batch,)
             # Any function mode keeps torch's attention layers off their fused path, which hides its products.
@@ -78,18 +79,16 @@ class _Observer(TorchDispatchMode):
         result = op(*args, **kwargs)
         if (first := _PRODUCTS.get(op.overloadpacket)) is not None:
             left, right = args[first : first + 2]
-            self._record(
-                right, left, kwargs.get("offs", args[2] if op is aten._grouped_mm.default and len(args) > 2 else None)
-            )
-            self._record(left, right, None)
+            if op.overloadpacket is aten._grouped_mm and left.ndim == 2 and right.ndim == 3:
+                left = left[: args[2][-1]]  # later rows belong to no expert, and may hold anything
+            self._record(right, left)
+            self._record(left, right)
         elif (op.is_view or op.overloadpacket in _COPIES) and isinstance(args[0], Tensor) and args[0] in self._names:
             for tensor in tree_leaves(result):
                 self._names[tensor] = self._names[args[0]]
         return result
 
-    def _record(self, weight: Tensor, x: Tensor, group_ends: Tensor | None) -> None:
-        if group_ends is not None:
-            x = x[: group_ends[-1]]  # later rows belong to no expert, and may hold anything
+    def _record(self, weight: Tensor, x: Tensor) -> None:
         if weight in self._names and x.numel():
             name, amax = self._names[weight], x.abs().amax().float()
             self.amax[name] = torch.maximum(self.amax.get(name, amax), amax)

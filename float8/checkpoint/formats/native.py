@@ -20,6 +20,9 @@ from float8.tensor.base import PICKLE_VERSION
 VERSION = 1
 KEY = "float8"
 REBUILD = "float8._rebuild"
+# transformers skips a quant_method that it does not know, and would run the data without its scales. An unknown entry
+# in `fusion_config` does stop it, with an error that quotes the entry.
+GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
 _RECIPE_FIELDS = ("granularity", "activations", "dtype", "fast_accumulation", "activation_cap")
 # Bounds that merely chose the scale. Any other unknown field might change the values, so it is refused.
 _RETIRED_FIELDS = ("hp_value_lb", "hp_value_ub")
@@ -29,7 +32,7 @@ class Native(Writer):
     keeps_ties = True
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
-        parts = {name: w._qdata, f"{name}_scale": w._scale}
+        parts = {name: w._unflattened(w._qdata), f"{name}_scale": w._scale}
         return parts if w.input_scale is None else parts | {f"{name}_input_scale": w.input_scale}
 
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
@@ -101,8 +104,19 @@ def pickled_weight(name: str, node: Node, file: TorchFile) -> Entry:
     )
 
 
-def _weight(name: str, data: Entry, scale: Entry, recipe: Recipe, *rest: Any) -> Entry:
-    entry = scales.weight(name, data, scale, recipe, *rest)
+def _weight(
+    name: str,
+    data: Entry,
+    scale: Entry,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    input_scale: Entry | None,
+    transposed: bool,
+) -> Entry:
+    if len(data.shape) > len(scale.shape) == 2 and not transposed:
+        entry, data = scales.filters(name, data, scale, recipe, dtype, input_scale), scales.as_matrix(data)
+    else:
+        entry = scales.weight(name, data, scale, recipe, dtype, input_scale, transposed)
     if (scale.shape, scale.dtype) != (grid := grid_shape(data.shape, block_of(recipe)), torch.float32):
         raise ValueError(f"its scale is {list(scale.shape)} of {dtype_name(scale.dtype)}, not {list(grid)} of float32")
     return entry

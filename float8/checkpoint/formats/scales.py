@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,6 +92,26 @@ def weight(
         return wrap(qdata, scales, inputs, Layout(recipe, dtype, transposed))
 
     return Entry(swapped(data.shape) if transposed else data.shape, dtype, read, data.file, recipe, transposed)
+
+
+def filters(
+    name: str, data: Entry, scale: Entry, recipe: Recipe, dtype: torch.dtype, input_scale: Entry | None
+) -> Entry:
+    """A convolution's weight, whose scales are those of the matrix [out, in * kernel]."""
+    columns = data.shape[1:]
+    matrix = weight(name, as_matrix(data), scale, recipe, dtype, input_scale)
+    return matrix.then(lambda w: w._with(columns=columns), shape=data.shape, columns=columns)
+
+
+def as_matrix(data: Entry) -> Entry:
+    return reshaped(data, (data.shape[0], math.prod(data.shape[1:])))
+
+
+def weight_or_filters(name: str, data: Entry, scale: Entry, recipe: Recipe, *rest: Any) -> Entry:
+    """Other tools give a convolution one scale, and stack experts in three dimensions."""
+    if len(data.shape) > 3 and math.prod(scale.shape) == 1 and block_of(recipe) == TENSOR:
+        return filters(name, data, reshaped(scale, ()), recipe, *rest)
+    return weight(name, data, scale, recipe, *rest)
 
 
 def _values(name: str, scale: Entry, grid: tuple[int, ...], what: str) -> Tensor:

@@ -69,13 +69,16 @@ class Parts(NamedTuple):
         """A block of None is told from the scale's shape, where it can be."""
         scale = self.required_scale()
         recipe = scales.recipe_for(self.data, block or scales.evident_block(self.data, scale), activations, cap)
-        return scales.weight(self.name, self.data, scale, recipe, self.dtype, self.input_scale)
+        return scales.weight_or_filters(self.name, self.data, scale, recipe, self.dtype, self.input_scale)
 
     def plain_cast(self) -> Entry:
-        """Only weights of products gain from staying fp8. Any dense dtype holds the others exactly."""
+        """Weights stay fp8. Any dense dtype holds the other tensors exactly."""
         ndim = len(self.data.shape)
-        if self.input_scale is None and not (ndim == 2 or (ndim == 3 and "expert" in self.name)):
+        if self.input_scale is None and not (ndim == 2 or is_weight(self.name) or "expert" in self.name):
             return widened(self.data, self.dtype)
+        if ndim == 3 and "expert" not in self.name:
+            recipe = scales.recipe_for(self.data, scales.TENSOR, "none")
+            return scales.filters(self.name, self.data, scales.ones(self.data), recipe, self.dtype, self.input_scale)
         mode = "none" if self.input_scale is None else "static"
         return self._replace(scale=scales.ones(self.data)).weight(scales.TENSOR, mode)
 
@@ -146,13 +149,12 @@ def refuse_other_schemes(tensors: dict[str, Entry]) -> None:
 
 
 def refuse_unclaimed(entries: dict[str, Entry]) -> None:
-    unclaimed = [key for key in entries if _ALWAYS_A_SCALE.search(key)]
-    if any(entry.recipe for entry in entries.values()):  # a dense model is free to use the other names
-        unclaimed += [key for key in entries if key.rpartition(".")[2] in _INPUT_LEAVES]
-        for name, entry in entries.items():
-            if len(entry.shape) > 1:
-                unclaimed += [key for keys in scale_keys(entries, name) for key in keys]
-    if unclaimed:
-        raise CheckpointError(
-            "this scale is unclaimed: no fp8 weight takes it", entries[unclaimed[0]].file, unclaimed[0]
-        )
+    weights = {name for name, entry in entries.items() if entry.recipe}
+    for key, entry in entries.items():
+        layer, dot, leaf = key.rpartition(".")
+        if "scale" not in leaf or is_cache_scale(key):
+            continue
+        # Under whatever name, a scale beside an fp8 weight may be its own. A dense model is free to use most names.
+        is_beside_fp8 = weights & {layer, f"{layer}{dot}weight", key.rpartition("_scale")[0]}
+        if _ALWAYS_A_SCALE.search(key) or is_beside_fp8 or (weights and leaf in _INPUT_LEAVES):
+            raise CheckpointError("this scale is unclaimed: no fp8 weight takes it", entry.file, key)

@@ -79,7 +79,8 @@ def _subclass(name: str, kind: str, dtype: torch.dtype, state: dict[str, Any], t
             if math.prod((bound := tensors("activation_scale_ub")).shape) != 1:
                 raise ValueError("its activation_scale_ub is not one number")
             cap = bound.read().item()
-        return _weight(name, tensors("float8_data"), tensors("scale"), scales.ROW, dtype, "auto", cap)
+        data = tensors("float8_data")
+        return _weight(name, data, scales.reshaped(tensors("scale"), data.shape[:-1]), scales.ROW, dtype, "auto", cap)
     if kind not in ("Float8Tensor", "MXTensor"):
         raise ValueError(f"torchao's {kind} is not an fp8 weight")
     data, scale = tensors("qdata"), tensors("scale")
@@ -99,10 +100,12 @@ def _subclass(name: str, kind: str, dtype: torch.dtype, state: dict[str, Any], t
 
 def _block(state: dict[str, Any], data: Entry, is_blockwise: bool = False) -> Block:
     scales.require_fp8(data)
-    block = sizes(state.get("block_size"), "block_size", len(data.shape))[-2:]
+    block = sizes(state.get("block_size"), "block_size", len(data.shape))
+    if len(block) > 2 and block == data.shape:
+        return scales.TENSOR
     rows, columns = data.shape[-2:]
     named = {(rows, 1): (WHOLE, 1), (rows, columns): scales.TENSOR, (1, columns): scales.ROW}
-    return (block[0], block[1]) if is_blockwise else named.get((block[0], block[1]), (block[0], block[1]))
+    return block[-2:] if is_blockwise else named.get(block[-2:], block[-2:])
 
 
 def _weight(
@@ -115,11 +118,12 @@ def _weight(
     cap: float | None = None,
     input_scale: Entry | None = None,
 ) -> Entry:
-    transposed = block == (WHOLE, 1)  # a scale for each column, which is an output of [..., in, out]
-    if transposed:
-        data, scale, block = scales.flipped(data), scales.flipped(scale), scales.ROW
-    recipe = scales.recipe_for(data, block, activations, cap)
-    return scales.weight(name, data, scale, recipe, dtype, input_scale, transposed)
+    if block == (WHOLE, 1):  # a scale for each column, which is an output of [..., in, out]
+        recipe = scales.recipe_for(data, scales.ROW, activations, cap)
+        return scales.weight(name, scales.flipped(data), scales.flipped(scale), recipe, dtype, input_scale, True)
+    return scales.weight_or_filters(
+        name, data, scale, scales.recipe_for(data, block, activations, cap), dtype, input_scale
+    )
 
 
 def detects(stored: Stored) -> bool:
@@ -133,7 +137,7 @@ def read(stored: Stored) -> dict[str, Entry]:
     for file, metadata in stored.metadata.items():
         with blame(file, "tensor_names"):
             for name in expect(parse_json(metadata.get("tensor_names", "[]")), list, "it"):
-                described[expect(name, str, "a name")] = file, metadata.get(name)
+                described[name] = file, metadata.get(expect(name, str, "a name"))
     for name, (file, text) in described.items():
         with blame(file, name):
             _unflatten(name, parse_json(expect(text, str, "its metadata")), entries, dtype)

@@ -51,6 +51,8 @@ def only_linear(name: str, entry: Entry, ndims: tuple[int, ...] = (2,)) -> str |
     """The obstacle in formats whose readers look for scales in Linear layers alone."""
     if entry.transposed:
         return "a transposed weight"
+    if entry.columns:
+        return "a convolution"
     if len(entry.shape) not in ndims:
         return "stacked experts"
     if EMBEDDING.search(name):
