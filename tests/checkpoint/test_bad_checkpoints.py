@@ -1,0 +1,365 @@
+"""Bad files get one error that names the file and the key."""
+
+import json
+import math
+import os
+import pickle
+import random
+import re
+import zipfile
+
+import pytest
+import torch
+from checkpoint_support import FOREIGN, copy_of, edit_json, edit_tensors, fp8_data, raw, write
+from expecttest import assert_expected_inline
+from support import weight
+
+import float8
+from float8.checkpoint.parsing import MAX_METADATA_BYTES
+from float8.cli import main
+
+LAYER = "model.layers.0.mlp.down_proj"
+W, SCALE, INVERSE, INPUT = (f"{LAYER}.{leaf}" for leaf in ("weight", "weight_scale", "weight_scale_inv", "input_scale"))
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
+
+
+@pytest.fixture
+def refusal(tmp_path, capsys):
+    """The message, once it is seen to be the same from Python and from the command line, which writes nothing."""
+
+    def refuse(path):
+        with pytest.raises((ValueError, FileNotFoundError)) as caught:
+            float8.load(path)
+        capsys.readouterr()
+        assert main(["convert", str(path), str(tmp_path / "out")]) == 1
+        assert capsys.readouterr() == ("", f"float8: error: {caught.value}\n")
+        assert "\n" not in str(caught.value) and not (tmp_path / "out").exists()
+        return str(caught.value).replace(f"{tmp_path}{os.sep}", "").replace(os.sep, "/")
+
+    return refuse
+
+
+def first_set_to(value):
+    return lambda tensor: tensor.flatten().index_fill(0, torch.tensor([0]), value).view(tensor.shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "key", "cause"),
+    [
+        ("ct_fp8_dynamic", {SCALE: None}, W, "scale is missing"),
+        ("deepseek_block_ragged", {INVERSE: None}, W, "scale is missing"),
+        ("fbgemm_fp8", {SCALE: None}, W, "scale is missing"),
+        ("modelopt_fp8", {SCALE: None}, W, "scale is missing"),
+        ("comfy_scaled_fp8", {"0.scale_weight": None}, "0.weight", "scale is missing"),
+        ("comfy_metadata_header", {"0.weight_scale": None}, "0.weight", "scale is missing"),
+        ("ao014_safetensors_colon", {"0.weight:scale": None}, "0.weight", "scale is missing"),
+        ("layouts", {"fast.weight_scale": None}, "fast.weight", "scale is missing"),
+        ("layouts", {"experts_static.weight_input_scale": None}, "experts_static.weight", "input scale is missing"),
+        ("ct_fp8_static", {INPUT: None}, W, "input scale is missing"),
+        ("ct_fp8_dynamic", {W: None}, SCALE, "unclaimed"),
+        ("ct_fp8_dynamic", {W: lambda w: w.bfloat16()}, SCALE, "unclaimed"),
+        ("ct_fp8_dynamic", {INPUT: torch.ones(1)}, W, "input scale is unclaimed"),
+        ("ct_fp8_dynamic", {"lm_head.input_scale": torch.ones(1)}, "lm_head.input_scale", "unclaimed"),
+        ("ct_fp8_dynamic", {INVERSE: torch.ones(1)}, W, "more than one scale"),
+        ("plain_cast_e4m3", {"0.weight_scale": torch.ones(1)}, "2.weight", "scale is missing"),
+        ("plain_cast_e4m3", {"0.weight_scales": torch.ones(1)}, "0.weight_scales", "unclaimed"),
+        ("plain_cast_e4m3", {"0.weight.scale": torch.ones(1)}, "0.weight.scale", "unclaimed"),
+        ("plain_cast_e4m3", {"0.weight_scale": fp8_data(1)}, "0.weight_scale", "unclaimed"),
+        ("layouts", {"new": fp8_data(2, 2), "new_scale": torch.ones(1)}, "new_scale", "unclaimed"),
+        ("ao015_safetensors_dyn_tensor", {"4._weight_scale": torch.ones(1)}, "4._weight_scale", "unclaimed"),
+        ("ct_fp8_dynamic", {SCALE: lambda s: s.T}, W, r"scale has shape \[1, 48\].* needs \[48, 1\]"),
+        ("deepseek_block_ragged", {INVERSE: torch.ones(1)}, W, r"scale has shape \[1\]"),
+        ("comfy_mxfp8", {"0.weight_scale": lambda s: s[:96]}, "0.weight", "swizzled scale"),
+        ("ct_fp8_static", {INPUT: torch.ones(2)}, W, "input scale has shape"),
+        ("ct_fp8_dynamic", {SCALE: lambda s: s.int()}, W, "a scale cannot be int32"),
+        ("ct_fp8_dynamic", {SCALE: first_set_to(-1)}, W, "scale holds -1.0"),
+        ("ct_fp8_dynamic", {SCALE: first_set_to(math.inf)}, W, "scale holds inf"),
+        ("layouts", {"fast.weight_scale": first_set_to(math.nan)}, "fast.weight", "scale holds nan"),
+        ("ct_mxfp8", {SCALE: first_set_to(255)}, W, "scale holds nan"),
+        ("ct_fp8_static", {INPUT: torch.zeros(1)}, W, "input scale holds 0.0"),
+        ("ct_fp8_dynamic", {W: lambda w: w.view(torch.int8)}, W, "int8"),
+        ("deepseek_block_ragged", {W: lambda w: w.view(torch.uint8)}, W, "fp4"),
+        ("deepseek_block_ragged", {W: lambda w: w.view(torch.float4_e2m1fn_x2)}, W, "fp4"),
+        ("modelopt_fp8", {f"{SCALE}_2": torch.ones(1)}, f"{SCALE}_2", "not plain fp8"),
+        ("modelopt_fp8", {f"{LAYER}.pre_quant_scale": torch.ones(80)}, f"{LAYER}.pre_quant_scale", "not plain fp8"),
+        ("ct_fp8_dynamic", {f"{W}_zero_point": torch.ones(1)}, f"{W}_zero_point", "not plain fp8"),
+        ("comfy_quant_tensors", {"0.comfy_quant": torch.tensor([*b'"nvfp4"']).byte()}, "0.weight", "nvfp4"),
+    ],
+)
+def test_bad_tensors(name, changes, key, cause, tmp_path, refusal):
+    message = refusal(edit_tensors(copy_of(name, tmp_path), changes))
+    assert re.match(rf"{name}/model\.safetensors: {re.escape(key)}: .*{cause}", message), message
+
+
+def group(config):
+    return config["config_groups"]["group_0"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda c: group(c)["weights"].update(block_structure=None), "block size cannot be known"),
+        (lambda c: group(c)["weights"].update(block_structure=[128, 0]), "block_structure should be 2 integers"),
+        (lambda c: group(c)["weights"].update(type="int"), "int8 weights"),
+        (lambda c: group(c)["input_activations"].update(num_bits=4), "float4 activations"),
+        (lambda c: c.update(quantization_status="calibration"), "quantization_status"),
+        (lambda c: c.update(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
+        (lambda c: c.update(transform_config={"config_groups": 1}), "transform_config"),
+        (lambda c: c.update(quant_method="gptq"), "quant_method 'gptq'"),
+        (lambda c: c["config_groups"].update(more=group(c) | {"targets": ["re:(.*)*x"]}), "repeats too much"),
+    ],
+)
+def test_bad_configs(change, cause, tmp_path, refusal):
+    folder = copy_of("ct_fp8_block_ragged", tmp_path)
+    edit_json(folder / "config.json", lambda config: change(config["quantization_config"]))
+    assert re.match(rf"ct_fp8_block_ragged/config\.json: .*{cause}", refusal(folder))
+
+
+def test_a_block_size_is_never_guessed(tmp_path, refusal):
+    ((folder := copy_of("deepseek_block_ragged", tmp_path)) / "config.json").unlink()
+    assert_expected_inline(
+        refusal(folder),
+        """deepseek_block_ragged/model.safetensors: model.layers.0.mlp.down_proj.weight: its scale [1, 2] is neither one value nor one for each row of [32, 192], and a block size cannot be known, since no config.json beside it states one""",
+    )
+
+
+def test_truncated_files(tmp_path, refusal):
+    messages = []
+    for name, file, keeps in (
+        ("ct_fp8_dynamic", "model.safetensors", (0, 100, -10)),
+        ("ao018_dyn_row", "model.pt", (-50,)),
+    ):
+        file = copy_of(name, tmp_path) / file
+        for data in [file.read_bytes()[:keep] for keep in keeps]:
+            file.write_bytes(data)
+            messages.append(refusal(file))
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+ct_fp8_dynamic/model.safetensors: the file is truncated
+ct_fp8_dynamic/model.safetensors: the file is truncated inside its header
+ct_fp8_dynamic/model.safetensors: model.layers.0.self_attn.v_proj.weight: the file is truncated here; it lacks 10 bytes
+ao018_dyn_row/model.pt: the file is truncated or corrupt: its zip directory cannot be read""",
+    )
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors.index.json", "model-00002-of-000002.safetensors"])
+def test_a_git_lfs_pointer(file, tmp_path, refusal):
+    ((folder := copy_of("deepseek_block_ue8m0_sharded", tmp_path)) / file).write_bytes(LFS)
+    assert f"{file}: this is a Git LFS pointer" in refusal(folder)
+
+
+def test_missing_shards_and_keys(tmp_path, refusal):
+    folder = copy_of("sharded", tmp_path)
+    index, (first, second, *_) = folder / "model.safetensors.index.json", sorted(folder.glob("*.safetensors"))
+    edit_json(index, lambda index: index["weight_map"].update(absent=first.name))
+    messages = [refusal(folder)]
+    second.unlink()
+    messages.append(refusal(folder))
+    index.unlink()
+    assert_expected_inline(
+        "\n".join([*messages, refusal(first), refusal(tmp_path / "nothing")]),
+        """\
+sharded/model-00001-of-00009.safetensors: absent: the index lists it for this shard, but it is missing
+sharded/model.safetensors.index.json: fp64.weight: its shard model-00002-of-00009.safetensors is missing
+sharded/model-00001-of-00009.safetensors: this is one of 9 shards, and no *.index.json beside it lists it
+nothing does not exist""",
+    )
+
+
+@pytest.mark.parametrize(
+    "shard", ["../model.safetensors", "a/../../model.safetensors", "..\\model.safetensors", "C:x", None]
+)
+def test_an_index_that_points_outside_its_folder(shard, tmp_path, refusal):
+    write(tmp_path, {"w": torch.ones(1)})
+    (folder := tmp_path / "inner").mkdir()
+    weight_map = {"w": shard or str(tmp_path / "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert re.match(r"inner/model.safetensors.index.json: w: its shard .* lies outside", refusal(folder))
+
+
+def test_an_unknown_pickle_global_is_named_and_not_run(tmp_path, refusal):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.makedirs, (str(tmp_path / "ran"),)
+
+    torch.save({"fine": torch.ones(1), "odd": MakesFolder()}, tmp_path / "model.pt")
+    assert_expected_inline(
+        refusal(tmp_path),
+        """model.pt: odd: unknown pickle global os.makedirs; only state dicts of dense and fp8 tensors are read""",
+    )
+    torch.save({"odd": MakesFolder()}, tmp_path / "model.pt", _use_new_zipfile_serialization=False)
+    assert "more than a state dict" in refusal(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def edit_native(tmp_path, change):
+    tensors, metadata = raw((folder := copy_of("row", tmp_path)) / "model.safetensors")
+    change(header := json.loads(metadata["float8"]))
+    return write(folder, tensors, metadata={"float8": json.dumps(header)})
+
+
+def test_a_newer_version_is_refused(tmp_path, refusal, monkeypatch):
+    assert_expected_inline(
+        refusal(edit_native(tmp_path, lambda header: header.update(version=99, more=1))),
+        """row/model.safetensors: it was written by a newer release of float8, in version 99 of the format. This release reads up to version 1: upgrade float8""",
+    )
+    monkeypatch.setattr("float8.tensor.base.PICKLE_VERSION", 99)
+    torch.save({"w": weight(4, 4)}, tmp_path / "model.pt")
+    assert "model.pt: w: it was written by a newer release" in refusal(tmp_path / "model.pt")
+
+
+def test_retired_fields_are_dropped_and_unknown_ones_refused(tmp_path, refusal):
+    folder = edit_native(
+        tmp_path / "a", lambda h: h["weights"]["auto_e5m2.weight"].update(hp_value_lb=0, hp_value_ub=9)
+    )
+    assert float8.load(folder)["auto_e5m2.weight"].recipe == float8.Recipe(dtype=torch.float8_e5m2)
+    folder = edit_native(tmp_path / "b", lambda header: header["weights"]["auto_e5m2.weight"].update(offset=1))
+    assert "auto_e5m2.weight: its metadata has the unknown field 'offset'" in refusal(folder)
+
+
+def write_pickle(file, data, others=None):
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in ((others or {}) | {"model/data.pkl": data}).items():
+            archive.writestr(name, content)
+    return file
+
+
+@pytest.mark.parametrize("depth", [66, 100_000])
+def test_the_limit_on_nesting(depth, tmp_path, refusal):
+    (write(tmp_path, {"w": torch.ones(1)}) / "config.json").write_text('{"a":' * depth + "1" + "}" * depth)
+    assert "nested more than 64 levels" in refusal(tmp_path)
+    dicts = b"\x80\x02" + b"}K\x00" * depth + b"K\x00" + b"s" * depth + b"."
+    assert "nested more than 64 levels" in refusal(write_pickle(tmp_path / "deep.pt", dicts))
+
+
+def test_a_pickle_that_repeats_itself_is_not_expanded(tmp_path, refusal):
+    value = {"a": 1}
+    for _ in range(50):
+        value = {"a": value, "b": value}
+    assert "repeats a dict" in refusal(write_pickle(tmp_path / "model.pt", pickle.dumps(value, 2)))
+
+
+def test_the_limit_on_size(tmp_path, refusal):
+    (tmp_path / "model.safetensors").write_bytes((2**60).to_bytes(8, "little") + b"{}")
+    assert "the limit is 64 MiB" in refusal(tmp_path)
+    with (tmp_path / "config.json").open("wb") as file:
+        file.truncate(MAX_METADATA_BYTES + 1)
+    assert re.match("config.json: .* the limit is 64 MiB", refusal(tmp_path))
+
+
+ROUNDS = int(os.environ.get("FLOAT8_FUZZ_ROUNDS", 60))
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    2**70,
+    10**400,
+    1.5,
+    math.nan,
+    "",
+    "x",
+    "re:(",
+    [],
+    [0],
+    [[1]],
+    [1, 1],
+    {},
+    {"a": 1},
+]
+
+
+def mutated_bytes(data, generator):
+    data = bytearray(data)
+    for _ in range(generator.choice((1, 1, 2, 5))):
+        at, other = generator.randrange(len(data)), generator.randrange(len(data))
+        replacements = (bytes([generator.randrange(256)]), bytes([data[at] ^ 1]), b"", data[other : other + 4])
+        data[at : at + 1] = generator.choice(replacements)
+    return bytes(data)
+
+
+def mutated_json(value, generator):
+    if not isinstance(value, dict | list) or not value or generator.random() < 0.1:
+        return generator.choice(ODD_VALUES)
+    key = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value = value.copy()
+    if generator.random() < 0.1:
+        del value[key]
+    else:
+        value[key] = mutated_json(value[key], generator)
+    return value
+
+
+def fuzz(folder, mutate):
+    """Each mutant loads as weights that work, or is refused by the name of its file."""
+    generator, refused = random.Random(0), 0
+    for _ in range(ROUNDS):
+        mutate(generator)
+        try:
+            state = float8.load(folder)
+        except (ValueError, FileNotFoundError) as error:
+            assert str(folder) in str(error)
+            refused += 1
+        else:
+            assert all(w.dequantize().shape == w.shape for w in state.values() if isinstance(w, float8.Float8Tensor))
+    assert refused
+
+
+@pytest.mark.filterwarnings("ignore:invalid .*escape")
+@pytest.mark.parametrize(
+    "name", ["ao011_v1_static_tensor", "ao013_dyn_row_bounds", "ao018_mxfp8", "../native-v1/layouts"]
+)
+def test_fuzzed_pickles(name, tmp_path):
+    with zipfile.ZipFile(FOREIGN / name / "model.pt") as archive:
+        members = {"model/" + each.partition("/")[2]: archive.read(each) for each in archive.namelist()}
+    data = members["model/data.pkl"]
+    fuzz(tmp_path, lambda generator: write_pickle(tmp_path / "model.pt", mutated_bytes(data, generator), members))
+
+
+@pytest.mark.parametrize("name", ["ao018_dyn_row/model.pt", "comfy_quant_tensors/model.safetensors"])
+def test_fuzzed_containers(name, tmp_path):
+    data, file = (FOREIGN / name).read_bytes(), tmp_path / name.partition("/")[2]
+
+    def mutate(generator):
+        head, middle, tail = data[:600], data[600:-900], data[-900:]
+        is_head = generator.random() < 0.5
+        file.write_bytes(
+            mutated_bytes(head, generator) + middle + tail
+            if is_head
+            else head + middle + mutated_bytes(tail, generator)
+        )
+
+    fuzz(tmp_path, mutate)
+
+
+@pytest.mark.parametrize("name", ["layouts", "ao014_safetensors_colon", "hf_ao018_dyn_row", "comfy_metadata_header"])
+def test_fuzzed_metadata(name, tmp_path):
+    tensors, metadata = raw((folder := copy_of(name, tmp_path)) / "model.safetensors")
+
+    def mutate(generator):
+        key = generator.choice(sorted(metadata.keys() - {"format"}))
+        write(
+            folder, tensors, metadata=metadata | {key: json.dumps(mutated_json(json.loads(metadata[key]), generator))}
+        )
+
+    fuzz(folder, mutate)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            f"{name}/config.json"
+            for name in ("ct_fp8_block_ragged", "ct_mxfp8", "hf_fp8_block", "fbgemm_fp8", "modelopt_fp8_block")
+        ),
+        "deepseek_block_ue8m0_sharded/model.safetensors.index.json",
+    ],
+)
+def test_fuzzed_json_files(name, tmp_path):
+    folder = copy_of(name.partition("/")[0], tmp_path)
+    value = json.loads((tmp_path / name).read_text())
+    value = {key: value[key] for key in ("quantization_config", "weight_map", "dtype") if key in value}
+    fuzz(folder, lambda generator: (tmp_path / name).write_text(json.dumps(mutated_json(value, generator))))
