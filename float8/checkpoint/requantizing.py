@@ -1,7 +1,7 @@
 """Entries that are quantized, or rounded again, as they are read."""
 
 import dataclasses
-import itertools
+import functools
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from float8 import reference
 from float8.checkpoint.entry import Entry
 from float8.checkpoint.formats.writer import Writer
 from float8.checkpoint.parsing import blame, dtype_name
-from float8.recipe import Recipe, activation_dtype, block_of, format_of
+from float8.recipe import Block, Recipe, activation_dtype, block_of, format_of
 from float8.tensor import Float8Tensor, quantize
 
 
@@ -58,17 +58,7 @@ def differences(recipe: Recipe, nearest: Recipe) -> tuple[str, str]:
 
 
 def _rounded_again(w: Float8Tensor, recipe: Recipe) -> Float8Tensor:
-    """Goes a few rows at a time, since the whole weight in float32 would take four times its size."""
-    block, qdata, scales = block_of(recipe), torch.empty_like(w._qdata, dtype=recipe.dtype), []
-    for index in itertools.product(*map(range, qdata.shape[:-2])):
-        old = w._qdata[index]
-
-        def read_rows(rows: slice, index: tuple = index) -> Tensor:
-            return reference.dequantize_rows(w._qdata[index], w._scale[index], w._block, rows, torch.float32)
-
-        scales.append(reference.scale_for(reference.block_amax(old, block, read_rows), recipe.dtype))
-        qdata[index] = reference.encode(old, scales[-1], block, recipe.dtype, read_rows=read_rows)
-    scale = torch.stack(scales).view(*qdata.shape[:-2], *scales[0].shape)
+    qdata, scale = _encoded_again(w._qdata, w._scale, w._block, recipe)
     if not scale.isfinite().all():
         raise ValueError("it holds NaN or inf, so it cannot be quantized again")
     input_scale = w.input_scale if recipe.activations == "static" else None
@@ -76,3 +66,13 @@ def _rounded_again(w: Float8Tensor, recipe: Recipe) -> Float8Tensor:
         before, after = (format_of(activation_dtype(each.dtype)).largest for each in (w.recipe, recipe))
         input_scale = input_scale * (before / after)
     return Float8Tensor(qdata, scale, recipe, w.dtype, input_scale)._with(transposed=w._layout.transposed)
+
+
+def _encoded_again(qdata: Tensor, old_scale: Tensor, old_block: Block, recipe: Recipe) -> tuple[Tensor, ...]:
+    """Goes a few rows at a time, since the whole weight in float32 would take four times its size."""
+    if qdata.ndim > 2:
+        experts = [_encoded_again(data, scale, old_block, recipe) for data, scale in zip(qdata, old_scale, strict=True)]
+        return tuple(map(torch.stack, zip(*experts, strict=True)))
+    read_rows = functools.partial(reference.dequantize_rows, qdata, old_scale, old_block, dtype=torch.float32)
+    scale = reference.scale_for(reference.block_amax(qdata, block_of(recipe), read_rows), recipe.dtype)
+    return reference.encode(qdata, scale, block_of(recipe), recipe.dtype, read_rows=read_rows), scale
