@@ -17,7 +17,7 @@ from float8.checkpoint.formats.stored import is_cache_scale
 from float8.checkpoint.parsing import CheckpointError, blame, some
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.writing import unwrap_compiled
-from float8.model.conversion import replace_parameter
+from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
 from float8.recipe import DENSE_DTYPES, granularity_of
 from float8.tensor import Float8Tensor, quantize
@@ -87,6 +87,8 @@ def load_(
         _assign(model, target, values.pop(identity).to(home if target.is_meta else target.device), owners.get(identity))
     if device is not None:
         model.to(device)
+    for listener in AFTER_QUANTIZING:
+        listener(model)
 
 
 def _is_replaceable(tensor: Any) -> bool:

@@ -9,8 +9,9 @@ import re
 import zipfile
 
 import pytest
+import safetensors.torch
 import torch
-from checkpoint_support import FOREIGN, copy_of, edit_json, edit_tensors, fp8_data, raw, write
+from checkpoint_support import FOREIGN, assert_same_state, copy_of, edit_json, edit_tensors, fp8_data, raw, write
 from expecttest import assert_expected_inline
 from support import weight
 
@@ -216,6 +217,21 @@ def test_retired_fields_are_dropped_and_unknown_ones_refused(tmp_path, refusal):
     assert float8.load(folder)["auto_e5m2.weight"].recipe == float8.Recipe(dtype=torch.float8_e5m2)
     folder = edit_native(tmp_path / "b", lambda header: header["weights"]["auto_e5m2.weight"].update(offset=1))
     assert "auto_e5m2.weight: its metadata has the unknown field 'offset'" in refusal(folder)
+
+
+def test_shards_may_repeat_a_description_but_not_contradict_it(tmp_path, refusal):
+    tensors, metadata = raw((folder := copy_of("row", tmp_path)) / "model.safetensors")
+    wanted = float8.load(folder)
+    (folder / "model.safetensors").unlink()
+    weight_map = {key: "scales.safetensors" if "scale" in key else "data.safetensors" for key in tensors}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    shards = {file: {k: tensors[k] for k in tensors if weight_map[k] == file} for file in weight_map.values()}
+    for file, shard in shards.items():
+        safetensors.torch.save_file(shard, folder / file, metadata)
+    assert_same_state(float8.load(folder), wanted)
+    changed = {"float8": metadata["float8"].replace('"auto"', '"none"')}
+    safetensors.torch.save_file(shards["scales.safetensors"], folder / "scales.safetensors", changed)
+    assert refusal(folder) == "row/scales.safetensors: auto_e4m3fn.weight: data.safetensors describes it differently"
 
 
 def write_pickle(file, data, others=None):

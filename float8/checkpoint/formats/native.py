@@ -55,26 +55,36 @@ def detects(stored: Stored) -> bool:
 
 def read(stored: Stored) -> tuple[dict[str, Entry], dict[str, str]]:
     """The entries, and the ties."""
-    entries, ties = dict(stored.tensors), {}
+    entries, (weights, aliases) = dict(stored.tensors), _descriptions(stored)
+    for name, (file, fields) in weights.items():
+        with blame(file, name):
+            entries[name] = _stored_weight(name, fields, entries)
+    for alias, (file, name) in aliases.items():
+        if not isinstance(name, str) or name not in entries or name in aliases or alias in entries:
+            raise CheckpointError(f"it cannot be tied to {name!r}, which must be stored in its place", file, alias)
+        entries[alias] = entries[name]
+    for name, entry in entries.items():
+        if entry.dtype in FORMATS and f"{name}_scale" in entries:
+            raise CheckpointError("this scale is unclaimed: the metadata omits its weight", entry.file, f"{name}_scale")
+    return entries, {alias: name for alias, (_, name) in aliases.items()}
+
+
+def _descriptions(stored: Stored) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of weights and of ties, each with its file. transformers' save_pretrained repeats all of them in every shard."""
+    sections: dict[str, dict[str, Any]] = {"weights": {}, "ties": {}}
     for file, metadata in stored.metadata.items():
         with blame(file):
             if KEY not in metadata:
                 raise ValueError("this shard lacks the float8 metadata that the others have")
             header = parse_json(metadata[KEY])
             _check_version(get(header, "version", int), VERSION)
-            _check_fields(header, ("version", "weights", "ties"))
-            weights, aliases = get(header, "weights", dict), get(header, "ties", dict)
-        for name, fields in weights.items():
-            with blame(file, name):
-                entries[name] = _stored_weight(name, fields, entries)
-        for alias, name in aliases.items():
-            if not isinstance(name, str) or name not in entries or name in ties or alias in entries:
-                raise CheckpointError(f"it cannot be tied to {name!r}, which must be stored in its place", file, alias)
-            entries[alias], ties[alias] = entries[name], name
-    for name, entry in entries.items():
-        if entry.dtype in FORMATS and f"{name}_scale" in entries:
-            raise CheckpointError("this scale is unclaimed: the metadata omits its weight", entry.file, f"{name}_scale")
-    return entries, ties
+            _check_fields(header, ("version", *sections))
+            for section, found in sections.items():
+                for name, value in get(header, section, dict).items():
+                    first_file, first_value = found.setdefault(name, (file, value))
+                    if first_file != file and first_value != value:
+                        raise CheckpointError(f"{first_file.name} describes it differently", file, name)
+    return sections["weights"], sections["ties"]
 
 
 def _stored_weight(name: str, fields: Any, entries: dict[str, Entry]) -> Entry:
