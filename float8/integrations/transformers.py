@@ -14,7 +14,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
-from float8.checkpoint.formats.native import Native
+from float8.checkpoint.formats.native import GUARD, Native
 from float8.checkpoint.into_model import _turned
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Filter, Owner, is_transposed, select_weights
@@ -23,10 +23,6 @@ from float8.tensor import Float8Tensor
 from float8.tensor.base import wrap
 from float8.tensor.dense_view import DenseView
 from float8.tensor.quantization import check_options
-
-# transformers skips a quant_method that it does not know, and would then run the fp8 data without its scales. An
-# unknown fusion in config.json does stop it, and the error quotes this name. The quantizer takes it out again.
-GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
 
 
 @register_quantization_config("float8")

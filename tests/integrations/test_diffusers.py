@@ -99,7 +99,7 @@ def test_compile(pipeline, fresh_compiler):
 
 
 def test_save_and_load(pipeline, tmp_path):
-    float8.quantize_(model := model_of(pipeline))
+    float8.quantize_(model := model_of(pipeline), convolutions=True)
     float8.save(model, tmp_path)
     loaded = float8.from_pretrained(tmp_path)
     assert type(loaded) is type(model) and not loaded.training

@@ -91,6 +91,18 @@ def test_a_loaded_model_saves_again(tmp_path):
     assert_same_storage(float8.load(tmp_path / "0")[name := next(iter(fp8_weights(model)))], model.get_parameter(name))
 
 
+@pytest.mark.parametrize("name", ["vit", "whisper"])
+def test_convolutions(tmp_path, name):
+    model = build(name)
+    model.save_pretrained(tmp_path / "dense")
+    loaded = type(model).from_pretrained(tmp_path / "dense", quantization_config=Float8Config(convolutions=True))
+    float8.quantize_(model, convolutions=True)
+    assert any(w.ndim > 2 for w in fp8_weights(loaded).values())
+    loaded.save_pretrained(tmp_path / "fp8")
+    for each in (loaded, type(model).from_pretrained(tmp_path / "fp8"), float8.from_pretrained(tmp_path / "fp8")):
+        assert_same_model(each, model)
+
+
 def test_tied_fp8_embeddings(tmp_path):
     model = build("tied_llama")
     model.save_pretrained(tmp_path / "dense")
@@ -206,9 +218,6 @@ def test_trainer_resumes_with_the_fp8_weights_intact(tmp_path):
         assert_same_storage(w, original.get_parameter(name))
 
 
-@pytest.mark.xfail(
-    reason="checkpoint/formats/native.py refuses the descriptions that transformers repeats in each shard"
-)
 def test_save_pretrained_in_shards(tmp_path):
     float8.quantize_(model := build("mixtral"))
     model.save_pretrained(tmp_path, max_shard_size="30KB")
@@ -217,7 +226,6 @@ def test_save_pretrained_in_shards(tmp_path):
         assert_same_model(loader(tmp_path), model)
 
 
-@pytest.mark.xfail(reason="checkpoint/writing.py does not yet put GUARD in native configs, or take it out of others")
 def test_save_guards_the_native_format_and_no_other(tmp_path):
     float8.quantize_(model := build("llama"))
     float8.save(model, tmp_path / "native")
@@ -227,7 +235,6 @@ def test_save_guards_the_native_format_and_no_other(tmp_path):
         assert ("fusion_config" in (tmp_path / name / "config.json").read_text()) == is_guarded
 
 
-@pytest.mark.xfail(reason="load_ does not yet call AFTER_QUANTIZING")
 def test_save_pretrained_after_load_(tmp_path):
     float8.quantize_(model := build("llama"))
     float8.save(model, tmp_path / "first")
