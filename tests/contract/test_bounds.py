@@ -111,6 +111,22 @@ def test_the_subtlest_control_has_room_to_spare(control):
     assert ((rounded_twice - expected.values).abs() / expected.bound)[0, ::2].max() > 3
 
 
+@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("scaled_mm")])
+def test_each_scaled_mm_route_has_cases_at_every_gate(name, monkeypatch):
+    def scaled_mm(a, b, a_scale, b_scale, bias, out_dtype, use_fast_accum=False):
+        def scaled(codes, scale, block):
+            block = [side if count > 1 else 0 for side, count in zip(block, scale.shape, strict=True)]
+            return codes.float() * oracle.spread(scale, block, codes.shape)
+
+        out = scaled(a, a_scale, (1, 128)) @ scaled(b, b_scale, (128, 128 if name == "scaled_mm_block" else 1))
+        return (out if bias is None else out + bias).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr("float8.kernels.scaled_mm.probe", lambda *_: None)
+    verdict, text = runner.check_kernel(KERNELS[name]._replace(cases=products.COMMON), CPU._replace(capability=90))
+    assert verdict == "pass", text
+
+
 def test_the_accelerators_fallback_on_a_cpu():
     kernel = KERNELS["dequantize_matmul"]
     verdict, text = runner.check_kernel(kernel._replace(entry=Entry("forced", never_refuses, kernel.entry.run)), CPU)

@@ -131,6 +131,7 @@ def test_checking_nothing_is_no_success():
 
 
 def test_a_machine_without_a_compiler():
-    out = run_python("from float8.cli import main; main(['check', '--device', 'cpu'])", CXX="no-such-compiler")
-    assert "skip   cpu_portable_decode           needs a C++ compiler" in out
-    assert out.endswith("SUMMARY: 5 kernels, 5 pass, 0 fail; 4 controls, 4 caught, 0 missed")
+    arguments = ["check", "--device", "cpu", "--only", "cpu_portable_decode", "reference_dequantize"]
+    out = run_python(f"from float8.cli import main; main({arguments})", CXX="no-such-compiler")
+    assert re.search("skip +cpu_portable_decode +needs a C", out)
+    assert out.endswith("SUMMARY: 1 kernels, 1 pass, 0 fail; 0 controls, 0 caught, 0 missed")

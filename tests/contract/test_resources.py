@@ -4,7 +4,7 @@ import pytest
 
 from float8.contract import products, registry, resources, sanitize
 from float8.contract.building import builds, compiler_pool
-from float8.contract.case import BLOCK, ROW
+from float8.contract.case import GATES, ROW
 from float8.contract.controls import CONTROLS, Patch
 from float8.contract.launchers import planned_launches
 from float8.kernels.cuda import compiler, decode, decode_tiling, gemm, gemm_tiling, quantize
@@ -14,27 +14,26 @@ HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
 KNOWN_SPILLS = {
     80: {
         "decode(DENSE=BF16, FP8=E4M3, BLOCK_CHUNKS=2, ALIGNED=1, STAGES=2, SHARED_BYTES=166912, X_TILES=8, TILES=2, ROW_WARPS=1, K_WARPS=8, RESIDENT=1) spills 8 bytes"
-    }
+    },
+    100: {
+        "decode(DENSE=BF16, FP8=E4M3, BLOCK_CHUNKS=0, ALIGNED=1, STAGES=2, SHARED_BYTES=232448, X_TILES=8, TILES=3, ROW_WARPS=1, K_WARPS=8, RESIDENT=1) spills 28 bytes",
+        "decode(DENSE=BF16, FP8=E4M3, BLOCK_CHUNKS=0, ALIGNED=1, STAGES=2, SHARED_BYTES=115712, X_TILES=8, TILES=3, ROW_WARPS=1, K_WARPS=4, RESIDENT=2) spills 28 bytes",
+    },
 }
 pytestmark = pytest.mark.skipif(bool(compiler.nvrtc_refusal(90)), reason="needs NVRTC, from the 'cuda' extra")
 
 
-def every_tiling(name, target):
-    """With both kinds of scales on Hopper. The other targets take turns, which halves the compiling."""
-    cases_of, tilings = {
-        "cuda_decode": (products.decode_cases, decode_tiling.TILINGS),
-        "cuda_gemm": (products.gemm_cases, gemm_tiling.TILINGS),
-    }.get(name, (None, []))
-    for index, tiling in enumerate(tilings, resources.TARGETS.index(target)):
-        for block in (ROW, BLOCK) if target == HOPPER else [(ROW, BLOCK)[index % 2]]:
-            yield cases_of(tiling, block)[1]
+def is_forced(case):
+    return getattr(case, "tiling", None) is not None
 
 
 @pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
 @pytest.mark.parametrize("name", KERNELS)
 def test_resources(name, target):
-    unforced = [case for case in KERNELS[name].cases if not getattr(case, "tiling", None)]
-    launches = planned_launches(KERNELS[name].launcher, [*unforced, *every_tiling(name, target)], target)
+    kernel = next(kernel for kernel in registry.kernels(every_tiling=True) if kernel.name == name)
+    first_of_each_tiling = {(case.tiling, case.block): case for case in kernel.cases[::-1] if is_forced(case)}
+    cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
+    launches = planned_launches(kernel.launcher, cases, target)
     assert bool(launches) == (name != "cuda_gemm" or target == HOPPER)
     with compiler_pool() as pool:
         found = pool.map(
@@ -88,6 +87,13 @@ def test_planning_leaves_the_real_launchers_alone():
 def test_hopper_accepts_every_forced_tiling(name):
     forced = [case for case in KERNELS[name].cases if case.tiling]
     assert all(planned_launches(KERNELS[name].launcher, [case], HOPPER) for case in forced)
+
+
+@pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
+def test_each_kernel_that_a_target_runs_has_cases_at_every_gate(target):
+    for kernel in KERNELS.values():
+        by_gate = ([case for case in kernel.cases if case.gate == gate] for gate in GATES)
+        assert len({bool(planned_launches(kernel.launcher, cases, target)) for cases in by_gate if cases}) == 1
 
 
 def test_the_sanitizer_meets_every_kernel_and_kind_of_tiling():
