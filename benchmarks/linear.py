@@ -122,7 +122,7 @@ def block_products(m, n, k):
     multiply = gemm.plan_product(product)
     contenders = (
         lambda w: multiply(codes, scale, w.qdata, w.scale, None),
-        lambda w: scaled_mm._block_wise(codes, w.qdata, scale, w.scale, None, product),
+        lambda w: scaled_mm.block_wise(codes, w.qdata, scale, w.scale, None, product),
     )
     exact = casts.dequantize(codes[:64], scale[:64], block, torch.float64), w[:512].dequantize(torch.float64)
     return *(time_of(each, m, operands) for each in contenders), " / ".join(

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import float8
@@ -43,5 +44,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         main(folder)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels import casts, table
+from float8.kernels import casts, fused, table
 from float8.kernels.entry import aligned
 from float8.recipe import Block, format_of, grid_shape
 
@@ -83,7 +83,8 @@ def _linear(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_
 
         return _per_matrix(one_expert, lambda: [_fake_linear(x, qdata)], x, qdata, scale, input_scale)[0]
     multiply = table.plan(table.signature(x, qdata, scale, bias, input_scale), *recipe)
-    return multiply(aligned(x), qdata, scale, None if bias is None else bias.contiguous(), input_scale)
+    out = multiply(aligned(x), qdata, scale, None if bias is None else bias.contiguous(), input_scale)
+    return out if out._base is None else out.data  # autograd forbids writing to a view that an op returns
 
 
 linear = _operator(
@@ -110,6 +111,14 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight, lib=_library)
+
+
+# The second half of `linear`, for x that is already fp8 by rows. Exported programs never name it.
+quantized_linear = _operator(
+    "_quantized_linear(Tensor x, Tensor x_scale, Tensor qdata, Tensor scale, Tensor? bias, int block_rows, "
+    "bool fast_accumulation) -> Tensor",
+    lambda x, x_scale, qdata, *args: x.new_empty((*x.shape[:-1], qdata.shape[0]), dtype=torch.bfloat16),
+)(fused.multiply)
 
 
 def _fake_quantize(values: Tensor, dtype: torch.dtype, rows: int, columns: int, *args: Any) -> tuple[Tensor, Tensor]:

@@ -5,12 +5,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from support import E4M3, GRANULARITIES, ROOT, assert_equal, assert_same_storage, codes, run_python, weight
+from support import (
+    E4M3,
+    GRANULARITIES,
+    ROOT,
+    assert_equal,
+    assert_same_storage,
+    codes,
+    relative_error,
+    run_python,
+    weight,
+)
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
 
 import float8
-from float8 import Recipe
+from float8 import Recipe, reference
+from float8.kernels import fused
+from float8.kernels.entry import Device
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -39,6 +51,30 @@ def test_one_graph_serves_every_batch_size_forward_and_backward(device, recipe):
         assert_equal(x_grad, expected[0])
         torch.testing.assert_close(bias_grad, expected[1])
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "recipe", [Recipe(activations="dynamic"), Recipe("tensor", "dynamic", activation_cap=2.5)], ids=str
+)
+def test_hopper_fuses_the_quantization_of_many_rows_and_gives_the_same_bytes(device, recipe, monkeypatch):
+    monkeypatch.setattr(fused, "describe", lambda device: Device(device, 90, 132))
+    model, counter = network(device, recipe), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(lambda x: model(x * 3), backend=counter, fullgraph=True, dynamic=True)
+    for rows, expected_op in [(5, "linear"), (600, "_quantized_linear"), (2001, "_quantized_linear")]:
+        x = activations(rows, device) * torch.logspace(-30, 30, rows, device=device).bfloat16()[:, None]
+        x[1], x[2, 0], x[3, 5] = 0, torch.nan, -torch.inf
+        with torch.no_grad():
+            expected, actual = model(x * 3), compiled(x)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                compiled(x)
+        assert {event.name for event in profile.events() if "float8::" in event.name} == {f"float8::{expected_op}"}
+        assert_equal(fused.quantize_rows(x[4:], 2.5), reference.quantize(x[4:], (1, 0), E4M3, 0.0, 2.5))
+        if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+            assert_equal(actual, expected)
+        else:  # the product that stands in for the GEMM rounds differently
+            assert_equal(actual.isnan(), expected.isnan())
+            assert relative_error(actual[4:], expected[4:]) < 0.05
+    assert counter.frame_count == 2
 
 
 def test_the_traced_graph_is_one_op_per_layer():
@@ -97,6 +133,20 @@ def test_a_compiled_write_lands(device):
     assert_same_storage(w, float8.quantize(values))
 
 
+def test_a_compiled_scaling_lands(device):
+    w = weight(48, 128, device=device)
+    expected = w.clone().mul_(3)
+    torch.compile(lambda w: w.mul_(3), backend="aot_eager", fullgraph=True)(w)
+    assert_same_storage(w, expected)
+
+
+def test_the_cache_tells_cuts_of_one_shape_apart():
+    w = weight(64, 64, granularity=(32, 32))
+    for cut in (w[3:35], w[5:37], w[:32].clone()):
+        torch.compiler.reset()
+        assert_equal(torch.compile(lambda w: w.sum(1, dtype=torch.float64) * 0 + w[:, 0])(cut), cut[:, 0].double())
+
+
 def test_compiled_code_follows_new_weights(device):
     model, x = network(device), activations(3, device)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -120,16 +170,18 @@ def test_compiled_quantization_gives_the_same_bytes(device, granularity):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(device, strict):
+def test_export(device, strict, monkeypatch):
+    monkeypatch.setattr(fused, "describe", lambda device: Device(device, 90, 132))  # its guard must stay out
     model = network(device)
     shapes = ({0: torch.export.Dim("batch")},)
-    program = torch.export.export(model, (activations(5, device),), dynamic_shapes=shapes, strict=strict)
+    program = torch.export.export(model, (activations(600, device),), dynamic_shapes=shapes, strict=strict)
     buffer = io.BytesIO()
     torch.export.save(program, buffer)
     buffer.seek(0)
     x = activations(20, device)
     for each in (program, program.run_decompositions(), torch.export.load(buffer)):
         assert_equal(each.module()(x), model(x))
+        assert "_quantized_linear" not in str(each.graph)
 
 
 @pytest.mark.parametrize("rows", [2, 64])

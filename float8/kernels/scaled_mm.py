@@ -17,16 +17,16 @@ def _multiply(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: T
     return torch._scaled_mm(x, weight.T, x_scale, scale, bias, out_dtype=p.dtype, use_fast_accum=p.fast_accumulation)
 
 
-def _tensor_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
+def tensor_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
     return _multiply(x, weight, aligned(x_scale), aligned(scale), bias, p)
 
 
-def _row_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
+def row_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
     scale = reference.scales_of_rows(scale, p.block, slice(0, p.n), p.k)
     return _multiply(x, weight, aligned(x_scale.expand(len(x), 1)), aligned(scale.expand(p.n, 1)).view(1, -1), bias, p)
 
 
-def _block_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
+def block_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
     # cuBLAS reads both grids in fours, and some torch versions pass it unpadded ones without an error.
     rows, k_blocks = len(x), scale.shape[1]
     if rows % 4:
@@ -111,7 +111,7 @@ def _entry(name: str, route: Callable[..., Tensor], own_refusal: Callable[[Produ
 
 
 ENTRIES = [
-    _entry("scaled_mm_tensor", _tensor_wise, _tensor_wise_refusal),
-    _entry("scaled_mm_row", _row_wise, _row_wise_refusal),
-    _entry("scaled_mm_block", _block_wise, _block_wise_refusal),
+    _entry("scaled_mm_tensor", tensor_wise, _tensor_wise_refusal),
+    _entry("scaled_mm_row", row_wise, _row_wise_refusal),
+    _entry("scaled_mm_block", block_wise, _block_wise_refusal),
 ]

@@ -93,15 +93,16 @@ def _merge_into(owners: list[Owner], adapters: list[Adapter], seed: int) -> None
     if len(adapters) > 1:
         adapters = sorted(adapters, key=_fingerprint)  # float32 sums depend on their order
     with torch.inference_mode(weight.is_inference()), torch.no_grad():
-        if isinstance(weight, Float8Tensor):
-            merged: Tensor = merge_lora(weight, adapters, seed=seed_for(_plain_name(owners[0].name), seed))
+        matrix = weight.flatten(1)
+        if isinstance(matrix, Float8Tensor):
+            merged: Tensor = merge_lora(matrix, adapters, seed=seed_for(_plain_name(owners[0].name), seed))
         else:
             moved = [(up.to(weight.device), down.to(weight.device), strength) for up, down, strength in adapters]
-            values = weight.flatten(1).to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+            values = matrix.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
             for rows in reference.row_chunks(values):
                 reference.add_adapters(values[rows], moved, rows)
-            merged = values.to(weight.dtype).view(weight.shape)
-        replace_parameter(owners, merged, weight.requires_grad)
+            merged = values.to(weight.dtype)
+        replace_parameter(owners, merged if weight.ndim == 2 else merged.view(weight.shape), weight.requires_grad)
 
 
 def _fingerprint(adapter: Adapter) -> tuple:

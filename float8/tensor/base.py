@@ -193,7 +193,7 @@ class Float8Tensor(Wrapper):
         duplicate.__dict__.update(copy.deepcopy(self._user_attributes(), memo))
         return duplicate  # type: ignore[return-value]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
+    def _reduce(self, protocol: Any) -> tuple:
         whole = self if self._layout.window == UNCUT else self.detach().clone()
         recipe, dtype, transposed, *_ = whole._layout  # type: ignore[attr-defined]
         fields = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from float8.tensor.base import Float8Tensor
-from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, make_wrapper
+from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, is_tracing, make_wrapper
 
 # An aten view's name and overload, its arguments after the tensor, and which of its results this is, if it has several.
 Step = tuple[str, str, tuple, tuple, int | None]
@@ -53,14 +53,14 @@ class DenseView(Wrapper):
     def __tensor_unflatten__(inner: dict[str, Any], metadata: Any, size: Any, stride: Any) -> "DenseView":
         return DenseView(inner["_source"], metadata[0], size, metadata[1])
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def _reduce(self, protocol: Any) -> Any:
         return self.dequantize().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         return self.dequantize()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"DenseView({self._source!r})" if torch.compiler.is_compiling() else repr(self.dequantize())
+        return f"DenseView({self._source!r})" if is_tracing() else repr(self.dequantize())
 
 
 @handles(DEFAULTS, "view")

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from float8 import ops
-from float8.kernels import table
+from float8.kernels import fused, table
 from float8.tensor.base import Float8Tensor, linear_options
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 
@@ -57,10 +58,13 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if torch._C._is_any_autocast_enabled() or input.dtype != weight._layout.dtype:
         input, bias = _cast_inputs(input, weight, bias)
     qdata, scale, input_scale, options = _operands(weight)
-    if torch.compiler.is_compiling() or (
-        tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad))
-    ):
+    if tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad)):
         return ops.linear(input, qdata, scale, bias, input_scale, *options)
+    if type(qdata) is not Tensor and is_fake(qdata):  # being traced
+        block_rows, block_columns, activations, fast_accumulation, cap = options
+        if torch.compiler.is_exporting() or not fused.pays(input, qdata, block_columns, activations):
+            return ops.linear(input, qdata, scale, bias, input_scale, *options)
+        return ops.quantized_linear(*fused.quantize_rows(input, cap), qdata, scale, bias, block_rows, fast_accumulation)
     with torch._C._AutoDispatchBelowAutograd():  # the op's autograd layer is Python, and costs more than the launch
         return ops.linear(input, qdata, scale, bias, input_scale, *options)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from float8 import ops
 from float8.recipe import Recipe, block_of, format_of
 from float8.tensor.base import Float8Tensor, require_dense_dtype
-from float8.tensor.wrapper import Wrapper
+from float8.tensor.wrapper import Wrapper, is_tracing
 
 
 def quantize(
@@ -60,7 +60,7 @@ def checked_input_scale(input_scale: float | Tensor, weight: Tensor, name: str =
     scale = torch.as_tensor(input_scale, dtype=torch.float32).detach()
     if scale.numel() not in (1, math.prod(weight.shape[:-2])):
         raise ValueError(f"the input scale of {name} needs one element, or one for each expert, not {scale.numel()}")
-    if not (torch.compiler.is_compiling() or scale.is_meta or ((scale > 0) & scale.isfinite()).all()):
+    if not (is_tracing() or scale.is_meta or ((scale > 0) & scale.isfinite()).all()):
         raise ValueError(f"the input scale of {name} must be positive and finite, not {scale.tolist()}")
     return scale.to(weight.device)
 

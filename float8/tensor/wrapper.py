@@ -33,9 +33,14 @@ def _source_fingerprint() -> str:
     return digest.hexdigest()[:16]
 
 
-# torch.compile's disk cache knows nothing of the handlers that it traced through, but it does key on a subclass's
-# metadata. With this in it, an upgrade of the package is not served an old graph.
+# torch.compile's disk cache knows nothing of the handlers that it traced through, but it lets a subclass add to
+# its key. With this in it, an upgrade of the package is not served an old graph.
 FINGERPRINT = _source_fingerprint()
+
+
+def is_tracing() -> bool:
+    """In torch 2.11, `is_compiling` is false once Dynamo has handed its graph on."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
 @functools.cache
@@ -74,6 +79,14 @@ class Wrapper(Tensor):
     def _stable_hash_for_caching(self) -> str:
         return hashlib.sha256(repr([*_describe_for_caching(self)]).encode()).hexdigest()
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # torch 2.11 does not ask for the hash above. It hashes the tensor's pickle instead.
+        reduced = self._reduce(protocol)
+        return (_rebuild_ignoring, (*reduced, self._stable_hash_for_caching())) if is_tracing() else reduced
+
+    def _reduce(self, protocol: Any) -> Any:
+        raise NotImplementedError
+
     def data_ptr(self) -> int:
         return 0  # as for a meta tensor; libraries ask every parameter
 
@@ -98,11 +111,15 @@ _forbid_memory_access = getattr(torch._C, "_set_storage_data_ptr_access_error_ms
 
 def make_wrapper(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
     tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[type-var]
-    if _forbid_memory_access is not None and not torch.compiler.is_compiling():
+    if _forbid_memory_access is not None and not is_tracing():
         # Nothing can intercept `plain.data = tensor`. This turns the crash that would follow into an error.
         with torch._C.DisableTorchFunctionSubclass():
             _forbid_memory_access(tensor.untyped_storage()._cdata, _NO_MEMORY)
     return tensor
+
+
+def _rebuild_ignoring(rebuild: Callable[..., Tensor], arguments: tuple, cache_key: str) -> Tensor:
+    return rebuild(*arguments)
 
 
 def _describe_for_caching(tensor: Any) -> Iterator[Any]:

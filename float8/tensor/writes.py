@@ -20,7 +20,7 @@ from float8.tensor.dense_view import DenseView
 from float8.tensor.quantization import quantize
 from float8.tensor.reads import dequantized
 from float8.tensor.views import handles_fp8, slice_
-from float8.tensor.wrapper import DEFAULTS, FUNCTIONS, Wrapper, handles
+from float8.tensor.wrapper import DEFAULTS, FUNCTIONS, Wrapper, handles, is_tracing
 
 aten = torch.ops.aten
 
@@ -57,7 +57,7 @@ class _Draft:
 def _store(w: Float8Tensor, *parts: Tensor, non_blocking: bool = False) -> None:
     for inner, part in zip(w._inner_tensors(), parts, strict=False):
         inner.copy_(part, non_blocking)
-    if not torch.compiler.is_compiling():
+    if not is_tracing():
         # Autograd saves the inner tensors, and should notice that they changed.
         torch.autograd.graph.increment_version(w._inner_tensors())
 
@@ -109,7 +109,7 @@ def _scale_by(w: Float8Tensor, factor: Any, divides: bool = False) -> Any:
     if isinstance(factor, Tensor) or not 0 < factor < float("inf") or w._layout.window != UNCUT:
         return NotImplemented
     scale = w._scale / factor if divides else w._scale * factor
-    if not (torch.compiler.is_compiling() or w.is_meta or (scale * torch.finfo(w._qdata.dtype).max).isfinite().all()):
+    if not (is_tracing() or w.is_meta or (scale * torch.finfo(w._qdata.dtype).max).isfinite().all()):
         return NotImplemented
     _store(w, w._qdata, scale)
     return w
@@ -135,7 +135,7 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if is_whole and isinstance(source, Float8Tensor) and _storage_of(source) == _storage_of(w):
         _store(w, *source._without_window()._inner_tensors(), non_blocking=non_blocking)
         return w
-    has_values = w.numel() and not (torch.compiler.is_compiling() or w.is_meta or source.is_meta)
+    has_values = w.numel() and not (is_tracing() or w.is_meta or source.is_meta)
     if not (has_values and (_copy_bytes(w, source) if is_fp8 else _holds(w, source))):  # type: ignore[arg-type]
         if is_whole:
             values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source

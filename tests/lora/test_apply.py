@@ -152,3 +152,17 @@ def test_peft_trains_merges_and_saves(device, family, tmp_path):
         for name, update in updates.items():
             assert isinstance(w := merged.get_parameter(name), Float8Tensor)
             assert kept_share(w.dequantize() - weights[name], update) == pytest.approx(1, abs=0.02)
+
+
+def test_an_fp8_convolution_takes_its_adapter(device):
+    model, up, down = (
+        nn.Sequential(nn.Conv2d(64, 128, 3)).to(device),
+        torch.randn(128, 2, 1, 1),
+        torch.randn(2, 64, 3, 3),
+    )
+    float8.quantize_(model, convolutions=True)
+    before = model[0].weight.dequantize()
+    float8.apply_lora_(model, [(kohya_keys("0", up, down, 2.0), 1e-3)])
+    assert isinstance(model[0].weight, Float8Tensor)
+    change = (model[0].weight.dequantize() - before).flatten(1).cpu()
+    assert kept_share(change, 1e-3 * up.flatten(1) @ down.flatten(1)) == pytest.approx(1, abs=0.02)

@@ -209,3 +209,11 @@ explain takes a 2-D Float8Tensor as its weight, not a Tensor [8, 16]""",
 def test_a_weight_on_another_device_is_refused():
     with pytest.raises(RuntimeError, match="the input is on cuda:0 but the weight is on cpu"):
         F.linear(torch.randn(1, 16, device="cuda"), weight(8, 16))
+
+
+@pytest.mark.parametrize("rows", [1, 64, 600])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_result_may_be_written_to_under_autograd(device, rows, dtype):
+    w, x = weight(32, 64, dtype=dtype, device=device), torch.randn(rows, 64).to(device, dtype).requires_grad_()
+    gradients = (torch.autograd.grad(relu(F.linear(x, w)).sum(), x)[0] for relu in (torch.relu, torch.relu_))
+    assert torch.equal(*gradients)

@@ -48,9 +48,7 @@ struct TileRows {
 };
 
 inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
-  // The previous kernel only quantizes x, and lets this one start once all before it have ended. So the weight is
-  // final, and streams in meanwhile.
-  int loaded_early = min(STAGES, work.end_step - work.first_step);
+  int loaded_early = a.weight_is_final ? min(STAGES, work.end_step - work.first_step) : 0;
   const TileRows first_tile(a, work.tile(work.first), work.rank);
   first_tile.x.map->prefetch();
 #pragma unroll 1

@@ -18,6 +18,9 @@ struct Arguments {
   int block_rows, scale_row_stride, scale_column_stride;
   int x_scale_row_stride, x_scale_column_stride;
   int band_height;
+  // The previous kernel does not write the weight, and lets this one start only once all before it have ended.
+  // quantize.cu is such a kernel, and the weight can then stream in while it runs.
+  int weight_is_final;
 };
 
 constexpr int STEP = 128;  // of k: what one stage holds, and how far the tensor cores sum on their own

@@ -13,7 +13,7 @@ from float8.kernels.cuda.gemm_tiling import STEP, Tiling, choose_tiling
 from float8.kernels.cuda.runtime import Launch, tensor_map
 from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned, fp8_cores_refusal
 
-_ARGUMENTS = struct.Struct("256s 256s 128s 4P 9i")
+_ARGUMENTS = struct.Struct("256s 256s 128s 4P 10i")
 _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 64
 _FAST_ACCUMULATION_PAYS = 10**11  # multiplications
 _BAND_ROWS = 2048  # the tiles that run together then cover about a square
@@ -62,8 +62,8 @@ def _operand(device: int, address: int, rows: int, k: int, stride: int, box_rows
     return whole + tensor_map(device, address, rows, k, stride, (rows % box_rows or box_rows, STEP))
 
 
-def plan_product(p: Product, tiling: Tiling | None = None) -> Callable[..., Tensor]:
-    """The product of activations that are already fp8. The kernel launched before it must not write the weight."""
+def plan_product(p: Product, tiling: Tiling | None = None, weight_is_final: bool = True) -> Callable[..., Tensor]:
+    """The product of activations that are already fp8. `weight_is_final` is as in gemm.cuh."""
     tiling = tiling or choose_tiling(p)
     m, n, k, out_shape, weight_stride = p.m, p.n, p.k, p.out_shape, p.weight_strides[0]
     clusters = tiling.count_clusters(p)
@@ -92,6 +92,7 @@ def plan_product(p: Product, tiling: Tiling | None = None) -> Callable[..., Tens
             *sizes,
             *((0, 0) if has_one_x_scale else x_scale.stride()),
             band_height,
+            weight_is_final,
         )
         return out
 
