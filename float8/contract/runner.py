@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,24 +20,8 @@ class Outcome(NamedTuple):
     text: str
 
 
-@contextlib.contextmanager
-def _prepared(device: Device) -> Iterator[None]:
-    """By default torch lets cuBLAS add the partial sums of a 16-bit matmul in 16 bits, which no bound survives."""
-    if device.handle.type != "cuda":
-        yield
-        return
-    matmul = torch.backends.cuda.matmul
-    before = {
-        name: getattr(matmul, name) for name in (f"allow_{t}_reduced_precision_reduction" for t in ("bf16", "fp16"))
-    }
-    try:
-        for name in before:
-            setattr(matmul, name, False)
-        with torch.cuda.device(device.handle):
-            yield
-    finally:
-        for name, value in before.items():
-            setattr(matmul, name, value)
+def _made_current(device: Device) -> contextlib.AbstractContextManager:
+    return torch.cuda.device(device.handle) if device.handle.type == "cuda" else contextlib.nullcontext()
 
 
 def _spell(error: Exception) -> str:
@@ -53,7 +36,7 @@ def check_kernel(kernel: Kernel, device: Device) -> Outcome:
         if case.zero_rows and not ran:
             continue  # hearing the same refusal again would cost gigabytes
         try:
-            with _prepared(device):
+            with _made_current(device):
                 worst = max(worst, gates.judge(kernel.entry, kernel.arithmetic, case, device))
         except Refused as refusal:
             refusals[str(refusal)] += 1
@@ -83,7 +66,7 @@ def check_control(control: Control, kernel: Kernel, device: Device) -> Outcome:
         refusal = "no case reaches the bug"
         for case in control.cases(kernel):
             try:
-                with _prepared(device):
+                with _made_current(device):
                     share = gates.judge(entry, kernel.arithmetic, case, device)
                 return Outcome("MISSED", f"{case} stays within {share:.3f} of the bound")
             except Refused as error:

@@ -9,6 +9,7 @@ from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, never_r
 from float8.recipe import WHOLE, count_blocks
 
 SCRATCH_BYTES = 32 * 2**20
+_SMALL_RESULT = 2**21
 
 
 def _activations(x: Tensor, input_scale: Tensor | None, p: Product, dtype: torch.dtype) -> Tensor:
@@ -39,6 +40,13 @@ def _plan_dequantized(p: Product) -> Multiply:
     # Whole blocks, and where there is room a multiple of 128, which keeps every piece of the result aligned.
     step, unit = _rows_per_piece(p), block_rows or 1
     step -= step % (128 if 128 % unit == 0 and step >= 128 else unit)
+    # cuBLAS splits K for a small result, and by default adds the parts in the result's dtype.
+    needs_float32 = (
+        p.device.handle.type == "cuda"
+        and not torch.version.hip
+        and p.dtype.itemsize == 2
+        and p.m * min(step, p.n) <= _SMALL_RESULT
+    )
 
     def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
         x = _activations(x.view(p.m, p.k), input_scale, p, p.dtype)
@@ -47,7 +55,10 @@ def _plan_dequantized(p: Product) -> Multiply:
             rows = slice(start, start + step)
             scales = scale[start // block_rows : (start + step) // block_rows] if block_rows else scale
             weight = casts.dequantize(qdata[rows], scales, (block_rows, p.block[1]), p.dtype)
-            if bias is None:
+            if needs_float32:
+                sums = torch.mm(x, weight.T, out_dtype=torch.float32)
+                out[:, rows] = sums if bias is None else sums.add_(bias[rows])
+            elif bias is None:
                 torch.mm(x, weight.T, out=out[:, rows])
             else:
                 torch.addmm(bias[rows], x, weight.T, out=out[:, rows])

@@ -11,20 +11,6 @@ from float8.kernels.cuda import compiler, decode, decode_tiling, gemm, gemm_tili
 
 KERNELS = {kernel.name: kernel for kernel in registry.kernels() if kernel.launcher}
 HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
-KNOWN_SPILLS = {
-    80: {
-        "decode(DENSE=BF16, FP8=E4M3, BLOCK_CHUNKS=2, ALIGNED=1, STAGES=2, SHARED_BYTES=166912, X_TILES=8, TILES=2, ROW_WARPS=1, K_WARPS=8, RESIDENT=1) spills 8 bytes"
-    },
-    100: {
-        "decode(DENSE=BF16, FP8=E4M3, BLOCK_CHUNKS=0, ALIGNED=1, STAGES=2, SHARED_BYTES=232448, X_TILES=8, TILES=3, ROW_WARPS=1, K_WARPS=8, RESIDENT=1) spills 28 bytes",
-        "decode(DENSE=BF16, FP8=E4M3, BLOCK_CHUNKS=0, ALIGNED=1, STAGES=2, SHARED_BYTES=115712, X_TILES=8, TILES=3, ROW_WARPS=1, K_WARPS=4, RESIDENT=2) spills 28 bytes",
-    },
-}
-pytestmark = pytest.mark.skipif(bool(compiler.nvrtc_refusal(90)), reason="needs NVRTC, from the 'cuda' extra")
-
-
-def is_forced(case):
-    return getattr(case, "tiling", None) is not None
 
 
 @pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
@@ -40,8 +26,6 @@ def test_resources(name, target):
             lambda launch: [f"{launch.variant} {fault}" for fault in resources.faults(launch, target)], launches
         )
     faults = [fault for faults in found for fault in faults]
-    if faults and set(faults) <= KNOWN_SPILLS.get(target.capability, set()):
-        pytest.xfail("; ".join(faults))
     assert not faults, "\n".join(faults)
 
 

@@ -101,7 +101,7 @@ def test_the_fallback_has_bounded_scratch(granularity):
     F.linear(x, w, bias)
     torch.cuda.reset_peak_memory_stats()
     result = F.linear(x, w, bias)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 36 * 2**20
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 48 * 2**20
     assert_is_product(result, x, w, bias)
 
 

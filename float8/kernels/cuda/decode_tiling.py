@@ -31,8 +31,10 @@ class Tiling(NamedTuple):
 
     def stages(self, p: Product) -> int:
         """As many as fit, since bytes in flight are what makes the kernel fast. 0 if the sums have no room."""
-        if p.has_block_scales and self.tiles * self.x_tiles > 16:
-            return 0  # the unscaled ones need registers too
+        # Registers: block scales need unscaled sums too, and only for sm90 does the compiler fit the largest tiles.
+        most_tiles = (24, 16) if p.device.capability == 90 else (16, 12)
+        if self.tiles * self.x_tiles > most_tiles[p.has_block_scales]:
+            return 0
         room = shared_bytes_per_block(p.device, self.resident)
         if 4 * (self.k_warps * 8 * self.x_tiles * (self.rows + 4) + 2 * self.rows) > room:
             return 0
