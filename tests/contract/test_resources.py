@@ -13,6 +13,10 @@ KERNELS = {kernel.name: kernel for kernel in registry.kernels() if kernel.launch
 HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
 
 
+def is_forced(case):
+    return getattr(case, "tiling", None) is not None
+
+
 @pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
 @pytest.mark.parametrize("name", KERNELS)
 def test_resources(name, target):
