@@ -185,7 +185,7 @@ def test_entries_from_other_sources_leave_the_shipped_ones_alone(job):
 
 @pytest.mark.parametrize("m", [1, 100])
 def test_a_product_makes_no_dense_copy_of_the_weight(m):
-    w, x = float8.quantize(torch.randn(2048, 2048).bfloat16()), torch.randn(m, 2048).bfloat16()
+    w, x = float8.quantize(torch.randn(4096, 2048).bfloat16()), torch.randn(m, 2048).bfloat16()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         y = F.linear(x, w)
     assert y.nbytes <= max(event.cpu_memory_usage for event in profile.events() if "empty" in event.name) <= w.numel()

@@ -16,7 +16,7 @@ from float8.recipe import count_blocks
 
 MOST_ROWS = 32
 MOST_ROWS_BESIDE_BF16_MATMUL = 8
-TILE_BYTES = 4 * 2**20
+TILE_BYTES = 8 * 2**20  # the threads wait for each other a few times per tile, which is slow on a busy machine
 ACTIVATION_BYTES = 16 * 2**20
 _WIDEST_STEP = 32
 _DECODE = struct.Struct("5P 11q")
