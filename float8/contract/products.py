@@ -163,7 +163,7 @@ _KINDS = [
     ProductCase(7, 144, 384),
     ProductCase(7, 144, 384, BLOCK, dtype=FP16),
     ProductCase(7, 144, 384, ROW, "dynamic", True),
-    ProductCase(7, 144, 384, BLOCK, "dynamic", True),
+    ProductCase(7, 144, 512, BLOCK, "dynamic", True),
     ProductCase(7, 144, 384, TENSOR, "static", True),
 ]
 
@@ -183,7 +183,8 @@ COMMON = [
     ProductCase(33, 48, 400, ROW, "dynamic"),
     ProductCase(17, 48, 384, ROW, "dynamic", cap=2.0, dtype=FP32),
     ProductCase(33, 48, 400, ROW, "dynamic", True, fast_accumulation=True),
-    ProductCase(131, 400, 640, BLOCK, "dynamic", True),
+    ProductCase(131, 400, 1024, BLOCK, "dynamic", True),
+    ProductCase(8, 144, 512, BLOCK, "dynamic", dtype=FP32),
     ProductCase(8, 144, 640, BLOCK, "dynamic"),
     ProductCase(67, 272, 512, BLOCK, "dynamic", True, has_bias=False, dtype=FP16, fp8=E5M2),
     ProductCase(5, 29, 101, (3, 32), "dynamic", dtype=FP16, fp8=FNUZ, layout="odd"),

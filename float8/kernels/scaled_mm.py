@@ -27,14 +27,12 @@ def row_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Te
 
 
 def block_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
-    # cuBLAS reads both grids in fours, and some torch versions pass it unpadded ones without an error.
-    rows, k_blocks = len(x), scale.shape[1]
+    rows = len(x)  # cuBLAS reads their scales in fours, and some torch versions let it read past the end
     if rows % 4:
         x = F.pad(x.view(torch.uint8), (0, 0, 0, -rows % 4)).view(x.dtype)
         x_scale = F.pad(x_scale, (0, 0, 0, -rows % 4))
-    scale = F.pad(scale, (0, -k_blocks % 4)).contiguous()[:, :k_blocks] if k_blocks % 4 else aligned(scale)
     # This mode has no fast accumulation.
-    return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, scale.T, bias, out_dtype=p.dtype)[:rows]
+    return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, aligned(scale).T, bias, out_dtype=p.dtype)[:rows]
 
 
 def _tensor_wise_refusal(p: Product) -> str | None:
@@ -51,7 +49,8 @@ def _block_wise_refusal(p: Product) -> str | None:
         return "needs 128 x 128 blocks and dynamic activation scales"
     if p.device.capability != 90:
         return f"needs sm90, and this GPU is sm{p.device.capability}"
-    return None if p.k % 128 == 0 else f"needs K to be a multiple of 128, not {p.k}"
+    # The blocks along K are read in fours too, and torch versions disagree on how to pad them.
+    return None if p.k % 512 == 0 else f"needs K to be a multiple of 512, not {p.k}"
 
 
 def _common_refusal(p: Product) -> str | None:
@@ -67,7 +66,7 @@ def _common_refusal(p: Product) -> str | None:
 
 
 def _plan(route: Callable[..., Tensor], p: Product) -> Multiply:
-    adds_bias_itself = p.dtype != torch.float32  # torch refuses a bias with a float32 result
+    adds_bias_itself = p.dtype != torch.float32 and route is not block_wise  # torch refuses one with a float32 result
 
     def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
         x, x_scale, _ = reference.quantize_activations(
@@ -98,7 +97,7 @@ def probe(route: Callable[..., Tensor], p: Product) -> str | None:
 
 def _sample_of(p: Product) -> Product:
     """A small product of the same kind, the same for every shape."""
-    m, n, k = 32, 256, 640
+    m, n, k = 32, 256, 512
     block = p.block if p.block in ((128, 128), (WHOLE, WHOLE)) and p.k > p.block[1] else (1, WHOLE)
     return p._replace(m=m, n=n, k=k, out_shape=(m, n), block=block, weight_strides=(k, 1), scale_strides=(0, 0))
 

@@ -27,6 +27,12 @@ def _from_parts(layout: Layout, codes: Tensor, scale: Tensor, input_scale: Tenso
     return wrap(codes.view(layout.recipe.dtype), scale, input_scale, layout)
 
 
+def _wait_for(boxed_work: Any) -> None:
+    # For a synchronous call NCCL returns a box around a null pointer, and calling through that crashes.
+    if boxed_work is not None and (work := torch.distributed.Work.unbox(boxed_work)) is not None:
+        work.wait()
+
+
 def _gathered(part: Tensor, world_size: int, group: Any) -> Tensor:
     """Every rank's part, stacked."""
     functional = torch.ops._c10d_functional
@@ -42,7 +48,7 @@ def _dense_collective(op: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     result = op(staged, *dequantized(args), **kwargs)
     targets = [pair for pair in zip(tree_leaves(outputs), tree_leaves(staged), strict=True) if pair[0] is not pair[1]]
     if targets and op._opname != "send":
-        (result[-1] if isinstance(result, tuple) else result).wait()
+        _wait_for(result[-1] if isinstance(result, tuple) else result)
         for target, values in targets:
             target.copy_(values)
     return result
@@ -58,8 +64,7 @@ def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], *args: Any) -> A
     sent = [_parts(template.clone().copy_(shard)) for shard in (inputs[0] if inputs else ())]
     for index, part in enumerate(received):
         _, work = torch.ops.c10d.scatter_([part], [[parts[index] for parts in sent]] if inputs else [], *args)
-        if work is not None:
-            work.wait()
+        _wait_for(work)
     out.copy_(_from_parts(template._layout, *received))
     return outputs, work
 

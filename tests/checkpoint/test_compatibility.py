@@ -9,6 +9,7 @@ import safetensors.torch
 import stored_cases
 import torch
 from checkpoint_support import FOREIGN, assert_same_state, contents, expected, mlp, on_meta, raw
+from products import assert_is_product
 from stored_cases import CASES, STORE
 from support import ROOT, assert_equal, block_shape, relative_error, run_python
 from torch import nn
@@ -179,9 +180,12 @@ def logits(model, x):
 
 
 def tolerance(model, device):
-    """A GPU's sums differ enough to send a static activation to its other fp8 neighbour, in a later layer."""
+    """A GPU's sums differ enough to send a static activation to its other fp8 neighbour, in a later layer.
+
+    The model's output may then move by an fp8 rounding, so `test_foreign_files_run` also checks each layer alone.
+    """
     is_static = any(isinstance(p, Float8Tensor) and p.input_scale is not None for p in nn.Module.parameters(model))
-    return 1e-4 if device == "cpu" else 2e-2 if is_static else 2e-3
+    return 1e-4 if device == "cpu" else 2**-5 if is_static else 2e-3
 
 
 def backend(device):
@@ -190,7 +194,13 @@ def backend(device):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_foreign_files_run(name, device):
+    def check_layer(layer, inputs, output):
+        if isinstance(layer, nn.Linear) and isinstance(layer.weight, Float8Tensor):
+            assert_is_product(output, inputs[0], layer.weight, layer.bias)
+
     model, x, wanted = foreign_model(name, device)
+    for module in model.modules():
+        module.register_forward_hook(check_layer)
     assert relative_error(logits(model, x), wanted) < tolerance(model, device)
 
 

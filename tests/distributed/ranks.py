@@ -1,6 +1,7 @@
 """Real processes on loopback, started once, that run one function of a test module after another."""
 
 import datetime
+import faulthandler
 import multiprocessing.connection
 import os
 import sys
@@ -15,6 +16,7 @@ TIMEOUT = datetime.timedelta(seconds=120)
 def _serve(rank, count, backend, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    faulthandler.enable()
     dist.init_process_group(backend, store=dist.FileStore(store, count), rank=rank, world_size=count, timeout=TIMEOUT)
     while job := connection.recv():
         function, *arguments = job

@@ -196,3 +196,12 @@ def test_every_decode_tiling(granularity, tiling):
     if tiling.stages(product) < 2:
         pytest.skip("this tiling does not fit")
     assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
+
+
+@pytest.mark.parametrize(("granularity", "kernel"), [("row", "scaled_mm_row"), ("block", "scaled_mm_block")])
+def test_on_hopper_float32_goes_to_scaled_mm(granularity, kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm90")
+    w, x = weight(400, 1536, granularity=granularity, device="cuda"), random(301, 1536, dtype=torch.float32)
+    assert float8.explain(x, w, x[0, :400]).kernel == kernel
+    assert_is_product(F.linear(x, w, x[0, :400]), x, w, x[0, :400])
