@@ -109,7 +109,7 @@ def whole():
             ours, theirs = zip(
                 *((linear_time(m, weights(*s, recipe)), bf16_time(m, *s)) for s in LLAMA_8B), strict=True
             )
-            errors = (linear_error(m, weights(4096, 4096, each)[0]) for each in (recipe, None))
+            errors = (linear_error(m, copies[0]) for copies in (weights(4096, 4096, recipe), weights(4096, 4096)))
             print_comparison(m, ours, theirs, " / ".join(errors))
 
 

@@ -1,10 +1,12 @@
 """Whole models on a GPU, with random weights, beside bf16 and torchao.
 
-Run: python benchmarks/models.py {llama,diffusion} [contender ...] [--layers N]
+Run: python benchmarks/models.py {llama,generate,diffusion} [contender ...] [--layers N]
 """
 
 import argparse
+import functools
 import gc
+import statistics
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +24,8 @@ LLAMA_3_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
-CACHE_LENGTH, PROMPT_LENGTH, NEW_TOKENS = 256, 4096, 32
+CACHE_LENGTH, NEW_TOKENS = 256, 16
+PASSES = {"decode, batch 1": (1, 1), "decode, batch 16": (16, 1), "prefill of 4096": (1, 4096)}
 
 
 def torchao(weight_only):
@@ -114,20 +117,29 @@ def llama_pass(model, batch, length):
     return replayed(forward)
 
 
-def llama(contenders, layers):
+def llama_of(contender, layers):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    columns = ("decode, batch 1", "decode, batch 16", f"prefill of {PROMPT_LENGTH}", f"eager generate of {NEW_TOKENS}")
-    print_header(f"Llama-3-8B, {layers} layers", "", *columns)
+    return built(lambda: LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)), contender)
+
+
+def llama(contenders, layers):
+    print_header(f"Llama-3-8B, {layers} layers", "", *PASSES)
+    for contender in contenders:
+        model = llama_of(contender, layers)
+        print_row(contender, *(measured(llama_pass(model, *shape), calls=3, rounds=3) for shape in PASSES.values()))
+        del model
+
+
+def generate(contenders, layers):
+    """The host's speed varies far more than the GPU's, so the contenders take turns."""
+    print_header(f"Eager generate of {NEW_TOKENS} tokens, {layers} layers", "", "ms, median", "ms, best")
     prompt = torch.randint(1000, (1, 16), device="cuda")
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    for contender in contenders:
-        model = built(lambda: LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)), contender)
-        is_ours = not contender.startswith("torchao")
-        eager = measured(lambda model=model: model.generate(prompt, **options), rounds=2) if is_ours else "not run"
-        shapes = (1, 1), (16, 1), (1, PROMPT_LENGTH)
-        print_row(contender, *(measured(llama_pass(model, *shape), calls=3, rounds=3) for shape in shapes), eager)
-        del model
+    runs = [functools.partial(llama_of(contender, layers).generate, prompt, **options) for contender in contenders]
+    rounds = [[wall_time(run, rounds=1) / 1000 for run in runs] for _ in range(9)]
+    for contender, times in zip(contenders, zip(*rounds, strict=True), strict=True):
+        print_row(contender, statistics.median(times), min(times))
 
 
 def offloaded_step(model, noise):
@@ -179,11 +191,13 @@ def diffusion(contenders, layers):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=("llama", "diffusion"))
+    parser.add_argument("model", choices=("llama", "generate", "diffusion"))
     parser.add_argument("contenders", nargs="*", default=list(CONTENDERS), help=", ".join(CONTENDERS))
     parser.add_argument("--layers", type=int)
     arguments = parser.parse_args()
     print_machine()
     with torch.no_grad():
-        benchmark, default_layers = (llama, 32) if arguments.model == "llama" else (diffusion, 8)
+        benchmark, default_layers = {"llama": (llama, 32), "generate": (generate, 16), "diffusion": (diffusion, 8)}[
+            arguments.model
+        ]
         benchmark(arguments.contenders, arguments.layers or default_layers)

@@ -34,13 +34,16 @@ def pays(x: Tensor, qdata: Tensor, block_columns: int, activations: str) -> bool
 
 def quantize_rows(x: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
     """`reference.quantize` by rows, in ops whose results Inductor cannot change."""
-    # Through its bits, or a fused x would never be rounded to bfloat16.
-    values = (x.view(torch.int16).to(torch.int32) << 16).view(torch.float32)
-    amax, largest = values.abs().amax(-1, keepdim=True), FORMATS[_FP8].largest
+    bits, largest = x.view(torch.int16), FORMATS[_FP8].largest  # or a fused x would never be rounded to bfloat16
+
+    def values() -> Tensor:  # anew for each use, or Inductor would store them in float32
+        return (bits.to(torch.int32) << 16).view(torch.float32)
+
+    amax = values().abs().amax(-1, keepdim=True)
     # Triton's float32 division is approximate. A float64 product rounds to the exact quotient.
     scale = ((amax if cap is None else amax.clamp(max=cap)).double() * (1 / largest)).float()
     scale = torch.where(amax.isfinite(), scale.clamp(min=reference.SMALLEST_SCALE), torch.nan)
-    return (values.double() * scale.double().reciprocal()).float().clamp(-largest, largest).to(_FP8), scale
+    return (values().double() * scale.double().reciprocal()).float().clamp(-largest, largest).to(_FP8), scale
 
 
 def multiply(x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, *recipe: Any) -> Tensor:

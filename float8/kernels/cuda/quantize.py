@@ -38,18 +38,16 @@ def refusal(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -
     return None
 
 
-def team_shape(width: int, has_few_groups: bool = False) -> tuple[int, int]:
-    """The threads that share a group, and the vectors of eight that each holds. Few groups end sooner with more."""
+def team_shape(width: int) -> tuple[int, int]:
+    """The threads that share a group, and the vectors of eight that each holds."""
     vectors = count_blocks(width, 8)
-    per_thread = 1 if has_few_groups else 2 if vectors <= 32 else 4
+    per_thread = 2 if vectors <= 32 else 4
     team = min(512, 1 << (count_blocks(vectors, per_thread) - 1).bit_length())
     return team, count_blocks(vectors, team)
 
 
-def variant(
-    dense: torch.dtype, fp8: torch.dtype, width: int, stored_scale: bool, aligned: bool, has_few_groups: bool = False
-) -> compiler.Variant:
-    team, vectors = team_shape(width, has_few_groups)
+def variant(dense: torch.dtype, fp8: torch.dtype, width: int, stored_scale: bool, aligned: bool) -> compiler.Variant:
+    team, vectors = team_shape(width)
     return compiler.variant(
         "quantize", DENSE=dense, FP8=fp8, TEAM=team, VECTORS=vectors, STORED_SCALE=stored_scale, ALIGNED=aligned
     )
@@ -59,13 +57,10 @@ def variant(
 def _prepare(
     device: torch.device, groups: int, dense: torch.dtype, fp8: torch.dtype, width: int, stored: bool, aligned: bool
 ) -> Launch:
-    has_few_groups = groups <= 2 * describe(device).multiprocessors
-    team = team_shape(width, has_few_groups)[0]
+    team = team_shape(width)[0]
     threads = max(team, 128)
     blocks = count_blocks(groups, threads // team)
-    return Launch(
-        variant(dense, fp8, width, stored, aligned, has_few_groups), describe(device), _ARGUMENTS, blocks, threads
-    )
+    return Launch(variant(dense, fp8, width, stored, aligned), describe(device), _ARGUMENTS, blocks, threads)
 
 
 def quantize(
