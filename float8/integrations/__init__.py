@@ -1,7 +1,5 @@
 """Other libraries' models. A library is imported only once it is in use."""
 
-import importlib.util
-
 from torch import nn
 
 from float8.integrations.pretrained import from_pretrained
@@ -9,12 +7,21 @@ from float8.model.conversion import AFTER_QUANTIZING
 
 __all__ = ["from_pretrained"]
 
+OLDEST_TRANSFORMERS = "5.17"  # as in pyproject.toml
+
+
+def has_transformers(oldest: str) -> bool:
+    import transformers
+    from packaging.version import Version  # transformers requires it
+
+    return Version(transformers.__version__).release >= Version(oldest).release
+
 
 def _enable_save_pretrained(model: nn.Module) -> None:
     for module in model.modules():
         is_transformers = any(cls.__module__ == "transformers.modeling_utils" for cls in type(module).__mro__)
-        # Releases before 5 lack the extension points. There, save_pretrained raises and points to float8.save.
-        if is_transformers and importlib.util.find_spec("transformers.core_model_loading"):
+        # With an older release, save_pretrained raises and points to float8.save.
+        if is_transformers and has_transformers(OLDEST_TRANSFORMERS):
             from float8.integrations.transformers import update_quantizer
 
             update_quantizer(module)

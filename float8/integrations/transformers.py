@@ -1,6 +1,7 @@
 """transformers' quantizer for `quant_method: "float8"`. Importing this registers it."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,16 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from transformers import __version__
+
+from float8.integrations import OLDEST_TRANSFORMERS, has_transformers
+
+if not has_transformers(OLDEST_TRANSFORMERS):
+    raise ImportError(
+        f"float8 needs transformers {OLDEST_TRANSFORMERS} or later for this, not {__version__}. "
+        "Upgrade it, or use float8.quantize_, float8.save and float8.load_"
+    )
+
 from transformers import core_model_loading as loading
 from transformers.integrations.accelerate import get_device, load_offloaded_parameter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -23,6 +34,8 @@ from float8.tensor import Float8Tensor
 from float8.tensor.base import wrap
 from float8.tensor.dense_view import DenseView
 from float8.tensor.quantization import check_options
+
+_CHECKS_SHAPES = "5.23"  # earlier releases check none once there is a quantizer
 
 
 @register_quantization_config("float8")
@@ -84,9 +97,13 @@ class Float8Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: Float8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
+        self.is_stored = self.pre_quantized
         self.fp8_names: set[str] = set()  # of the model's parameters that will be fp8
         self.device_map: Any = None
         self.on_disk: dict[str, Any] = {}
+        self.state: dict[str, Tensor] = {}  # the model's, while it is empty
+        self.prefix = ""
+        self.converters: list = []
         # Of a native checkpoint that transformers reads itself, as bare fp8 data:
         self.entries: dict[str, Entry] = {}
         self.scales: dict[str, Tensor] = {}
@@ -99,10 +116,17 @@ class Float8Quantizer(HfQuantizer):
         _set_guard(config, False)
         return config
 
+    update_tp_plan = update_attn_implementation  # 5.17 shows the config only to this one
+
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         config = self.quantization_config
         model.is_quantized = False  # or transformers would refuse to cast it, and to train what is left dense
-        if not self.pre_quantized:
+        self.state, self.prefix = model.state_dict(), model.base_model_prefix
+        if not hasattr(HfQuantizer, "get_new_dtype"):
+            # Before 5.21, only a weight that is yet to be quantized reaches a quantizer. fp8 data then arrives cast to
+            # the model's dtype, which holds each value exactly.
+            self.pre_quantized = False
+        if not self.is_stored:
             weights = select_weights(model, config.recipe, config.filter_fn, config.convolutions)
             self.fp8_names = {owner.name for weight in weights if not weight.skipped for owner in weight.owners}
             for tied in model.all_tied_weights_keys.items():  # it ties them only after loading
@@ -122,17 +146,19 @@ class Float8Quantizer(HfQuantizer):
             with safetensors.safe_open(file, "pt") as opened:
                 self.scales |= {key: opened.get_tensor(key) for key in opened.keys() - self.entries.keys()}
 
-    def update_weight_conversions(self, weight_conversions: list, model: Any) -> list:
-        """Changes none of them, but notes which parameter each key is going to, and in what order."""
+    def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
+        """Notes which parameter each key is going to, and in what order."""
         renamings = [each for each in weight_conversions if isinstance(each, loading.WeightRenaming)]
-        converters = [each for each in weight_conversions if isinstance(each, loading.WeightConverter)]
-        state, prefix = model.state_dict(), model.base_model_prefix
+        self.converters = [each for each in weight_conversions if isinstance(each, loading.WeightConverter)]
         for key in sorted([*self.entries, *self.quantization_config._fp8_keys], key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
-            name, pattern = (key, None) if name not in state and key in state else (name, pattern)
+            name, pattern = loading.rename_source_key(key, renamings, self.converters, self.prefix, self.state)
+            name, pattern = (key, None) if name not in self.state and key in self.state else (name, pattern)
             self.sources[name, pattern].append(key)
             if key not in self.entries or self.entries[key].recipe:
                 self.fp8_names.add(name)
+        if not self.pre_quantized:  # or get_new_dtype does this
+            for converter in self.converters:
+                self._join_first(converter, None)
         return weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -141,26 +167,30 @@ class Float8Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return 1 + 4 / min(param[0].numel(), 128) if param_name in self.fp8_names else param.element_size()
 
-    def get_quantize_ops(self) -> _Step:
-        return _Step(self._finish)
+    def get_quantize_ops(self, dtype: torch.dtype | None = None) -> _Step:
+        return _Step(functools.partial(self._finish, dtype=dtype))
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
         """transformers calls this for each tensor of a quantized checkpoint, with the conversion that will take it."""
+        converter.quantization_operation = self.get_quantize_ops(dtype)
+        if isinstance(converter, loading.WeightConverter):
+            self._join_first(converter, dtype)
         is_bare = hasattr(param, "get_dtype") and param.get_dtype().startswith("F8")
+        return None if is_bare else super().get_new_dtype(converter, param, dtype)
+
+    def _join_first(self, converter: Any, dtype: torch.dtype | None) -> None:
+        """Data must have its scales before it is stacked or split."""
 
         def join(tensors: dict, full_layer_name: str, **context: Any) -> dict:
-            for pattern, values in tensors.items():
-                keys = self.sources.get((full_layer_name, pattern if hasattr(converter, "operations") else None), ())
-                values[:] = [self._joined(*pair, dtype) for pair in zip(keys, values, strict=True)]
-            return tensors
+            return {pattern: self._join(full_layer_name, pattern, values, dtype) for pattern, values in tensors.items()}
 
-        if converter.quantization_operation is None:
-            converter.quantization_operation = _Step(self._finish)
-        if is_bare and not hasattr(converter, "operations"):
-            converter.quantization_operation = _Step(lambda each, **rest: self._finish(join(each, **rest), **rest))
-        elif is_bare and not isinstance(converter.operations[0], _Step):
+        if self.entries and not isinstance(converter.operations[0], _Step):
             converter.operations = [_Step(join), *converter.operations]
-        return None if is_bare else super().get_new_dtype(converter, param, dtype)
+
+    def _join(self, name: str, pattern: str | None, values: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+        if not (self.entries and name in self.fp8_names and (keys := self.sources.get((name, pattern)))):
+            return values
+        return [self._joined(key, data, dtype or data.dtype) for key, data in zip(keys, values, strict=True)]
 
     def _joined(self, key: str, data: Tensor, dtype: torch.dtype) -> Tensor:
         entry = self.entries[key]
@@ -171,16 +201,17 @@ class Float8Quantizer(HfQuantizer):
         scale, *input_scale = (
             self.scales[k].to(data.device) for k in (f"{key}_scale", f"{key}_input_scale") if k in self.scales
         )
+        data = data.to(entry.recipe.dtype)
         return Float8Tensor(data, scale, entry.recipe, dtype, *input_scale)._with(transposed=entry.transposed)
 
-    def _finish(self, tensors: dict, model: Any, missing_keys: Any = None, **context: Any) -> dict:
+    def _finish(self, tensors: dict, model: Any, dtype: Any, missing_keys: Any = None, **context: Any) -> dict:
         """The last step for a parameter, once transformers has renamed, stacked or split what the checkpoint holds."""
         results = {}
         for name, value in tensors.items():
-            value = value[0] if isinstance(value, list) else value
+            value = self._join(name, None, value if isinstance(value, list) else [value], dtype)[0]
             module_name, _, attribute = name.rpartition(".")
             owner = Owner(model.get_submodule(module_name), module_name, attribute)
-            if self.param_needs_quantization(model, name):
+            if not self.is_stored and name in self.fp8_names:
                 value = self._quantized(owner, value)
             if not isinstance(value, Float8Tensor):
                 results[name] = value.dequantize() if isinstance(value, DenseView) else value
@@ -206,6 +237,10 @@ class Float8Quantizer(HfQuantizer):
         return quantize_weight(owner, value, self.quantization_config.recipe)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if not has_transformers(_CHECKS_SHAPES):
+            self._check_shapes(model)
+        for converter in self.converters:  # transformers keeps them, to save the model and to load its adapters
+            converter.operations = [each for each in converter.operations if not isinstance(each, _Step)]
         for name, (scale, input_scale, layout) in self.on_disk.items():
             store = _offload_store(model)
             (codes,) = safetensors.torch.load_file(store.index[f"{name}.codes"]["safetensors_file"]).values()  # mapped
@@ -215,6 +250,14 @@ class Float8Quantizer(HfQuantizer):
         # What loading needed would keep the model from being pickled.
         model.config.quantization_config = Float8Config(self.quantization_config.recipe)
         model.hf_quantizer = Float8Quantizer(model.config.quantization_config)
+
+    def _check_shapes(self, model: Any) -> None:
+        for name, loaded in (*model.named_parameters(), *model.named_buffers()):
+            if loaded.shape != (shape := self.state.get(name, loaded).shape):
+                raise RuntimeError(
+                    f"{name} is {list(loaded.shape)} in the checkpoint, but {list(shape)} in the model. "
+                    f"With fp8 weights, ignore_mismatched_sizes needs transformers {_CHECKS_SHAPES} or later"
+                )
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

@@ -7,6 +7,7 @@ from support import assert_equal
 
 import float8
 from float8 import Float8Tensor
+from float8.integrations import has_transformers
 
 
 @pytest.fixture
@@ -25,6 +26,8 @@ def bytes_read(monkeypatch):
 @pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "gpt_oss"])
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm", "auto"])
 def test_transformers_reads_only_the_routed_experts(bytes_read, name, implementation):
+    if implementation == "auto" and not has_transformers("5.27"):
+        pytest.skip("transformers has this implementation from 5.27")
     model = build(name)
     model.set_experts_implementation(implementation)
     float8.quantize_(model, filter_fn=lambda module, name: name.endswith(".experts"))

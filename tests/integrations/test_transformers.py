@@ -3,17 +3,19 @@ import json
 import logging
 import math
 import pickle
+import sys
 import weakref
 
 import pytest
 import safetensors.torch
 import torch
 from architectures import ARCHITECTURES, build, logits, transformers
-from support import assert_equal, assert_same_storage, relative_error, run_python
+from support import ROOT, assert_equal, assert_same_storage, relative_error, run_python
 
 import float8
 from float8 import Float8Config, Float8Tensor, Recipe
 from float8.cli import main
+from float8.integrations import OLDEST_TRANSFORMERS, has_transformers
 
 
 def fp8_weights(model):
@@ -76,6 +78,65 @@ def test_what_is_saved_loads_either_way(tmp_path, name, route):
         float8.save(model, folder) if route == "float8.save" else model.save_pretrained(folder)
     for loader in (type(model).from_pretrained, float8.from_pretrained):
         assert_same_model(load_cleanly(loader, folder), model)
+
+
+@pytest.mark.parametrize("disable_mmap", [False, True])
+@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_stored_bytes_survive_any_way_of_reading_them(tmp_path, fp8, disable_mmap):
+    model = build("mixtral")
+    float8.quantize_(model, Recipe(dtype=fp8))
+    model.save_pretrained(tmp_path / "fp8")
+    loaded = type(model).from_pretrained(tmp_path / "fp8", dtype=torch.float16, disable_mmap=disable_mmap)
+    assert {parameter.dtype for parameter in loaded.parameters()} == {torch.float16}
+    assert_same_model(loaded.half(), model.half())  # which rounds the rotary frequencies of both
+
+
+def test_a_model_whose_experts_were_stacked_on_loading_keeps_no_loader(tmp_path):
+    build("mixtral").save_pretrained(tmp_path / "dense")
+    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "fp8")])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
+    assert_same_model(pickle.loads(pickle.dumps(model)), model)
+    float8.dequantize_(model)
+    model.save_pretrained(tmp_path / "again")
+    assert_equal(logits(load_cleanly(type(model).from_pretrained, tmp_path / "again")), logits(model))
+
+
+@pytest.mark.parametrize("change", [{"intermediate_size": 80}, {"vocab_size": 90}], ids=["fp8", "dense"])
+def test_a_wrong_shape_raises(tmp_path, change):
+    model = build("llama")
+    model.save_pretrained(tmp_path / "dense")
+    float8.quantize_(model)
+    model.save_pretrained(tmp_path / "fp8")
+    message = "ignore_mismatched_sizes" + ("" if has_transformers("5.23") else " needs transformers 5.23")
+    for loader, folder, options in (
+        (type(model).from_pretrained, "dense", {"quantization_config": Float8Config()}),
+        (type(model).from_pretrained, "fp8", {}),
+        (float8.from_pretrained, "fp8", {}),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            loader(tmp_path / folder, **options, **change)
+
+
+@pytest.mark.skipif(not has_transformers("5.23"), reason="ignore_mismatched_sizes needs transformers 5.23")
+def test_ignore_mismatched_sizes(tmp_path):
+    float8.quantize_(model := build("llama"))
+    model.save_pretrained(tmp_path)
+    loaded = float8.from_pretrained(tmp_path, vocab_size=120, ignore_mismatched_sizes=True)
+    assert logits(loaded).shape == (1, 7, 120) and fp8_weights(loaded).keys() == fp8_weights(model).keys()
+
+
+def test_too_old_a_transformers_is_refused_only_where_it_is_needed(tmp_path, monkeypatch):
+    assert f'"transformers>={OLDEST_TRANSFORMERS}"' in (ROOT / "pyproject.toml").read_text()
+    model = build("llama")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.16.1")
+    monkeypatch.delitem(sys.modules, "float8.integrations.transformers")
+    float8.quantize_(model)
+    float8.save(model, tmp_path)
+    for use in (lambda: float8.Float8Config, lambda: float8.from_pretrained(tmp_path)):
+        with pytest.raises(ImportError, match=r"needs transformers 5\.17 or later for this, not 5\.16\.1"):
+            use()
+    with pytest.raises(RuntimeError, match=r"Save it with float8\.save"):
+        model.save_pretrained(tmp_path / "pretrained")
 
 
 def test_a_loaded_model_saves_again(tmp_path):
@@ -250,9 +311,6 @@ def test_bad_input(tmp_path, monkeypatch, caplog):
         Float8Config(Recipe(activations="static"))
 
     model = build("llama")
-    model.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
-        type(model).from_pretrained(tmp_path, quantization_config=Float8Config(), intermediate_size=80)
     model.model.layers[0].mlp.up_proj.weight.data[0, 0] = math.nan
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
