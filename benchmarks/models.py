@@ -76,7 +76,7 @@ def replayed(function):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         function()
-    return graph.replay
+    return lambda inputs=function: graph.replay()  # a graph does not keep its inputs alive
 
 
 class CachedLayer(nn.Module):
