@@ -72,14 +72,14 @@ def _fake_linear(x: Tensor, qdata: Tensor, *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], qdata.shape[-2]))
 
 
-def _linear(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Any, *recipe: Any) -> Tensor:
+def run_linear(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Any, *recipe: Any) -> Tensor:
     """x [..., K] times a weight [N, K], or x [E, M, K] times experts [E, N, K]."""
     if qdata.ndim > 2:
         if x.shape[:-2] != qdata.shape[:-2]:
             raise RuntimeError(f"input {list(x.shape)} does not hold a matrix for each of {list(qdata.shape)}")
 
         def one_expert(_: int, x: Tensor, qdata: Tensor, scale: Tensor, input_scale: Tensor | None) -> list[Tensor]:
-            return [_linear(x, qdata, scale, bias, input_scale, *recipe)]
+            return [run_linear(x, qdata, scale, bias, input_scale, *recipe)]
 
         return _per_matrix(one_expert, lambda: [_fake_linear(x, qdata)], x, qdata, scale, input_scale)[0]
     multiply = table.plan(table.signature(x, qdata, scale, bias, input_scale), *recipe)
@@ -91,7 +91,7 @@ linear = _operator(
     "linear(Tensor x, Tensor qdata, Tensor scale, Tensor? bias, Tensor? input_scale, int block_rows, "
     "int block_columns, str activations, bool fast_accumulation, float? activation_cap) -> Tensor",
     _fake_linear,
-)(_linear)
+)(run_linear)
 
 
 def _save_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad, profiler
+from torch.nn import Parameter
 
 from float8 import ops
 from float8.kernels import fused, table
@@ -46,6 +48,17 @@ def _cast_inputs(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> tuple[Tenso
     return x, bias
 
 
+def _is_unobserved(x: Tensor, qdata: Tensor, bias: Tensor | None) -> bool:
+    """Whether the dispatcher would only call the op's own function. The trip through it costs more than a launch."""
+    return (
+        type(x) is type(qdata) is Tensor
+        and not (x.is_meta or x.is_neg())
+        and (bias is None or (type(bias) in (Tensor, Parameter) and not bias.is_neg()))
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+        and not (torch._C._is_tracing() or profiler._is_profiler_enabled)
+    )
+
+
 @handles(FUNCTIONS, F.linear)
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if type(weight) is not Float8Tensor or isinstance(input, Wrapper) or weight._qdata.ndim != 2:
@@ -53,20 +66,19 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if bias is not None and (bias.ndim != 1 or bias.shape[0] == 1 or isinstance(bias, Wrapper)):
         return NotImplemented
     tracks_gradients = torch.is_grad_enabled()
-    if tracks_gradients and weight.requires_grad:
-        return NotImplemented  # torch's own formulas then give the weight a dense gradient
+    if (tracks_gradients and weight.requires_grad) or forward_ad._current_level >= 0:
+        return NotImplemented  # only torch's own formulas give the weight a gradient, or carry a tangent
     if torch._C._is_any_autocast_enabled() or input.dtype != weight._layout.dtype:
         input, bias = _cast_inputs(input, weight, bias)
     qdata, scale, input_scale, options = _operands(weight)
     if tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad)):
         return ops.linear(input, qdata, scale, bias, input_scale, *options)
-    if type(qdata) is not Tensor and is_fake(qdata):  # being traced
-        block_rows, block_columns, activations, fast_accumulation, cap = options
-        if torch.compiler.is_exporting() or not fused.pays(input, qdata, block_columns, activations):
-            return ops.linear(input, qdata, scale, bias, input_scale, *options)
+    if _is_unobserved(input, qdata, bias):
+        return ops.run_linear(input, qdata, scale, bias, input_scale, *options)
+    block_rows, block_columns, activations, fast_accumulation, cap = options
+    if is_fake(qdata) and not torch.compiler.is_exporting() and fused.pays(input, qdata, block_columns, activations):
         return ops.quantized_linear(*fused.quantize_rows(input, cap), qdata, scale, bias, block_rows, fast_accumulation)
-    with torch._C._AutoDispatchBelowAutograd():  # the op's autograd layer is Python, and costs more than the launch
-        return ops.linear(input, qdata, scale, bias, input_scale, *options)
+    return ops.linear(input, qdata, scale, bias, input_scale, *options)
 
 
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)

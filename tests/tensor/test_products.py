@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from products import assert_is_product
 from support import DENSE_DTYPES, FP8_DTYPES, GRANULARITIES, assert_equal, exact, quick, relative_error, weight
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import float8
@@ -217,3 +219,23 @@ def test_the_result_may_be_written_to_under_autograd(device, rows, dtype):
     w, x = weight(32, 64, dtype=dtype, device=device), torch.randn(rows, 64).to(device, dtype).requires_grad_()
     gradients = (torch.autograd.grad(relu(F.linear(x, w)).sum(), x)[0] for relu in (torch.relu, torch.relu_))
     assert torch.equal(*gradients)
+
+
+def test_whatever_watches_the_dispatcher_sees_the_product():
+    w, x = weight(8, 16), torch.randn(3, 16)
+    expected = F.linear(x, w)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        F.linear(x, w)
+    assert "float8::linear" in {event.name for event in profile.events()}
+    assert torch.equal(torch.jit.trace(lambda x: F.linear(x, w), torch.zeros(3, 16))(x), expected)
+    assert "float8.linear" in make_fx(lambda x: F.linear(x, w))(x).code
+    torch.testing.assert_close(torch.vmap(lambda row: F.linear(row, w))(x), expected)
+    assert torch.equal(F.linear(x._neg_view(), w), -expected)
+    assert F.linear(x.to("meta"), w.to("meta")).shape == expected.shape
+
+
+def test_a_tangent_passes_the_product():
+    w, x, tangent = weight(8, 16), torch.randn(3, 16), torch.randn(3, 16)
+    with forward_ad.dual_level():
+        result = forward_ad.unpack_dual(F.linear(forward_ad.make_dual(x, tangent), w))
+        torch.testing.assert_close(result.tangent, F.linear(tangent, w))
