@@ -36,7 +36,9 @@ struct Stage {
 };
 
 // Byte offsets in a stage. Eight lanes read two rows at once, so odd rows swap their vectors to reach the other banks.
-inline u32 weight_offset(int row, int vector) { return row * STEP + 16 * (K_WARPS > 1 ? vector ^ row % 2 * 4 : vector); }
+inline u32 weight_offset(int row, int vector) {
+  return row * STEP + 16 * (K_WARPS > 1 ? vector ^ row % 2 * 4 : vector);
+}
 inline u32 x_offset(int row, int vector) { return sizeof(Stage::weight) + row * 2 * STEP + 16 * (vector ^ row % 2); }
 constexpr u32 STAGE_BYTES = sizeof(Stage), SCALE_OFFSET = sizeof(Stage::weight) + sizeof(Stage::x);
 
@@ -53,7 +55,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && ROWS <= THREADS);
 // end stay unfilled, since they only reach sums that nobody stores. Columns past the end become zeros.
 template <int TILE_ROWS, int ROW_BYTES>
 struct Stream {
-  static constexpr int VECTORS = ROW_BYTES / 16, PASS_ROWS = THREADS / VECTORS, PASSES = (TILE_ROWS + PASS_ROWS - 1) / PASS_ROWS;
+  static constexpr int VECTORS = ROW_BYTES / 16, PASS_ROWS = THREADS / VECTORS,
+                       PASSES = (TILE_ROWS + PASS_ROWS - 1) / PASS_ROWS;
   const u8* sources[PASSES];
   u32 target, bytes_done, row_bytes;
   int rows_left;
@@ -62,7 +65,8 @@ struct Stream {
     const u32 row = threadIdx.x / VECTORS, vector = threadIdx.x % VECTORS;
     target = kept(offset(row, vector)), bytes_done = 16 * vector, rows_left = kept(min(rows, TILE_ROWS) - int(row));
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) sources[pass] = kept(static_cast<const u8*>(first_row) + (row + pass * PASS_ROWS) * stride);
+    for (int pass = 0; pass < PASSES; ++pass)
+      sources[pass] = kept(static_cast<const u8*>(first_row) + (row + pass * PASS_ROWS) * stride);
   }
 
   void fill_next(u32 stage) {
@@ -102,7 +106,8 @@ struct ScaleStream {
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass)
         if (pass * THREADS + threadIdx.x < K_WARPS * ROWS)
-          copy_word(stage + SCALE_OFFSET + 4 * (pass * THREADS + threadIdx.x), sources[pass] + i64(block) * a.scale_column_stride);
+          copy_word(stage + SCALE_OFFSET + 4 * (pass * THREADS + threadIdx.x),
+                    sources[pass] + i64(block) * a.scale_column_stride);
       chunk += K_WARPS;
     }
   }
@@ -196,7 +201,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const Arg
   // Neighbouring blocks take the same weight rows, so that L2 serves all but one of them.
   const u32 x_groups = (a.m + X_ROWS - 1) / X_ROWS;
   const int first_row = blockIdx.x / x_groups * ROWS, first_x_row = blockIdx.x % x_groups * X_ROWS;
-  Stream<ROWS, STEP> weights(a.weight + first_row * a.weight_stride, a.weight_stride, a.n - first_row, a.k, weight_offset);
+  Stream<ROWS, STEP> weights(a.weight + first_row * a.weight_stride, a.weight_stride, a.n - first_row, a.k,
+                             weight_offset);
   Stream<X_ROWS, 2 * STEP> xs(a.x + i64(first_x_row) * a.k, 2ll * a.k, a.m - first_x_row, 2u * a.k, x_offset);
   ScaleStream scales(a, first_row);
   const u32 ring = kept(shared_address(memory)), ring_end = ring + sizeof(shared.stages);

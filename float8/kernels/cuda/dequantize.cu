@@ -40,6 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments
     decode_eight<FP8>(codes[r], values);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] *= scales[r][i];
-    if (first_row + r < a.rows) store_dense<DENSE, ALIGNED>(a.out + i64(first_row + r) * a.columns + column, count, values);
+    if (first_row + r < a.rows)
+      store_dense<DENSE, ALIGNED>(a.out + i64(first_row + r) * a.columns + column, count, values);
   }
 }

@@ -151,7 +151,9 @@ inline float scale_for(float amax, float amax_min, float amax_max) {
 }
 
 // Out of line, since it is rare and long.
-__noinline__ inline float divide_carefully(float value, float scale) { return is_finite(value) ? value / scale : not_a_number(); }
+__noinline__ inline float divide_carefully(float value, float scale) {
+  return is_finite(value) ? value / scale : not_a_number();
+}
 
 // Divides values no larger than amax by one scale, rounding as IEEE division does. A non-finite value gives NaN.
 struct Divisor {

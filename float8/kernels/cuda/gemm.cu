@@ -39,7 +39,8 @@ struct TileRows {
   Rows<SHARES_X, TILE_M> x;
   Rows<SHARES_WEIGHT, TILE_N> weight;
 
-  TileRows(const Arguments& a, Tile tile, u32 rank) : x(a.x, tile.row, a.m, rank), weight(a.weight, tile.column, a.n, rank) {}
+  TileRows(const Arguments& a, Tile tile, u32 rank)
+      : x(a.x, tile.row, a.m, rank), weight(a.weight, tile.column, a.n, rank) {}
 
   void start_stage(Shared& shared, u32 stage, int step) const {
     shared.filled[stage].arrive_expecting(x.bytes + weight.bytes);
@@ -107,7 +108,8 @@ struct BlockScales {
 
   BlockScales(const Arguments& a, Tile tile, const Consumer& me) : first_row(tile.row + me.first_row() + me.row) {
 #pragma unroll
-    for (int run = 0; run < SCALE_RUNS; ++run) block_rows[run] = u32(min(tile.column + run * SCALE_RUN, a.n - 1)) / a.block_rows;
+    for (int run = 0; run < SCALE_RUNS; ++run)
+      block_rows[run] = u32(min(tile.column + run * SCALE_RUN, a.n - 1)) / a.block_rows;
   }
 
   void request_round(const Arguments& a, int first_step, const Consumer& me) {
@@ -120,7 +122,8 @@ struct BlockScales {
       for (int r = 0; r < 2 * PIECES; ++r)
         next_x[d][r] = x_column[i64(min(first_row + r / 2 * 64 + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride];
 #pragma unroll
-      for (int run = 0; run < SCALE_RUNS; ++run) next_weight[d][run] = weight_column[i64(block_rows[run]) * a.scale_row_stride];
+      for (int run = 0; run < SCALE_RUNS; ++run)
+        next_weight[d][run] = weight_column[i64(block_rows[run]) * a.scale_row_stride];
     }
   }
 
@@ -173,7 +176,8 @@ inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Sch
 }
 
 inline void consume(Shared& shared, const Arguments& a, const Schedule& work, const Consumer& me) {
-  if (BLOCK_SCALES && threadIdx.x < TILE_N) {  // the first tile's scales come from far away, and nothing else would hide that
+  // The first tile's scales come from far away, and nothing else would hide that.
+  if (BLOCK_SCALES && threadIdx.x < TILE_N) {
     const i64 block_row = u32(min(work.tile(work.first).column + int(threadIdx.x), a.n - 1)) / a.block_rows;
     const i64 block = block_of_step(a, work.first_step + threadIdx.x);
     prefetch_to_l2(a.scale + block_row * a.scale_row_stride + block * a.scale_column_stride);

@@ -37,7 +37,9 @@ constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16
 constexpr int BOXES = SPLITS > 1 ? 1 : PIECES * TILE_N / BOX_COLUMNS;
 
 // Steps past the end have the last block.
-inline int block_of_step(const Arguments& a, u32 step) { return min(step, (a.k - 1u) / STEP) / (BLOCK_SCALES ? BLOCK_STEPS : 1); }
+inline int block_of_step(const Arguments& a, u32 step) {
+  return min(step, (a.k - 1u) / STEP) / (BLOCK_SCALES ? BLOCK_STEPS : 1);
+}
 
 using Sums = float[PIECES][TILE_N / 2];
 

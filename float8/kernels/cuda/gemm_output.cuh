@@ -6,7 +6,8 @@
 struct Consumer {
   int warp, warpgroup, lane, row;
 
-  explicit Consumer(int warp) : warp(warp), warpgroup(warp / 4), lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4) {}
+  explicit Consumer(int warp)
+      : warp(warp), warpgroup(warp / 4), lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4) {}
   int first_row() const { return warpgroup * CONSUMER_ROWS; }
 };
 
@@ -20,11 +21,13 @@ inline void request_finish(Finish& finish, const Arguments& a, Tile tile, const 
       copy_word(shared_address(&finish.x_scale[thread]), a.x_scale + row * a.x_scale_row_stride);
     }
     for (int i = thread; i < TILE_N; i += 128)
-      copy_word(shared_address(&finish.scale[i]), a.scale + i64(u32(min(tile.column + i, a.n - 1)) / a.block_rows) * a.scale_row_stride);
+      copy_word(shared_address(&finish.scale[i]),
+                a.scale + i64(u32(min(tile.column + i, a.n - 1)) / a.block_rows) * a.scale_row_stride);
   }
   if (thread < TILE_N / 2) {
     const bool exists = a.bias && tile.column + 2 * thread < a.n;
-    copy_word(shared_address(&finish.bias[thread]), exists ? static_cast<const void*>(a.bias + tile.column + 2 * thread) : a.scale, exists);
+    copy_word(shared_address(&finish.bias[thread]),
+              exists ? static_cast<const void*>(a.bias + tile.column + 2 * thread) : a.scale, exists);
   }
   commit_copies();
 }
@@ -70,12 +73,14 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
       }
       publish_to_copy_engine();
       __syncwarp();
-      if (me.lane == 0) a.out_map.store(box, tile.row + me.first_row() + 64 * piece + me.warp % 4 * 16, 2 * (tile.column + column));
+      if (me.lane == 0)
+        a.out_map.store(box, tile.row + me.first_row() + 64 * piece + me.warp % 4 * 16, 2 * (tile.column + column));
     }
 }
 
 // The blocks of a cluster each summed a part of k. Block r gathers every SPLITS-th octet from r on, in their order.
-inline void gather_and_store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me, u32 rank) {
+inline void gather_and_store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me,
+                                  u32 rank) {
   auto& partial_sums = shared.outbox.partial_sums;
   const Finish& finish = shared.finish[me.warpgroup];
   const int first_row = tile.row + me.first_row() + me.row;
@@ -84,7 +89,8 @@ inline void gather_and_store_tile(const Sums& sums, Shared& shared, const Argume
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet)
       if (first_row + 64 * piece < a.m)
-        store_in_block(&partial_sums[octet / SPLITS][rank][piece][threadIdx.x], octet % SPLITS, octet_of(sums[piece], octet));
+        store_in_block(&partial_sums[octet / SPLITS][rank][piece][threadIdx.x], octet % SPLITS,
+                       octet_of(sums[piece], octet));
   sync_cluster();
 
 #pragma unroll

@@ -45,13 +45,16 @@ inline void find_up_norms(float (&norms)[ROWS], const Arguments& a, u32 first_ro
 
 // Codes without their signs sort as their magnitudes do, so only the largest has to be decoded.
 inline float largest_magnitude(uint2 codes) {
-  if (is_same<FP8, E4M3FNUZ> && (FP8::nonfinite_marks(codes.x) | FP8::nonfinite_marks(codes.y)) & SIGN_BITS) return not_a_number();
+  if (is_same<FP8, E4M3FNUZ> && (FP8::nonfinite_marks(codes.x) | FP8::nonfinite_marks(codes.y)) & SIGN_BITS)
+    return not_a_number();
   const u32 first = codes.x & ~SIGN_BITS, second = codes.y & ~SIGN_BITS;
   const u32 halves = __vmaxu2(__vmaxu2(first, first << 8), __vmaxu2(second, second << 8));
   return decode_pair<FP8, 1>(max(halves, halves << 16)).y;
 }
 
-inline bool covers(float scale, float magnitude) { return magnitude <= scale * FP8::LARGEST && scale >= SMALLEST_SCALE; }
+inline bool covers(float scale, float magnitude) {
+  return magnitude <= scale * FP8::LARGEST && scale >= SMALLEST_SCALE;
+}
 
 inline void grow_for_value(const Arguments& a, u32 row, u32 column, float reach) {
   const i64 block = block_of(a, row, column);
@@ -69,7 +72,8 @@ inline void grow_for_value(const Arguments& a, u32 row, u32 column, float reach)
   }
   // Scales sort as their bits do, NaN last.
   if (!covers(scale, fabsf(value)))
-    atomicMax(reinterpret_cast<int*>(a.new_scale + block), __float_as_int(scale_for<FP8>(fabsf(value), 0.f, fabsf(value))));
+    atomicMax(reinterpret_cast<int*>(a.new_scale + block),
+              __float_as_int(scale_for<FP8>(fabsf(value), 0.f, fabsf(value))));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 8) grow_scales(const __grid_constant__ Arguments a) {
@@ -90,7 +94,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 8) grow_scales(const __gri
 #pragma unroll
     for (int r = start; r < start + ROWS_AHEAD; ++r) {
       const float scale = a.scale[block_of(a, min(first_row + (BLOCK_ROWS % ROWS ? r : 0), a.rows - 1), column)];
-      const float largest = largest_magnitude(load_codes<ALIGNED>(codes_at(first_row + r, column), count_from(a, column)));
+      const float largest =
+          largest_magnitude(load_codes<ALIGNED>(codes_at(first_row + r, column), count_from(a, column)));
       const bool has_one_scale = ALIGNED || column / BLOCK_COLUMNS == (column + 7) / BLOCK_COLUMNS;
       suspect_rows |= u32(!has_one_scale || !covers(scale, fmaf(largest, scale, up_norms[r] * down_norm) * SLACK)) << r;
     }
@@ -104,7 +109,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 8) grow_scales(const __gri
     const int r = __ffs(__shfl_sync(ALL_LANES, suspect_rows, owner)) - 1;
     const float reach = __shfl_sync(ALL_LANES, down_norm, owner) * up_norms[r & ROWS - 1];
     const u32 own_column = column + (owner - lane) * 8 + lane % 8;
-    if (suspects_in_eight && first_row + r < a.rows && own_column < a.columns) grow_for_value(a, first_row + r, own_column, reach);
+    if (suspects_in_eight && first_row + r < a.rows && own_column < a.columns)
+      grow_for_value(a, first_row + r, own_column, reach);
     if (suspects_in_eight && lane == owner) suspect_rows &= suspect_rows - 1;
   }
 }

@@ -23,7 +23,10 @@ inline void sync_warpgroup(int warpgroup) {
   else asm volatile("bar.sync 2, 128;" ::: "memory");
 }
 
-template <int COUNT> inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT> inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // A phase ends when all its arrivals, and all the bytes that they announced, have come.
@@ -40,7 +43,8 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
   }
   void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
 
   bool has_ended(u32 parity) {
@@ -70,15 +74,18 @@ struct alignas(64) TensorMap {
   void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
   void load(void* target, int row, int column, Barrier& barrier) const {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(shared_address(target)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&barrier))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            shared_address(target)),
+        "l"(this), "r"(column), "r"(row), "r"(shared_address(&barrier))
+        : "memory");
   }
   void load_to_both_blocks(void* target, int row, int column, Barrier& barrier) const {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                 "[%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(shared_address(target)), "l"(this), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(u16(3))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
+        "l"(this), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(u16(3))
+        : "memory");
   }
   void store(const void* source, int row, int column) const {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"

@@ -33,4 +33,6 @@ inline i64 block_of(const Arguments& a, u32 row, u32 column) {
 }
 
 // The product of two 16-bit floats is exact, so fusing it changes nothing.
-inline float add_product(float sum, float up, float down) { return is_same<DENSE, FP32> ? sum + up * down : fmaf(up, down, sum); }
+inline float add_product(float sum, float up, float down) {
+  return is_same<DENSE, FP32> ? sum + up * down : fmaf(up, down, sum);
+}

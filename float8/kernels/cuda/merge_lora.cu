@@ -26,7 +26,8 @@ struct Place {
 
   explicit Place(const Arguments& a) {
     const u32 tiles_per_row = (a.columns + COLUMNS - 1) / COLUMNS;
-    row = blockIdx.x / tiles_per_row * ROWS + group * OWN_ROWS, column = blockIdx.x % tiles_per_row * COLUMNS + lane * 8;
+    row = blockIdx.x / tiles_per_row * ROWS + group * OWN_ROWS,
+    column = blockIdx.x % tiles_per_row * COLUMNS + lane * 8;
   }
 
   int columns_left(const Arguments& a) const { return a.columns - column; }
@@ -39,7 +40,8 @@ inline void stage(Factors& f, const Arguments& a, const Adapter& adapter, int fi
 #pragma unroll
   for (int i = 0; i < SLICE / GROUPS; ++i) {
     const int rank = first_rank + me.group + i * GROUPS;
-    downs[i] = downs[i].load<ALIGNED>(adapter.down + i64(rank) * a.columns + me.column, rank < adapter.rank ? me.columns_left(a) : 0);
+    downs[i] = downs[i].load<ALIGNED>(adapter.down + i64(rank) * a.columns + me.column,
+                                      rank < adapter.rank ? me.columns_left(a) : 0);
   }
   const DENSE::Bits* up = adapter.up + i64(me.row) * adapter.rank + first_rank + me.lane;
   const int up_rows = first_rank + me.lane < adapter.rank ? a.rows - me.row : 0;
@@ -56,7 +58,8 @@ inline void stage(Factors& f, const Arguments& a, const Adapter& adapter, int fi
     f.down[me.group + i * GROUPS][1][me.lane] = {v[4], v[5], v[6], v[7]};
   }
 #pragma unroll
-  for (int r = 0; r < OWN_ROWS; r += 4) f.up[me.lane][(me.group * OWN_ROWS + r) / 4] = {ups[r], ups[r + 1], ups[r + 2], ups[r + 3]};
+  for (int r = 0; r < OWN_ROWS; r += 4)
+    f.up[me.lane][(me.group * OWN_ROWS + r) / 4] = {ups[r], ups[r + 1], ups[r + 2], ups[r + 3]};
   __syncthreads();
 }
 
@@ -80,7 +83,8 @@ inline void multiply(Values& update, Factors& f, const Arguments& a, const Adapt
   }
 }
 
-// 1 / scale rounded as IEEE division does, for a scale in [2^-126, 2^126), without the compiler's branches for the rest.
+// 1 / scale rounded as IEEE division does, for a scale in [2^-126, 2^126), without the compiler's branches for the
+// rest.
 inline float reciprocal_of_normal(float scale) {
   float estimate;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
@@ -110,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) merge_lora(const __grid
     float weights[8];
     decode_eight<FP8>(load_codes<ALIGNED>(a.codes + offset_at(r), count_from(a, column)), weights);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[r][i] = weights[i] * a.scale[block_at(r, i)] + values[r][i] * a.adapters[0].strength;
+    for (int i = 0; i < 8; ++i)
+      values[r][i] = weights[i] * a.scale[block_at(r, i)] + values[r][i] * a.adapters[0].strength;
   }
   for (u32 index = 1; SEVERAL && index < a.adapter_count; ++index) {
     Values update = {};
@@ -121,10 +126,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) merge_lora(const __grid
 
   const u64 seed = *a.seed;
 #pragma unroll
-  for (int i = 0; i < 8 * OWN_ROWS; ++i) values[i / 8][i % 8] *= reciprocal_of_normal(a.new_scale[block_at(i / 8, i % 8)]);
+  for (int i = 0; i < 8 * OWN_ROWS; ++i)
+    values[i / 8][i % 8] *= reciprocal_of_normal(a.new_scale[block_at(i / 8, i % 8)]);
 #pragma unroll
   for (int r = 0; r < OWN_ROWS; ++r) {
-    const uint2 codes = encode_eight_stochastic<FP8, true>(values[r], random_for_eight<ALIGNED>(a.first_index + offset_at(r), seed));
+    const uint2 codes =
+        encode_eight_stochastic<FP8, true>(values[r], random_for_eight<ALIGNED>(a.first_index + offset_at(r), seed));
     store_codes<ALIGNED>(a.new_codes + offset_at(r), me.row + r < a.rows ? me.columns_left(a) : 0, codes);
   }
 }

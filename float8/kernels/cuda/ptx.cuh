@@ -39,13 +39,17 @@ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 inline uint4 load_shared(u32 address) {
   uint4 v;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
   return v;
 }
 
 // These two copy from global to shared memory in the background. If the source does not exist, they write zeros.
 inline void copy_word(u32 target, const void* source, bool exists = true) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0)
+               : "memory");
 }
 
 inline void copy_sixteen_bytes_if(bool is_wanted, u32 target, const void* source, bool exists) {
