@@ -54,8 +54,7 @@ def _is_unobserved(x: Tensor, qdata: Tensor, bias: Tensor | None) -> bool:
         type(x) is type(qdata) is Tensor
         and not (x.is_meta or x.is_neg())
         and (bias is None or (type(bias) in (Tensor, Parameter) and not bias.is_neg()))
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
-        and not (torch._C._is_tracing() or profiler._is_profiler_enabled)
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or profiler._is_profiler_enabled)
     )
 
 
@@ -65,9 +64,12 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
         return NotImplemented
     if bias is not None and (bias.ndim != 1 or bias.shape[0] == 1 or isinstance(bias, Wrapper)):
         return NotImplemented
+    if input.is_nested and input.layout == torch.strided:
+        return F.linear(input, weight.dequantize(), bias)
     tracks_gradients = torch.is_grad_enabled()
-    if (tracks_gradients and weight.requires_grad) or forward_ad._current_level >= 0:
-        return NotImplemented  # only torch's own formulas give the weight a gradient, or carry a tangent
+    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    if (tracks_gradients and weight.requires_grad) or is_transformed:
+        return NotImplemented  # only torch's own formulas give the weight a gradient, carry a tangent or batch
     if torch._C._is_any_autocast_enabled() or input.dtype != weight._layout.dtype:
         input, bias = _cast_inputs(input, weight, bias)
     qdata, scale, input_scale, options = _operands(weight)

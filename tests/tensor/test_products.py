@@ -239,3 +239,12 @@ def test_a_tangent_passes_the_product():
     with forward_ad.dual_level():
         result = forward_ad.unpack_dual(F.linear(forward_ad.make_dual(x, tangent), w))
         torch.testing.assert_close(result.tangent, F.linear(tangent, w))
+
+
+def test_function_transforms_and_nested_inputs():
+    w, x = weight(8, 16), torch.randn(3, 16)
+    gradient = torch.func.grad(lambda x: F.linear(x, w).sum())(x)
+    torch.testing.assert_close(gradient, w.dequantize().sum(0).expand(3, 16))
+    for layout in (torch.strided, torch.jagged):
+        nested = torch.nested.nested_tensor([x[:1], x], layout=layout)
+        torch.testing.assert_close(F.linear(nested, w).unbind()[1], F.linear(x, w))
