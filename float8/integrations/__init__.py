@@ -3,18 +3,10 @@
 from torch import nn
 
 from float8.integrations.pretrained import from_pretrained
+from float8.integrations.versions import OLDEST_TRANSFORMERS, has_transformers
 from float8.model.conversion import AFTER_QUANTIZING
 
 __all__ = ["from_pretrained"]
-
-OLDEST_TRANSFORMERS = "5.17"  # as in pyproject.toml
-
-
-def has_transformers(oldest: str) -> bool:
-    import transformers
-    from packaging.version import Version  # transformers requires it
-
-    return Version(transformers.__version__).release >= Version(oldest).release
 
 
 def _enable_save_pretrained(model: nn.Module) -> None:

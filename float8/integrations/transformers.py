@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import __version__
 
-from float8.integrations import OLDEST_TRANSFORMERS, has_transformers
+from float8.integrations.versions import OLDEST_TRANSFORMERS, has_transformers
 
 if not has_transformers(OLDEST_TRANSFORMERS):
     raise ImportError(

@@ -15,7 +15,7 @@ from support import ROOT, assert_equal, assert_same_storage, relative_error, run
 import float8
 from float8 import Float8Config, Float8Tensor, Recipe
 from float8.cli import main
-from float8.integrations import OLDEST_TRANSFORMERS, has_transformers
+from float8.integrations.versions import OLDEST_TRANSFORMERS, has_transformers
 
 
 def fp8_weights(model):
