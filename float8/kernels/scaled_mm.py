@@ -66,7 +66,8 @@ def _common_refusal(p: Product) -> str | None:
 
 
 def _plan(route: Callable[..., Tensor], p: Product) -> Multiply:
-    adds_bias_itself = p.dtype != torch.float32 and route is not block_wise  # torch refuses one with a float32 result
+    # torch refuses a bias with a float32 result. Whether its block mode takes one has not been checked.
+    adds_bias_itself = p.dtype != torch.float32 and route is not block_wise
 
     def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
         x, x_scale, _ = reference.quantize_activations(

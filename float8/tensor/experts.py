@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from float8 import ops
-from float8.tensor.base import Float8Tensor, linear_options
+from float8.tensor.base import Float8Tensor
+from float8.tensor.matmul import linear_operands
 from float8.tensor.wrapper import OPERATORS, Wrapper, handles
 
 aten = torch.ops.aten
@@ -70,8 +71,5 @@ def _grouped_mm(x: Tensor, w: Any, offs: Any = None, bias: Any = None, out_dtype
         return torch.bmm(x, w) if x.ndim == 3 else NotImplemented
     if x.ndim != 2 or x.shape[1] != w.shape[1] or offs.shape != w.shape[:1]:
         return NotImplemented
-    w = w._without_window()
-    if w._layout.transposed:
-        return grouped_linear(x, offs, w._qdata, w._scale, w._input_scale, *linear_options(w._layout.recipe))
-    # This sums over the weight's outputs, as a gradient does, and gradients are never rounded to fp8.
-    return grouped_linear(x, offs, w._qdata.mT, w._scale.mT, None, *w._block[::-1], "none", False, None)
+    qdata, scale, input_scale, options = linear_operands(w.mT)
+    return grouped_linear(x, offs, qdata, scale, input_scale, *options)

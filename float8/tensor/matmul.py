@@ -17,7 +17,7 @@ from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 aten = torch.ops.aten
 
 
-def _operands(w: Float8Tensor) -> tuple[Tensor, Tensor, Tensor | None, tuple]:
+def linear_operands(w: Float8Tensor) -> tuple[Tensor, Tensor, Tensor | None, tuple]:
     """What `ops.linear` needs for `x @ w.mT`: qdata, scale, input_scale and the options that follow them."""
     if w._linear_options is not None:
         return w._qdata, w._scale, w._input_scale, w._linear_options
@@ -72,7 +72,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
         return NotImplemented  # only torch's own formulas give the weight a gradient, carry a tangent or batch
     if torch._C._is_any_autocast_enabled() or input.dtype != weight._layout.dtype:
         input, bias = _cast_inputs(input, weight, bias)
-    qdata, scale, input_scale, options = _operands(weight)
+    qdata, scale, input_scale, options = linear_operands(weight)
     if tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad)):
         return ops.linear(input, qdata, scale, bias, input_scale, *options)
     if _is_unobserved(input, qdata, bias):
@@ -94,7 +94,7 @@ def _matmul(input: Any, other: Any, **out: Any) -> Any:
 def _product(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ w.mT + bias` below autograd."""
     _require_dtype(x, w.dtype)
-    qdata, scale, input_scale, options = _operands(w)
+    qdata, scale, input_scale, options = linear_operands(w)
     # torch's formulas for a gradient arrive here too. A recomputed forward pass has gradients enabled.
     if torch._C._current_autograd_node() is not None and not torch.is_grad_enabled():
         input_scale, options = None, (*options[:2], "none", False, None)
@@ -173,7 +173,7 @@ def explain(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Explanati
     if not isinstance(w, Float8Tensor) or w.ndim != 2:
         raise TypeError(f"explain takes a 2-D Float8Tensor as its weight, not a {type(w).__name__} {list(w.shape)}")
     x, bias = _cast_inputs(x, w, bias)
-    qdata, scale, input_scale, options = _operands(w)
+    qdata, scale, input_scale, options = linear_operands(w)
     product = table.describe_product(table.signature(x, qdata, scale, bias, input_scale), *options)
     return Explanation(
         table.choose(product).name, {entry.name: table.refusal(entry, product) for entry in table.PRODUCTS}

@@ -15,7 +15,7 @@ from float8.kernels import cpu, table
 from float8.kernels.cpu import compiler, products, runtime
 from float8.kernels.entry import Entry
 from float8.recipe import FORMATS, grid_shape
-from float8.tensor.matmul import _operands
+from float8.tensor.matmul import linear_operands
 
 # The portable loop at AVX-512's width runs all of that kernel but its few intrinsics, on any x86 processor.
 WIDE = compiler.InstructionSet("wide", ("-DVECTOR_BYTES=64", "-mavx2"), ("AVX2",))
@@ -107,7 +107,7 @@ def test_stochastic_round_takes_any_length_and_offset(entries, rows, columns, fi
 
 def results(product_entries, x, w, bias=None):
     """By entry, from each one that takes the product."""
-    qdata, scale, input_scale, options = _operands(w)
+    qdata, scale, input_scale, options = linear_operands(w)
     product = table.describe_product(table.signature(x, qdata, scale, bias, input_scale), *options)
     accepting = [entry for entry in product_entries if entry.refusal(product) is None]
     assert accepting

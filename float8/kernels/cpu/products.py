@@ -12,7 +12,6 @@ from float8.kernels.cpu import casts
 from float8.kernels.cpu.compiler import AVX512
 from float8.kernels.cpu.runtime import DENSE_CODES, FP8_CODES, Kernel, bounded
 from float8.kernels.entry import Multiply, Product
-from float8.recipe import count_blocks
 
 MOST_ROWS = 32
 MOST_ROWS_BESIDE_BF16_MATMUL = 8
@@ -54,7 +53,7 @@ def decode_refusal(kernels: Kernels, p: Product) -> str | None:
         return f"takes at most {most_rows} rows, not {p.m}"
     if p.weight_strides[1] != 1:
         return "needs the weight's rows to be contiguous"
-    if count_blocks(p.k, p.block[1]) > 1 and p.block[1] % _WIDEST_STEP:
+    if p.has_block_scales and p.block[1] % _WIDEST_STEP:
         return f"needs blocks to be a multiple of {_WIDEST_STEP} wide, not {p.block[1]}"
     return _build_refusal(kernels, kernels.decode, p)
 
