@@ -102,7 +102,7 @@ def whole():
     for recipe, row_counts in [
         (Recipe(), (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)),
         (Recipe("block"), (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)),
-        (Recipe(activations="none"), (32, 64, 128, 256, 8192)),
+        (Recipe(activations="none"), (32, 64, 128, 256, 512, 1024, 2048, 8192)),
     ]:
         print_comparison_header(f"{recipe.granularity} scales, activations {recipe.activations!r}: µs of float8 / bf16")
         for m in row_counts:
@@ -138,13 +138,15 @@ def block():
 
 
 def shapes():
-    row_counts = (1, 5, 16, 17, 40, 100, 129, 200, 333, 700, 1500, 4096, 8192)
-    print_header("Default recipe: speed-up over bf16 at M rows", "N x K", *row_counts)
+    shown = (1, 16, 17, 40, 100, 129, 200, 333, 700, 1500, 4096, 8192)
+    # cuBLAS is at its best on round numbers of rows, and float8 at its worst just past a tile.
+    scanned = {*shown, *range(8, 257, 8), *range(288, 1025, 32), *range(65, 1026, 64), *range(1153, 3074, 384)}
+    print_header("Default recipe: speed-up over bf16 at M rows", "N x K", *shown, f"lowest of {len(scanned)} M")
     for name, model_shapes in {"Llama-3-8B": LLAMA_8B, **OTHER_MODELS}.items():
         for n, k in model_shapes:
-            print_row(
-                f"{name} {n} x {k}", *(bf16_time(m, n, k) / linear_time(m, weights(n, k, Recipe())) for m in row_counts)
-            )
+            ratios = {m: bf16_time(m, n, k) / linear_time(m, weights(n, k, Recipe())) for m in sorted(scanned)}
+            worst = min(ratios, key=ratios.get)
+            print_row(f"{name} {n} x {k}", *(ratios[m] for m in shown), f"{ratios[worst]:.2f} at {worst}")
             if (n, k) not in LLAMA_8B:
                 weights.cache_clear()
 

@@ -53,9 +53,7 @@ def test_one_graph_serves_every_batch_size_forward_and_backward(device, recipe):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(
-    "recipe", [Recipe(activations="dynamic"), Recipe("tensor", "dynamic", activation_cap=2.5)], ids=str
-)
+@pytest.mark.parametrize("recipe", [Recipe(activations="dynamic"), Recipe("tensor", "dynamic")], ids=str)
 def test_hopper_fuses_the_quantization_of_many_rows_and_gives_the_same_bytes(device, recipe, monkeypatch):
     monkeypatch.setattr(fused, "describe", lambda device: Device(device, 90, 132))
     model, counter = network(device, recipe), CompileCounterWithBackend("inductor")
@@ -68,13 +66,28 @@ def test_hopper_fuses_the_quantization_of_many_rows_and_gives_the_same_bytes(dev
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                 compiled(x)
         assert {event.name for event in profile.events() if "float8::" in event.name} == {f"float8::{expected_op}"}
-        assert_equal(fused.quantize_rows(x[4:], 2.5), reference.quantize(x[4:], (1, 0), E4M3, 0.0, 2.5))
         if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
             assert_equal(actual, expected)
         else:  # the product that stands in for the GEMM rounds differently
             assert_equal(actual.isnan(), expected.isnan())
             assert relative_error(actual[4:], expected[4:]) < 0.05
     assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("exponent", [-133, -124, -118, -117, -9, 0, 126, 127])
+def test_fused_quantization_gives_the_reference_bytes_for_every_value_under_every_amax(device, exponent):
+    amax = (torch.arange(128, 256, device=device)[:, None].double() * 2.0 ** (exponent - 7)).bfloat16()
+    below = (amax.view(torch.int16) - torch.arange(22 * 128, device=device).short()).clamp(min=0).view(torch.bfloat16)
+    x = torch.cat((below, -below), dim=1)
+    (actual, scale), expected = torch.compile(fused.quantize_rows)(x), reference.quantize(x, (1, 0), E4M3)
+    assert_equal((codes(actual), scale), (codes(expected[0]), expected[1]))
+
+
+def test_a_capped_recipe_is_not_fused(monkeypatch):
+    monkeypatch.setattr(fused, "describe", lambda device: Device(device, 90, 132))
+    model, x = network("cpu", Recipe(activations="dynamic", activation_cap=0.5)), activations(600, "cpu")
+    with torch.no_grad():
+        assert_equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
 
 
 def test_the_traced_graph_is_one_op_per_layer():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from float8.contract.case import BF16, BLOCK, E4M3, NON_FINITE, REPEAT, SHAPES, SUMS, Case
+from float8.contract.case import BF16, BLOCK, E4M3, NON_FINITE, REPEAT, ROW, SHAPES, SUMS, Case
 from float8.contract.launchers import edited_entry
 from float8.contract.memory import as_integers
 from float8.contract.products import WIDE_SUMS
@@ -95,6 +95,10 @@ def _has_blocks(case: Any) -> bool:
     return case.block == BLOCK and case.k > 128
 
 
+def _splits_k(case: Any) -> bool:
+    return case.tiling is not None and case.tiling.splits > 1
+
+
 def _cpu_decode(bug: str, gate: str, old: str, new: str, file: str = "decode.cpp") -> Control:
     return Control("cpu_portable_decode", bug, gate, Patch(file, old, new))
 
@@ -107,10 +111,15 @@ def _gemm(bug: str, gate: str, file: str, old: str, new: str, reaches: Callable 
     return Control("cuda_gemm", bug, gate, Patch(file, old, new), reaches)
 
 
+def _mixed_gemm(bug: str, gate: str, old: str, new: str, reaches: Callable = lambda case: True) -> Control:
+    return Control("cuda_mixed_gemm", bug, gate, Patch("mixed_gemm.cu", old, new), reaches)
+
+
 _CPU_BF16 = "(Floats)((Words)BF16::round({}) << 16)".format
 _CUDA_BF16 = "BF16::widen(BF16::narrow({}))".format
 _HALF_STEPS = "true ? uint4{0x80008000, 0x80008000, 0x80008000, 0x80008000} : {old}"
-_PROMOTION = "fmaf(sums[i], factor, totals[piece][i])"
+_PROMOTION = "fmaf(sums[i], factor, totals[i])"
+_SECOND_SPLIT = "split_sums.cuh", "int split = 1;", "int split = 2;"
 
 CONTROLS = [
     Control("reference", "a result that varies", REPEAT, _with_output(_flip_a_bit_once)),
@@ -149,14 +158,7 @@ CONTROLS = [
         lambda case: case.has_bias and case.n > 100 and case.k < 512,
     ),
     _gemm(LOW_PRECISION, SUMS, "gemm.cu", _PROMOTION, _CUDA_BF16("{old}")),
-    _gemm(
-        DROPPED_TAIL,
-        SHAPES,
-        "gemm.cu",
-        _PROMOTION,
-        "(work.first_step + step + 1) * STEP > a.k ? totals[piece][i] : {old}",
-        lambda case: case.k % 128,
-    ),
+    _gemm(DROPPED_TAIL, SHAPES, "gemm.cuh", "(a.k + STEP - 1) / STEP", "a.k / STEP", lambda case: case.k % 128),
     _gemm(
         NEIGHBOUR,
         SHAPES,
@@ -165,14 +167,7 @@ CONTROLS = [
         "a.scale + i64(max(block - 1, 0))",
         _has_blocks,
     ),
-    _gemm(
-        LOST_PARTIAL,
-        SHAPES,
-        "gemm_output.cuh",
-        "int split = 1;",
-        "int split = 2;",
-        lambda c: c.tiling and c.tiling.splits > 1,
-    ),
+    _gemm(LOST_PARTIAL, SHAPES, *_SECOND_SPLIT, _splits_k),
     _gemm(
         EARLY_ROUNDING,
         SHAPES,
@@ -180,6 +175,25 @@ CONTROLS = [
         "sums.x * upper, scale.x",
         _CUDA_BF16("sums.x * upper * scale.x") + ", 1.f",
         lambda case: case.has_bias and case.has_integers and case.n > 100 and case.k < 512,
+    ),
+    _mixed_gemm(
+        LOW_PRECISION,
+        SUMS,
+        "if (step > 1) release(shared.emptied[last_stage]);",
+        f"{{old}} wait_for_products<0>(), pin(sums); for (float& sum : sums) sum = {_CUDA_BF16('sum')}; pin(sums);",
+    ),
+    _mixed_gemm(DROPPED_TAIL, SHAPES, "(a.k + STEP - 1) / STEP", "a.k / STEP", lambda case: case.k % 128),
+    _mixed_gemm(NEIGHBOUR, SHAPES, "current, step)", "current, max(step - 1, 0))", _has_blocks),
+    _mixed_gemm(
+        LOST_NAN, NON_FINITE, "pin(widened[1]);", "{old} for (auto& w : widened) for (float& v : w) v = fminf(v, 448);"
+    ),
+    Control("cuda_mixed_gemm", LOST_PARTIAL, SHAPES, Patch(*_SECOND_SPLIT), _splits_k),
+    _mixed_gemm(
+        EARLY_ROUNDING,
+        SHAPES,
+        "sums[0], scale,",
+        _CUDA_BF16("sums[0] * scale") + ", 1.f,",
+        lambda case: case.has_bias and case.block == ROW and case.n > 100 and case.k < 512,
     ),
     Control(
         "scaled_mm_row",

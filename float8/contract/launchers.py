@@ -43,6 +43,10 @@ def edited_entry(launcher: ModuleType, files: dict[str, str]) -> Entry:
     return _copy(launcher, launch).ENTRY
 
 
+def _no_map(*_: Any) -> bytes:
+    return b""
+
+
 def planned_launches(launcher: ModuleType, cases: Iterable[Case], device: Device) -> dict[PlannedLaunch, Case]:
     """What the cases would launch on a GPU, which need not exist, each with the first case to do so."""
     noted: list[PlannedLaunch] = []
@@ -51,7 +55,7 @@ def planned_launches(launcher: ModuleType, cases: Iterable[Case], device: Device
         noted.append(PlannedLaunch(variant, threads, shared_bytes))
         return layout.pack
 
-    names: dict[str, Any] = {"describe": lambda _: device, "tensor_map": lambda *_: b""}
+    names: dict[str, Any] = {"describe": lambda _: device, "tensor_map": _no_map, "operand_maps": _no_map}
     if getattr(launcher, "quantize", None) is quantize:
         names["quantize"] = _copy(quantize, note, **names)
     entry, found = _copy(launcher, note, **names).ENTRY, dict[PlannedLaunch, Case]()

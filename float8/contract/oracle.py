@@ -27,6 +27,7 @@ class Arithmetic(NamedTuple):
     fp8_run: int = 0  # how many terms fp8 tensor cores sum before float32 takes over; 0 if they are not used
     obeys_fast_accumulation: bool = False  # it makes that run all of K
     rounds_operands: bool = False  # to x's dtype, once they are scaled
+    rounds_blocks: bool = False  # the same, but only if the scale changes along K
     may_round_before_bias: bool = False  # torch's libraries do not promise otherwise
 
 

@@ -32,7 +32,7 @@ from float8.contract.case import (
 from float8.contract.memory import Memory
 from float8.contract.oracle import Arithmetic, Expected, Operand
 from float8.kernels import table
-from float8.kernels.cuda import decode_tiling, gemm_tiling
+from float8.kernels.cuda import decode_tiling, gemm_tiling, mixed_gemm_tiling
 from float8.kernels.entry import Device, Entry
 from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
 
@@ -58,7 +58,7 @@ class ProductCase(Case):
     has_bias: bool = True
     fast_accumulation: bool = False
     cap: float | None = None
-    tiling: decode_tiling.Tiling | gemm_tiling.Tiling | None = None
+    tiling: decode_tiling.Tiling | gemm_tiling.Tiling | mixed_gemm_tiling.Tiling | None = None
     multiprocessors: int | None = None  # fewer than the GPU's make a persistent block take several tiles
 
     def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
@@ -83,6 +83,8 @@ class ProductCase(Case):
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         if self.fast_accumulation and arithmetic.obeys_fast_accumulation:
             arithmetic = arithmetic._replace(fp8_run=self.k)
+        if arithmetic.rounds_blocks and 0 < self.block[1] < self.k:
+            arithmetic = arithmetic._replace(rounds_operands=True)
         return [oracle.product(*self.quantized_operands(), operands(self).bias, self.dtype, arithmetic)]
 
     def quantized_operands(self) -> tuple[Operand, Operand]:
@@ -178,6 +180,8 @@ COMMON = [
     ProductCase(32, 31, 33, dtype=FP32),
     ProductCase(67, 45, 130, BLOCK, layout="transposed"),
     ProductCase(8, 1103, 2064, has_integers=True),
+    ProductCase(19, 72, 272, TENSOR, has_bias=False, dtype=FP16, fp8=E5M2, layout="padded"),
+    ProductCase(19, 392, 912, (256, 384), dtype=FP16, layout="padded"),
     ProductCase(1, 16, 16, ROW, "dynamic", True),
     ProductCase(131, 272, 400, ROW, "dynamic", True),
     ProductCase(33, 48, 400, ROW, "dynamic"),
@@ -194,6 +198,7 @@ COMMON = [
     ProductCase(19, 136, 400, BLOCK, "static", True, layout="padded"),
     *(case for kind in _KINDS for case in _at_other_gates(kind)),
     ProductCase(16, 64, 256, TENSOR, gate=NON_FINITE, fp8=E5M2),
+    ProductCase(19, 72, 272, TENSOR, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
     ProductCase(5, 33, 193, (5, 64), gate=NON_FINITE, dtype=FP16, fp8=FNUZ),
     ProductCase(67, 272, 512, BLOCK, "dynamic", True, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
 ]
@@ -205,8 +210,8 @@ WIDE_SUMS = [
 ]
 
 LARGE = [
-    ProductCase(2, 64, 4096, block, activations, True, zero_rows=2**19)
-    for block, activations in ((ROW, "none"), (ROW, "dynamic"), (TENSOR, "static"))
+    ProductCase(m, 64, 4096, block, activations, True, zero_rows=2**19)
+    for m, block, activations in ((2, ROW, "none"), (17, ROW, "none"), (2, ROW, "dynamic"), (2, TENSOR, "static"))
 ]
 
 
@@ -223,4 +228,14 @@ def gemm_cases(tiling: gemm_tiling.Tiling, block: Block) -> list[ProductCase]:
     m, n = tiling.cluster_shape
     sizes = (2 * m + 1, 2 * n + 8, 17 * 128 + 16), (m, n, 512), (m - 1, 2 * n - 8, 496), (3, 8, 144), (2311, n + 8, 144)
     cases = [ProductCase(*size, block, "dynamic", True, tiling=tiling, multiprocessors=2) for size in sizes]
+    return [*cases, *_at_other_gates(cases[2], cases[0])]
+
+
+def mixed_gemm_cases(tiling: mixed_gemm_tiling.Tiling, block: Block) -> list[ProductCase]:
+    """As for `gemm_cases`. The first is long enough for a second round of scales, unless K is split."""
+    m, n = tiling.x_rows, tiling.rows
+    sizes = (m + 1, 128 + n + 8, 33 * 128 + 16), (m, n, 512), (m - 1, 2 * n - 8, 496), (17, 8, 144)
+    cases = [
+        ProductCase(*size, block, has_integers=size is sizes[0], tiling=tiling, multiprocessors=2) for size in sizes
+    ]
     return [*cases, *_at_other_gates(cases[2], cases[0])]

@@ -17,6 +17,8 @@ from float8.kernels.cuda import (
     gemm,
     gemm_tiling,
     merge_lora,
+    mixed_gemm,
+    mixed_gemm_tiling,
     quantize,
     stochastic_round,
 )
@@ -25,6 +27,7 @@ from float8.kernels.entry import Entry
 _SCALED_MM = Arithmetic(fp8_run=128, obeys_fast_accumulation=True, may_round_before_bias=True)
 _DENSE_MATMUL = Arithmetic(rounds_operands=True, may_round_before_bias=True)
 ARITHMETIC = {
+    "cuda_mixed_gemm": Arithmetic(rounds_blocks=True),
     "cuda_gemm": Arithmetic(fp8_run=128),
     "scaled_mm_tensor": _SCALED_MM,
     "scaled_mm_row": _SCALED_MM,
@@ -35,7 +38,10 @@ ARITHMETIC = {
     "dequantize_matmul": _DENSE_MATMUL,
     "reference": Arithmetic(),
 }
-LAUNCHERS = {module.ENTRY.name: module for module in (gemm, decode, quantize, dequantize, stochastic_round, merge_lora)}
+LAUNCHERS = {
+    module.ENTRY.name: module
+    for module in (mixed_gemm, gemm, decode, quantize, dequantize, stochastic_round, merge_lora)
+}
 
 
 class Kernel(NamedTuple):
@@ -72,6 +78,9 @@ def kernels(every_tiling: bool = False, large: bool = False) -> list[Kernel]:
         ),
         "cuda_gemm": _forced(
             products.gemm_cases, gemm_tiling.TILINGS, lambda t: (t.rows, min(t.splits, 3), t.shares), every_tiling
+        ),
+        "cuda_mixed_gemm": _forced(
+            products.mixed_gemm_cases, mixed_gemm_tiling.TILINGS, lambda t: (t.consumers, t.splits > 1), every_tiling
         ),
         "scaled_mm_row": products.WIDE_SUMS,
     }

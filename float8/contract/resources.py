@@ -15,6 +15,7 @@ TARGETS = [
 _MATRIX_INSTRUCTIONS = {
     "decode": r"\bmma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.",
     "gemm": r"\bwgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32\.e4m3\.",
+    "mixed_gemm": r"\bwgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.",
 }
 _REGISTERS_PER_MULTIPROCESSOR = 2**16
 

@@ -1,20 +1,22 @@
 """What an entry of a kernel table is, and what it is told about a call."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from float8 import reference
 from float8.recipe import Block, count_blocks
 
 Run = TypeVar("Run")
 
 # "auto" gains nothing by quantizing activations for a product that only waits for its weight, or for one so small that
 # the extra launch is most of its time.
-_FEW_ROWS = 16
+FEW_ROWS = 16
 _SMALL_PRODUCT_ROWS, _SMALL_PRODUCT = 128, 2**29
+MANY_ROWS = 512  # from here on it quantizes wherever the GPU can, so compiled code may do that ahead of the product
 
 
 class Device(NamedTuple):
@@ -61,6 +63,11 @@ class Product(NamedTuple):
         """Whether the scale changes along k."""
         return count_blocks(self.k, self.block[1]) > 1
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How the CUDA products' arguments end: m, n, k, a block's rows, and the strides of the scales."""
+        return self.m, self.n, self.k, bounded(self.block, (self.n, self.k))[0], *self.scale_strides
+
 
 # Takes x, qdata, scale, bias and input_scale.
 Multiply = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -94,8 +101,8 @@ def fp8_cores_refusal(p: Product) -> str | None:
         return f"needs fp8 tensor cores (sm89 or newer), and this GPU is sm{p.device.capability}"
     if p.activations == "none":
         return "quantizes activations, and the recipe's are 'none'"
-    if p.activations == "auto" and p.m <= _FEW_ROWS:
-        return f"quantizing activations does not pay for {_FEW_ROWS} rows or fewer"
+    if p.activations == "auto" and p.m <= FEW_ROWS:
+        return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
     if p.activations == "auto" and p.m <= _SMALL_PRODUCT_ROWS and p.m * p.n * p.k < _SMALL_PRODUCT:
         return "quantizing activations does not pay for a product this small"
     return "NVIDIA's tensor cores do not read e4m3fnuz" if p.weight_dtype == torch.float8_e4m3fnuz else None
@@ -105,7 +112,25 @@ def first_to_accept(table: Iterable[Entry[Run]], *job: Any) -> Entry[Run]:
     return next(entry for entry in table if entry.refusal(*job) is None)
 
 
+def bounded(block: Block, shape: Sequence[int]) -> Block:
+    """The block as kernels take it: both sizes are positive, and no larger than the matrix."""
+    return min(block[0] or shape[0], shape[0]), min(block[1] or shape[1], shape[1])
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor or a copy of it: contiguous, and starting on a 16-byte boundary."""
     usable = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
     return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def quantizing_first(product: Callable[..., Tensor], p: Product, quantize: Callable[..., Any]) -> Multiply:
+    """Completes a `product` that takes x in fp8, its scales, qdata, scale and an aligned bias."""
+
+    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
+        bias = None if bias is None else aligned(bias)
+        x, x_scale, _ = reference.quantize_activations(
+            x.view(p.m, p.k), p.block, p.weight_dtype, input_scale, p.activation_cap, quantize
+        )
+        return product(x, x_scale, qdata, scale, bias)
+
+    return multiply

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from float8 import reference
 from float8.kernels import casts
-from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned, fp8_cores_refusal
+from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned, fp8_cores_refusal, quantizing_first
 from float8.recipe import WHOLE, count_blocks
 
 
@@ -65,19 +65,21 @@ def _common_refusal(p: Product) -> str | None:
     return None
 
 
-def _plan(route: Callable[..., Tensor], p: Product) -> Multiply:
+def plan_product(route: Callable[..., Tensor], p: Product) -> Callable[..., Tensor]:
+    """The product of activations that are already fp8."""
     # torch refuses a bias with a float32 result. Whether its block mode takes one has not been checked.
     adds_bias_itself = p.dtype != torch.float32 and route is not block_wise
 
-    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-        x, x_scale, _ = reference.quantize_activations(
-            x.view(p.m, p.k), p.block, p.weight_dtype, input_scale, p.activation_cap, casts.quantize
-        )
+    def multiply(x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
         if bias is None or adds_bias_itself:
-            return route(x, qdata, x_scale, scale, bias if bias is None else aligned(bias), p).view(p.out_shape)
+            return route(x, qdata, x_scale, scale, bias, p).view(p.out_shape)
         return route(x, qdata, x_scale, scale, None, p).add_(bias).view(p.out_shape)
 
     return multiply
+
+
+def _plan(route: Callable[..., Tensor], p: Product) -> Multiply:
+    return quantizing_first(plan_product(route, p), p, casts.quantize)
 
 
 @functools.cache

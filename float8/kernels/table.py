@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from float8.kernels import cpu, fallback, scaled_mm
-from float8.kernels.cuda import decode, gemm
+from float8.kernels.cuda import decode, gemm, mixed_gemm
 from float8.kernels.entry import Multiply, Product, ProductEntry, describe
 from float8.recipe import ACTIVATION_MODES, DENSE_DTYPES, format_of, grid_shape
 
 PRODUCTS: list[ProductEntry] = [
+    mixed_gemm.ENTRY,
     gemm.ENTRY,
     *scaled_mm.ENTRIES,
     decode.ENTRY,

@@ -78,8 +78,9 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if _is_unobserved(input, qdata, bias):
         return ops.run_linear(input, qdata, scale, bias, input_scale, *options)
     block_rows, block_columns, activations, fast_accumulation, cap = options
-    if is_fake(qdata) and not torch.compiler.is_exporting() and fused.pays(input, qdata, block_columns, activations):
-        return ops.quantized_linear(*fused.quantize_rows(input, cap), qdata, scale, bias, block_rows, fast_accumulation)
+    is_compiling = is_fake(qdata) and not torch.compiler.is_exporting()
+    if is_compiling and fused.pays(input, qdata, block_columns, activations, cap):
+        return ops.quantized_linear(*fused.quantize_rows(input), qdata, scale, bias, block_rows, fast_accumulation)
     return ops.linear(input, qdata, scale, bias, input_scale, *options)
 
 

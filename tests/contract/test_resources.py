@@ -24,7 +24,7 @@ def test_resources(name, target):
     first_of_each_tiling = {(case.tiling, case.block): case for case in kernel.cases[::-1] if is_forced(case)}
     cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
     launches = planned_launches(kernel.launcher, cases, target)
-    assert bool(launches) == (name != "cuda_gemm" or target == HOPPER)
+    assert bool(launches) == (not name.endswith("gemm") or target == HOPPER)
     with compiler_pool() as pool:
         found = pool.map(
             lambda launch: [f"{launch.variant} {fault}" for fault in resources.faults(launch, target)], launches
@@ -71,7 +71,7 @@ def test_planning_leaves_the_real_launchers_alone():
     assert quantize._prepare.cache_info() == before and gemm.quantize is quantize
 
 
-@pytest.mark.parametrize("name", ["cuda_gemm", "cuda_decode"])
+@pytest.mark.parametrize("name", ["cuda_mixed_gemm", "cuda_gemm", "cuda_decode"])
 def test_hopper_accepts_every_forced_tiling(name):
     forced = [case for case in KERNELS[name].cases if case.tiling]
     assert all(planned_launches(KERNELS[name].launcher, [case], HOPPER) for case in forced)

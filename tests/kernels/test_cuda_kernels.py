@@ -12,11 +12,17 @@ from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, run_pyth
 import float8
 from float8 import Float8Tensor, Recipe, reference
 from float8.kernels import table
-from float8.kernels.cuda import decode, decode_tiling, gemm, gemm_tiling, quantize
+from float8.kernels.cuda import decode, decode_tiling, gemm, gemm_tiling, mixed_gemm, mixed_gemm_tiling, quantize
 from float8.recipe import block_of
 
 pytestmark = pytest.mark.gpu
 HALVES = torch.bfloat16, torch.float16
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm90")
 
 
 def random(*shape, dtype=torch.bfloat16):
@@ -30,7 +36,7 @@ def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
     for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
-        assert float8.explain(x, w).kernel == "cuda_decode"
+        assert float8.explain(x, w).kernel in ("cuda_decode", "cuda_mixed_gemm" if m > 16 else None)
         assert_is_product(F.linear(x, w, bias), x, w, bias)
 
 
@@ -44,6 +50,21 @@ def test_decode_reads_every_code_in_every_position(fp8, dtype):
         w = Float8Tensor(qdata.view(fp8), torch.ones(256, 1, device="cuda"), Recipe(dtype=fp8), dtype)
         expected = every.view(fp8).to(dtype).nan_to_num(math.nan, math.nan, math.nan)
         assert_equal(F.linear(torch.ones(64, dtype=dtype, device="cuda"), w), expected)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("fp8", [E4M3, E5M2])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_tensor_cores_widen_every_code_exactly_whatever_is_beside_it(fp8, dtype):
+    every = torch.arange(256, dtype=torch.uint8, device="cuda")
+    finite = every[every.view(fp8).float().isfinite()]
+    qdata = finite[torch.randint(len(finite), (512, 128), device="cuda")]
+    qdata[:256] = finite.max()
+    qdata[every.long(), every.long() % 128] = every
+    w = Float8Tensor(qdata.view(fp8), torch.ones(512, 1, device="cuda"), Recipe("row", "none", fp8), dtype)
+    x, values = torch.eye(128, dtype=dtype, device="cuda"), qdata.view(fp8).to(dtype)
+    assert float8.explain(x, w).kernel == "cuda_mixed_gemm"
+    assert_equal(F.linear(x, w), values.where(values.isfinite().all(1, keepdim=True), math.nan).T)
 
 
 @pytest.mark.parametrize("dtype", DENSE_DTYPES)
@@ -97,7 +118,8 @@ def test_many_rows(dtype, fp8, granularity, activations):
 @pytest.mark.parametrize("granularity", ["row", "tensor", "block"])
 def test_the_fallback_has_bounded_scratch(granularity):
     w = weight(16400, 4096, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
-    x, bias = random(300, 4096), random(16400)
+    x, bias = random(mixed_gemm.MOST_ROWS + 1, 4096), random(16400)
+    assert float8.explain(x, w).kernel == "dequantize_matmul"
     F.linear(x, w, bias)
     torch.cuda.reset_peak_memory_stats()
     result = F.linear(x, w, bias)
@@ -118,7 +140,7 @@ def test_offsets_have_64_bits():
     assert_equal(float8.quantize(dense)[-64:].dequantize(), float8.quantize(dense[-64:]).dequantize())
 
 
-@pytest.mark.parametrize("rows", [4, 64])
+@pytest.mark.parametrize("rows", [4, 64, 600])
 def test_a_chain_of_launches_on_a_side_stream_and_in_a_graph(rows):
     w, x = weight(1024, 1024, dtype=torch.bfloat16, device="cuda").mul_(0.03), random(rows, 1024)
 
@@ -140,6 +162,23 @@ def test_a_chain_of_launches_on_a_side_stream_and_in_a_graph(rows):
     static.copy_(x)
     graph.replay()
     assert_equal(result, expected)
+
+
+@pytest.mark.parametrize(("rows", "activations"), [(4, "none"), (64, "none"), (64, "dynamic")])
+def test_a_product_that_starts_early_waits_for_the_kernel_that_writes_its_weight(rows, activations):
+    recipe, x = Recipe(activations=activations), random(rows, 2048)
+    sources = random(8, 2048, 2048).unbind()
+
+    def product(dense, wait=lambda: None):
+        qdata, scale = quantize.quantize(dense, (1, 0), E4M3)  # the allocator hands out the same memory each time
+        wait()
+        return torch.ops.float8.linear(x, qdata, scale, None, None, *block_of(recipe), activations, False, None)
+
+    expected, graph = [product(dense, torch.cuda.synchronize) for dense in sources], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [product(dense) for dense in sources]
+    graph.replay()
+    assert_equal(results, expected)
 
 
 def test_threads_that_have_not_used_cuda():
@@ -175,16 +214,25 @@ def product_of(x, w, bias):
     return table.describe_product(signature, *block_of(w.recipe), w.recipe.activations, False, None)
 
 
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("granularity", ["row", "block"])
 @pytest.mark.parametrize("tiling", gemm_tiling.TILINGS, ids=str)
 def test_every_gemm_tiling(granularity, tiling):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs sm90")
     # Few steps for the splits, several rounds of scales, and more tiles than multiprocessors.
     for m, n, k in [(17, 40, 144), (301, 1000, 4368), (2100, 4104, 272)]:
         w = weight(n, k, granularity=granularity, activations="dynamic", dtype=torch.bfloat16, device="cuda")
         x, bias = random(m, k), random(n)
         assert_is_product(gemm.plan(product_of(x, w, bias), tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("granularity", ["row", "block"])
+@pytest.mark.parametrize("tiling", mixed_gemm_tiling.TILINGS, ids=str)
+def test_every_mixed_gemm_tiling(granularity, tiling):
+    for m, n, k in [(17, 40, 144), (131, 200, 17040), (700, 4104, 272)]:  # as above
+        w = weight(n, k, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
+        x, bias = random(m, k), random(n)
+        assert_is_product(mixed_gemm.plan(product_of(x, w, bias), tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
 
 
 @pytest.mark.parametrize("granularity", ["row", "block"])
@@ -198,10 +246,9 @@ def test_every_decode_tiling(granularity, tiling):
     assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
 
 
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(("granularity", "kernel"), [("row", "scaled_mm_row"), ("block", "scaled_mm_block")])
 def test_on_hopper_float32_goes_to_scaled_mm(granularity, kernel):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs sm90")
     w, x = weight(400, 1536, granularity=granularity, device="cuda"), random(301, 1536, dtype=torch.float32)
     assert float8.explain(x, w, x[0, :400]).kernel == kernel
     assert_is_product(F.linear(x, w, x[0, :400]), x, w, x[0, :400])

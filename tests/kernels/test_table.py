@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import float8
 from float8 import reference
 from float8.kernels import fallback, scaled_mm, table
-from float8.kernels.cuda import compiler, gemm_tiling
+from float8.kernels.cuda import compiler, gemm_tiling, mixed_gemm, mixed_gemm_tiling
 from float8.kernels.entry import Device, Product
 from float8.recipe import block_of
 
@@ -59,10 +59,17 @@ sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tenso
 @pytest.mark.parametrize(
     ("changes", "kernel"),
     [
-        ({"m": 17, "n": 1024}, "cuda_decode"),
+        ({"m": 16, "activations": "none"}, "cuda_decode"),
+        ({"m": 17, "n": 1024}, "cuda_mixed_gemm"),
+        ({"m": 17, "n": 1024, "weight_dtype": FNUZ}, "cuda_decode"),
+        ({"m": 17, "n": 1024, "activations": "dynamic"}, "cuda_gemm"),
+        ({"m": 17, "n": 28672}, "cuda_gemm"),
+        ({"m": 511, "n": 256, "k": 256}, "cuda_mixed_gemm"),
+        ({"m": 512, "n": 256, "k": 256}, "cuda_gemm"),  # as in compiled code
         ({"m": 1, "activations": "dynamic"}, "cuda_gemm"),
-        ({"m": 128, "activations": "none"}, "cuda_decode"),
-        ({"activations": "none"}, "dequantize_matmul"),
+        ({"m": 128, "activations": "none", "block": (1, 64)}, "cuda_decode"),
+        ({"activations": "none"}, "cuda_mixed_gemm"),
+        ({"m": 8192, "activations": "none"}, "dequantize_matmul"),
         ({"dtype": torch.float32}, "scaled_mm_row"),
         ({"fast_accumulation": True}, "cuda_gemm"),
         ({"fast_accumulation": True, "m": 8192}, "scaled_mm_row"),
@@ -105,6 +112,7 @@ def test_explain(every_mode_works, monkeypatch):
     assert_expected_inline(
         repr(explanation),
         """\
+  cuda_mixed_gemm    needs sm90, and this GPU is sm86
   cuda_gemm          needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_tensor   needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_row      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
@@ -147,6 +155,12 @@ def test_the_fallbacks_need_no_fp8_support_and_work_in_pieces(monkeypatch, entry
     assert_is_product(result, x, w, bias)
 
 
-def test_a_new_batch_size_seldom_needs_a_new_kernel():
-    tilings = [gemm_tiling.choose_tiling(product(m=m)) for m in range(17, 8193, 3)]
-    assert len(set(tilings)) <= 16
+@pytest.mark.parametrize(("tilings", "most_rows"), [(gemm_tiling, 8192), (mixed_gemm_tiling, mixed_gemm.MOST_ROWS)])
+def test_a_new_batch_size_seldom_needs_a_new_kernel(tilings, most_rows):
+    assert len({tilings.choose_tiling(product(m=m)) for m in range(17, most_rows + 1, 3)}) <= 16
+
+
+@pytest.mark.parametrize("resident", range(1, 7))
+def test_resident_blocks_fit_although_their_shared_memory_is_rounded_up(resident):
+    allocated = math.ceil((compiler.shared_bytes_per_block(product().device, resident) + 1024) / 128) * 128
+    assert 227 * 1024 < resident * allocated <= 228 * 1024

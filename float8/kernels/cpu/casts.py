@@ -6,7 +6,8 @@ import struct
 import torch
 from torch import Tensor
 
-from float8.kernels.cpu.runtime import DENSE_CODES, FP8_CODES, Kernel, bounded
+from float8.kernels.cpu.runtime import DENSE_CODES, FP8_CODES, Kernel
+from float8.kernels.entry import bounded
 from float8.recipe import Block, grid_shape
 
 _QUANTIZE = struct.Struct("3P 10q 2d")

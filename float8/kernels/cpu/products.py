@@ -10,8 +10,8 @@ from torch import Tensor
 from float8 import reference
 from float8.kernels.cpu import casts
 from float8.kernels.cpu.compiler import AVX512
-from float8.kernels.cpu.runtime import DENSE_CODES, FP8_CODES, Kernel, bounded
-from float8.kernels.entry import Multiply, Product
+from float8.kernels.cpu.runtime import DENSE_CODES, FP8_CODES, Kernel
+from float8.kernels.entry import Multiply, Product, bounded
 
 MOST_ROWS = 32
 MOST_ROWS_BESIDE_BF16_MATMUL = 8

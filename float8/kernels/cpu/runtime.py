@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from float8.kernels.cache import cache_folder
 from float8.kernels.cpu import compiler
 from float8.kernels.cpu.compiler import BuildError, InstructionSet, Sources
-from float8.recipe import Block
 
 # As `with_dense` and `with_fp8` in formats.h count them.
 DENSE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
@@ -66,11 +64,6 @@ def processor_refusal(instructions: InstructionSet) -> str | None:
     if instructions.capabilities and capability not in instructions.capabilities:
         return f"needs {instructions.name.upper()}, and torch runs this processor as {capability}"
     return None
-
-
-def bounded(block: Block, shape: Sequence[int]) -> Block:
-    """The block as kernels take it: both sizes are positive, and no larger than the matrix."""
-    return min(block[0] or shape[0], shape[0]), min(block[1] or shape[1], shape[1])
 
 
 @functools.cache

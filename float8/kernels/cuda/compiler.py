@@ -80,8 +80,11 @@ def refusal(device: Device, *dtypes: torch.dtype) -> str | None:
 
 
 def shared_bytes_per_block(device: Device, resident: int) -> int:
-    """A block's share of a multiprocessor that holds `resident` of them. The system keeps 1 KB for each."""
-    return _SHARED_KILOBYTES.get(device.capability, 100) * 1024 // resident - 1024
+    """A block's share of a multiprocessor that holds `resident` of them.
+
+    The system keeps 1 KB for each, and hands memory out in units of 128 bytes.
+    """
+    return _SHARED_KILOBYTES.get(device.capability, 100) * 1024 // resident // 128 * 128 - 1024
 
 
 @functools.cache

@@ -48,11 +48,10 @@ def variant(product: Product, tiling: Tiling) -> compiler.Variant:
 
 def plan(product: Product, tiling: Tiling | None = None) -> Multiply:
     tiling = tiling or choose_tiling(product)
-    m, n, k, out_shape = product.m, product.n, product.k, product.out_shape
     shape = tiling.count_blocks(product), 32 * tiling.warps
     shared_bytes = compiler.shared_bytes_per_block(product.device, tiling.resident)
     launch = Launch(variant(product, tiling), product.device, _ARGUMENTS, *shape, shared_bytes)
-    sizes = (product.weight_strides[0], m, n, k, min(product.block[0] or n, n), *product.scale_strides)
+    sizes, out_shape = (product.weight_strides[0], *product.sizes), product.out_shape
 
     def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
         out = x.new_empty(out_shape)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from float8.kernels.cuda import compiler
 from float8.kernels.cuda.runtime import prepared_launch
-from float8.kernels.entry import Entry, describe
+from float8.kernels.entry import Entry, bounded, describe
 from float8.recipe import Block, count_blocks
 
 _THREADS, _ROWS = 128, 4
@@ -28,7 +28,7 @@ def variant(dense: torch.dtype, fp8: torch.dtype, aligned: bool) -> compiler.Var
 
 def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     rows, columns = qdata.shape
-    block = (min(block[0] or rows, rows), min(block[1] or columns, columns))
+    block = bounded(block, qdata.shape)
     aligned = (qdata.data_ptr() | qdata.stride(0) | columns | block[1]) % 8 == 0
     blocks = count_blocks(rows, _ROWS) * count_blocks(columns, 8 * _THREADS)
     launch = prepared_launch(variant(dtype, qdata.dtype, aligned), describe(qdata.device), _ARGUMENTS, blocks, _THREADS)

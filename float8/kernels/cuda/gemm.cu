@@ -1,11 +1,11 @@
 // out [m, n] = (x [m, k] * x_scale) @ (weight [n, k] * scale).T + bias, with both operands in fp8, on sm90.
 //
-// Blocks are persistent. One thread feeds a ring of stages through the copy engine, and one or two warpgroups consume
+// Blocks are persistent. One thread feeds a ring of stages through the copy engine, and up to three warpgroups consume
 // the stages with WGMMA. The tensor cores keep only about 14 bits of a sum, so after each stage their sums are
 // promoted: added to float32 totals.
 //
 // Macros: DENSE, FP8               the types of the result and of the weight; x is e4m3
-//         TILE_M, TILE_N           a block's tile: 64, 128 or 256 rows, by a multiple of 32 columns up to 192
+//         TILE_M, TILE_N           a block's tile: up to 256 rows in 64s, by up to 192 columns in 32s
 //         SHARES_X, SHARES_WEIGHT  two blocks with neighbouring tiles each load half of that operand for both
 //         SPLITS                   this many blocks share one tile, each summing a part of k
 //         BLOCK_STEPS              the scales change along k after this many steps, or never if it is 0
@@ -14,60 +14,27 @@
 #include "gemm_output.cuh"
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
-constexpr bool MOVES_REGISTERS = CONSUMERS == 2 && (PIECES + 1) * TILE_N / 2 >= 128;
+constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && CONSUMERS * (PIECES + 1) * TILE_N >= 512;
 constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32);
 
-// One tile's rows of an operand. Of a shared operand, each block loads half for both.
-template <bool IS_SHARED, int ROWS>
-struct Rows {
-  const TensorMap* map;
-  int first, offset, bytes;
-
-  Rows(const Operand& operand, int tile_start, int size, u32 rank) {
-    const bool is_short = !IS_SHARED && tile_start < size && size - tile_start < ROWS;
-    map = is_short ? &operand.last : &operand.whole, bytes = (is_short ? size - tile_start : ROWS) * STEP;
-    first = tile_start + IS_SHARED * rank * (ROWS / 2), offset = (first - tile_start) * STEP;
-  }
-
-  void load(u8* stage, int step, Barrier& filled) const {
-    if constexpr (IS_SHARED) map->load_to_both_blocks(stage + offset, first, step * STEP, filled);
-    else map->load(stage, first, step * STEP, filled);
-  }
-};
-
-struct TileRows {
-  Rows<SHARES_X, TILE_M> x;
-  Rows<SHARES_WEIGHT, TILE_N> weight;
-
-  TileRows(const Arguments& a, Tile tile, u32 rank)
-      : x(a.x, tile.row, a.m, rank), weight(a.weight, tile.column, a.n, rank) {}
-
-  void start_stage(Shared& shared, u32 stage, int step) const {
-    shared.filled[stage].arrive_expecting(x.bytes + weight.bytes);
-    weight.load(shared.weight[stage], step, shared.filled[stage]);
-  }
-};
-
 inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
-  int loaded_early = a.weight_is_final ? min(STAGES, work.end_step - work.first_step) : 0;
-  const TileRows first_tile(a, work.tile(work.first), work.rank);
-  first_tile.x.map->prefetch();
-#pragma unroll 1
-  for (int stage = 0; stage < loaded_early; ++stage) first_tile.start_stage(shared, stage, work.first_step + stage);
+  using WeightRows = Rows<TILE_N, SHARES_WEIGHT>;
+  if (const Tile first = work.tile(work.first); first.row < Schedule::HEIGHT)
+    WeightRows(a.weight, first.column, a.n, work.rank).prefetch_start(work.first_step, work.end_step);
   wait_for_previous_kernel();
 
   Cursor at;
   for (u32 index = work.first; index < work.count; index += work.stride) {
-    const TileRows tile(a, work.tile(index), work.rank);
+    const Tile tile = work.tile(index);
+    const Rows<TILE_M, SHARES_X> x(a.x, tile.row, a.m, work.rank);
+    const WeightRows weight(a.weight, tile.column, a.n, work.rank);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
-      if (loaded_early > 0) {
-        --loaded_early;
-      } else {
-        shared.emptied[at.stage].wait(at.parity ^ 1);
-        tile.start_stage(shared, at.stage, step);
-      }
-      tile.x.load(shared.x[at.stage], step, shared.filled[at.stage]);
+      Barrier& filled = shared.filled[at.stage];
+      shared.emptied[at.stage].wait(at.parity ^ 1);
+      filled.arrive_expecting(x.bytes + weight.bytes);
+      weight.load(shared.weight[at.stage], step, filled, a.m <= TILE_M);
+      x.load(shared.x[at.stage], step, filled);
     }
   }
 }
@@ -80,8 +47,8 @@ inline void start_product(float (&sums)[TILE_N / 2], const u8* x, const u8* weig
   for (int offset = 0; offset < STEP; offset += 32) {
     u64 left = x_operand + offset / 16, right = weight_operand + offset / 16;
     int keeps = offset > 0;
-    if constexpr (is_same<FP8, E5M2>) WGMMA(TILE_N, "e4m3.e5m2");
-    else WGMMA(TILE_N, "e4m3.e4m3");
+    if constexpr (is_same<FP8, E5M2>) WGMMA_FP8(TILE_N, "e4m3.e5m2");
+    else WGMMA_FP8(TILE_N, "e4m3.e4m3");
   }
   commit_products();
 }
@@ -144,33 +111,68 @@ struct BlockScales {
   }
 };
 
+inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2], const float* factors) {
+#pragma unroll
+  for (int i = 0; i < TILE_N / 2; ++i) {
+    const float factor = BLOCK_SCALES ? factors[i / 2 % 2 * SCALE_RUNS + 2 * i / SCALE_RUN] : 1.f;
+    totals[i] = fmaf(sums[i], factor, totals[i]);
+  }
+  pin(totals);
+}
+
+// A narrow tile's products are too short to cover each other's latency, but it has room for two sets of sums. That
+// pays only if k is split. Otherwise narrow tiles are waiting for L2 anyway.
+constexpr bool OVERLAPS = TILE_M <= 128 && TILE_N <= 64 && SPLITS > 1;
+
+// Four steps, each started before the last is promoted. The compiler lets no such overlap cross the turn of a loop.
+inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, const Schedule& work, BlockScales& scales,
+                           int first, Cursor& at, const Consumer& me) {
+  float sums[2][TILE_N / 2], factors[FACTORS];
+  Cursor ended = at;
+#pragma unroll
+  for (int i = 0; i <= 4; ++i) {
+    if (i < 4) {
+      shared.filled[at.stage].wait(at.parity);
+      start_product(sums[i % 2], shared.x[at.stage] + me.first_row() * STEP, shared.weight[at.stage]);
+      at.advance();
+    }
+    if (i == 0) continue;
+    if constexpr (BLOCK_SCALES) scales.take(factors, a, work.first_step, first + i - 1, me);
+    if (i < 4) wait_for_products<1>();
+    else wait_for_products<0>();
+    pin(sums[(i - 1) % 2]);
+    release(shared.emptied[ended.stage], me), ended.advance();
+    promote(totals[0], sums[(i - 1) % 2], factors);
+  }
+}
+
 inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Schedule& work, Tile tile, Cursor& at,
                      const Consumer& me) {
-  float sums[TILE_N / 2];
+  const int steps = work.end_step - work.first_step;
   BlockScales scales(a, tile, me);
   if constexpr (BLOCK_SCALES) scales.request_round(a, work.first_step, me);
+  int step = 0;
+  if constexpr (OVERLAPS) {
+#pragma unroll 1
+    for (; step + 4 <= steps; step += 4) sum_four_steps(totals, shared, a, work, scales, step, at, me);
+  }
   bool is_filled = false;
 #pragma unroll 1
-  for (int step = 0; step < work.end_step - work.first_step; ++step) {
+  for (; step < steps; ++step) {
     const u32 stage = at.stage;
     if (!is_filled) shared.filled[stage].wait(at.parity);
     at.advance();
-    float factors[FACTORS];
+    float sums[TILE_N / 2], factors[FACTORS];
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       start_product(sums, shared.x[stage] + (me.first_row() + 64 * piece) * STEP, shared.weight[stage]);
       // All chores wait for this moment. Between two products, they would leave the tensor cores idle.
       if (BLOCK_SCALES && piece == 0) scales.take(factors, a, work.first_step, step, me);
       if (piece == PIECES - 1) is_filled = shared.filled[at.stage].has_ended(at.parity);
-      wait_for_products();
+      wait_for_products<0>();
       pin(sums);
       if (piece == PIECES - 1) release(shared.emptied[stage], me);
-#pragma unroll
-      for (int i = 0; i < TILE_N / 2; ++i) {
-        const float factor = BLOCK_SCALES ? factors[(2 * piece + i / 2 % 2) * SCALE_RUNS + 2 * i / SCALE_RUN] : 1.f;
-        totals[piece][i] = fmaf(sums[i], factor, totals[piece][i]);
-      }
-      pin(totals[piece]);
+      promote(totals[piece], sums, factors + 2 * piece * SCALE_RUNS);
     }
   }
 }
@@ -192,8 +194,12 @@ inline void consume(Shared& shared, const Arguments& a, const Schedule& work, co
     sum_tile(totals, shared, a, work, tile, at, me);
     wait_for_copies<0>();
     sync_warpgroup(me.warpgroup);
-    if constexpr (SPLITS > 1) return gather_and_store_tile(totals, shared, a, tile, me, work.rank);  // its only tile
-    else store_tile(totals, shared, a, tile, me);
+    if constexpr (SPLITS > 1) {  // this is the block's only tile
+      const int tray = me.warp % TRAYS;
+      if (tile.row + 16 * me.warp >= a.m) return;
+      if (!gather(totals[0], shared.outboxes[tray], shared.gathered[tray], me.warp / TRAYS, work.rank)) return;
+    }
+    store_tile(totals, shared, a, tile, me);
   }
   if (me.lane == 0) wait_for_box_stores<0>();
   if constexpr (IS_PAIRED) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
@@ -209,10 +215,11 @@ gemm(const __grid_constant__ Arguments a) {
   const Schedule work(a);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
-  if (threadIdx.x == 32) a.weight.whole.prefetch(), a.weight.last.prefetch(), a.out_map.prefetch();
-  if (threadIdx.x < STAGES) {
-    shared.filled[threadIdx.x].init(1);
-    shared.emptied[threadIdx.x].init(CONSUMER_WARPS << IS_PAIRED);
+  if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out_map.prefetch();
+  if (warp == 0) {
+    if (threadIdx.x < STAGES) shared.filled[threadIdx.x].init(1);
+    if (threadIdx.x < STAGES) shared.emptied[threadIdx.x].init(CONSUMER_WARPS << IS_PAIRED);
+    if (SPLITS > 1 && threadIdx.x < TRAYS) shared.gathered[threadIdx.x].init(1);
     Barrier::publish_inits();
     publish_to_copy_engine();
   }
@@ -220,12 +227,12 @@ gemm(const __grid_constant__ Arguments a) {
   else __syncthreads();
 
   if (warp < CONSUMER_WARPS) {
-    if constexpr (MOVES_REGISTERS) grow_registers<232>();
+    if constexpr (MOVES_REGISTERS) grow_registers<CONSUMERS == 2 ? 232 : 160>();
     consume(shared, a, work, Consumer(warp));
   } else {
-    if constexpr (MOVES_REGISTERS) shrink_registers<40>();
-    if (threadIdx.x == 32 * CONSUMER_WARPS) produce(shared, a, work);
+    if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS == 2 ? 40 : 32>();
+    if (warp == CONSUMER_WARPS && is_elected()) produce(shared, a, work);
     __syncwarp();
-    if constexpr (CLUSTER > 1) sync_cluster();
+    if constexpr (IS_PAIRED) sync_cluster();
   }
 }

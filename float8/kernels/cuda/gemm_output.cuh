@@ -63,7 +63,7 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
     for (int column = 0; column < TILE_N; column += BOX_COLUMNS) {
-      u8* box = shared.outbox.boxes[me.warp][(piece * TILE_N + column) / BOX_COLUMNS];
+      u8* box = shared.outboxes[me.warp % TRAYS].result + (piece * TILE_N + column) / BOX_COLUMNS % BOXES * BOX_SIZE;
       if (me.lane == 0) wait_for_box_stores<BOXES - 1>();
       __syncwarp();
 #pragma unroll
@@ -75,39 +75,5 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
       __syncwarp();
       if (me.lane == 0)
         a.out_map.store(box, tile.row + me.first_row() + 64 * piece + me.warp % 4 * 16, 2 * (tile.column + column));
-    }
-}
-
-// The blocks of a cluster each summed a part of k. Block r gathers every SPLITS-th octet from r on, in their order.
-inline void gather_and_store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me,
-                                  u32 rank) {
-  auto& partial_sums = shared.outbox.partial_sums;
-  const Finish& finish = shared.finish[me.warpgroup];
-  const int first_row = tile.row + me.first_row() + me.row;
-#pragma unroll
-  for (int piece = 0; piece < PIECES; ++piece)
-#pragma unroll
-    for (int octet = 0; octet < OCTETS; ++octet)
-      if (first_row + 64 * piece < a.m)
-        store_in_block(&partial_sums[octet / SPLITS][rank][piece][threadIdx.x], octet % SPLITS,
-                       octet_of(sums[piece], octet));
-  sync_cluster();
-
-#pragma unroll
-  for (int piece = 0; piece < PIECES; ++piece)
-#pragma unroll
-    for (int owned = 0; owned * SPLITS < OCTETS; ++owned) {
-      const int octet = owned * SPLITS + rank;
-      const int row = first_row + 64 * piece, column = tile.column + 8 * octet + me.lane % 4 * 2;
-      if (octet >= OCTETS || row >= a.m || column >= a.n) continue;
-      float4 total = partial_sums[owned][0][piece][threadIdx.x];
-#pragma unroll
-      for (int split = 1; split < SPLITS; ++split) {
-        const float4 part = partial_sums[owned][split][piece][threadIdx.x];
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-      }
-      const uint2 pairs = finish_octet(total, finish, piece, octet, me);
-      *reinterpret_cast<u32*>(a.out + i64(row) * a.n + column) = pairs.x;
-      if (row + 8 < a.m) *reinterpret_cast<u32*>(a.out + i64(row + 8) * a.n + column) = pairs.y;
     }
 }

@@ -2,29 +2,25 @@
 
 from typing import NamedTuple
 
+from float8.kernels.cuda.compiler import shared_bytes_per_block
+from float8.kernels.cuda.tiling import STEP, soft_max, tiles_per_multiprocessor
 from float8.kernels.entry import Product
 from float8.recipe import count_blocks
-
-STEP = 128
 
 
 class Tiling(NamedTuple):
     rows: int
     columns: int
     splits: int = 1
+    resident: int = 1  # blocks on each multiprocessor
     shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
-
-    @property
-    def resident(self) -> int:
-        """Blocks on each multiprocessor. Its tensor cores need two consumers to stay busy, and these have one."""
-        return 2 if self.rows == 64 else 1
 
     @property
     def threads(self) -> int:
         """THREADS of gemm.cu."""
-        if self.rows == 64:
-            return 160
-        return 384 if (self.rows // 128 + 1) * self.columns >= 256 else 288
+        consumers = 2 if self.rows == 256 else self.rows // 64
+        moves_registers = consumers > 1 and (self.rows // 64 + consumers) * self.columns >= 512
+        return 128 * consumers + (128 if moves_registers else 32)
 
     @property
     def cluster_size(self) -> int:
@@ -37,12 +33,19 @@ class Tiling(NamedTuple):
     def count_clusters(self, p: Product) -> int:
         return count_blocks(p.m, self.cluster_shape[0]) * count_blocks(p.n, self.cluster_shape[1])
 
+    def shared_bytes(self, p: Product) -> int:
+        """Small tiles leave room for the blocks of quantize.cu, so that each kernel can start while the other runs."""
+        room = 8192 if self.rows * self.columns < 128 * 192 else 0
+        return shared_bytes_per_block(p.device, self.resident) - room // self.resident
+
 
 _UNPAIRED = [
-    *(Tiling(64, columns) for columns in (64, 96, 128)),
-    *(Tiling(64, columns, splits) for columns, splits in ((32, 4), (64, 3), (96, 4), (128, 2), (128, 4))),
-    *(Tiling(128, columns) for columns in (64, 96, 128, 160, 192)),
-    *(Tiling(128, columns, 2) for columns in (64, 96, 128)),
+    *(Tiling(64, columns, splits, resident=2) for columns, splits in ((32, 2), (32, 4), (64, 1), (64, 2))),
+    *(Tiling(64, columns, splits) for columns in (64, 96) for splits in (1, 2)),
+    *(Tiling(rows, columns, splits) for rows in (128, 192) for columns in (64, 96, 128) for splits in (1, 2)),
+    Tiling(128, 64, 3),
+    Tiling(128, 160),
+    Tiling(128, 192),
     Tiling(256, 128),
 ]
 _PAIRED = {
@@ -54,26 +57,21 @@ TILINGS = [*_UNPAIRED, *_PAIRED.values()]
 
 
 def _tiles_per_multiprocessor(p: Product, t: Tiling) -> int:
-    # A cluster lies within one group of multiprocessors, so large ones leave a few of them unused.
-    usable = p.device.multiprocessors * (15 if t.cluster_size > 2 else 16) // 16
-    return count_blocks(t.count_clusters(p) * t.cluster_size, usable)
-
-
-def _soft_max(*times: float) -> float:
-    """Work that overlaps, though never perfectly."""
-    return sum(time**3 for time in times) ** (1 / 3)
+    return tiles_per_multiprocessor(p, t.count_clusters(p), t.cluster_size)
 
 
 def microseconds(p: Product, t: Tiling) -> float:
-    """Fitted to an H200. benchmarks/tilings.py shows how far its choices are from the best."""
-    tiles, steps = _tiles_per_multiprocessor(p, t), count_blocks(count_blocks(p.k, STEP), t.splits)
-    waves, area, rows = count_blocks(tiles, t.resident), t.rows * t.columns, min(t.rows, p.m)
-    latency = 0.084 + 8.5e-4 * t.columns + 0.01 * p.has_block_scales
-    step = _soft_max(tiles * 1.78e-5 * area, tiles * 3.7e-4 * (rows + t.columns), waves * latency)
-    gathering = 1.09 + 1.13e-4 * rows * t.columns if t.splits > 1 else 0
-    multiplying = steps * step + waves * (0.88 + gathering) + tiles * 1e-4 * area
-    loading = 3.3e-7 * p.n * p.k + 2.6e-6 * t.count_clusters(p) * t.splits * steps * (rows + t.columns)
-    return _soft_max(multiplying, loading)
+    """With quantizing x, and fitted to an H200. benchmarks/tilings.py shows how far its choices are from the best."""
+    waves = count_blocks(_tiles_per_multiprocessor(p, t), t.resident)
+    steps = count_blocks(count_blocks(p.k, STEP), t.splits)
+    area = t.resident * t.rows * t.columns  # blocks that start early crowd together, even with multiprocessors to spare
+    latency = 0.07 + 9.6e-4 * t.columns + 0.04 * (p.has_block_scales and t.columns in (96, 160, 192))
+    multiplying = waves * steps * soft_max(1.7e-5 * area, latency)
+    rows_read = p.m * count_blocks(p.n, t.columns) + p.n * count_blocks(p.m, t.rows)
+    loading = 1.2e-7 * p.n * p.k + 6.4e-6 * rows_read * t.splits * steps
+    gathering = 7.4e-5 * min(t.rows, p.m) * t.columns if t.splits > 1 else 0
+    quantizing = 2.3 + 8e-7 * p.m * p.k
+    return quantizing + soft_max(multiplying, loading) + waves * (0.72 + gathering + 7.2e-5 * area)
 
 
 def choose_tiling(p: Product) -> Tiling:

@@ -1,4 +1,4 @@
-// Thin wrappers around sm90's asynchronous PTX: barriers, clusters, the copy engine (TMA) and WGMMA.
+// Thin wrappers around sm90's asynchronous PTX: barriers, clusters and the copy engine (TMA).
 #pragma once
 #include "ptx.cuh"
 
@@ -9,18 +9,20 @@ inline u32 address_in_block(const void* pointer, u32 rank) {
   return address;
 }
 
-inline void store_in_block(float4* target, u32 rank, float4 v) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address_in_block(target, rank)), "f"(v.x),
-               "f"(v.y), "f"(v.z), "f"(v.w)
-               : "memory");
+// True in one lane of a warp. Unlike a test of the lane's number, it tells the compiler that no other lane follows.
+inline bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred won;\nelect.sync _|won, 0xffffffff;\nselp.u32 %0, 1, 0, won; }" : "=r"(elected));
+  return elected;
 }
 
 inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
-// Of a block's first two warpgroups. A barrier chosen by a register would reserve all sixteen.
+// Of a block's first three warpgroups. A barrier chosen by a register would reserve all sixteen.
 inline void sync_warpgroup(int warpgroup) {
   if (warpgroup == 0) asm volatile("bar.sync 1, 128;" ::: "memory");
-  else asm volatile("bar.sync 2, 128;" ::: "memory");
+  else if (warpgroup == 1) asm volatile("bar.sync 2, 128;" ::: "memory");
+  else asm volatile("bar.sync 3, 128;" ::: "memory");
 }
 
 template <int COUNT>
@@ -67,16 +69,38 @@ struct Barrier {
   }
 };
 
+// Writes to the same place in another block of the cluster, whose barrier counts the bytes.
+inline void send_to_block(u32 rank, float4* target, Barrier& barrier, float4 v) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                   address_in_block(target, rank)),
+               "r"(address_in_block(&barrier, rank)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
+}
+
 // Describes a matrix and the box that each copy moves. Outside the matrix, loads give zeros and stores do nothing.
 struct alignas(64) TensorMap {
   u8 opaque[128];
 
   void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
+  // Only a hint, like `prefetch_to_l2`.
+  void prefetch_box(int row, int column) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this), "r"(column), "r"(row));
+  }
+
   void load(void* target, int row, int column, Barrier& barrier) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
             shared_address(target)),
+        "l"(this), "r"(column), "r"(row), "r"(shared_address(&barrier))
+        : "memory");
+  }
+  // L2 drops this data before any other. Data that several blocks read must have no policy: even evict_normal is slow.
+  void load_once(void* target, int row, int column, Barrier& barrier) const {
+    asm volatile(
+        "{ .reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1, {%2, %3}], [%4], policy; }" ::"r"(shared_address(target)),
         "l"(this), "r"(column), "r"(row), "r"(shared_address(&barrier))
         : "memory");
   }
@@ -108,42 +132,8 @@ inline void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
                : "memory");
 }
 
-// WGMMA's descriptor of rows of 128 bytes, swizzled as the copy engine leaves them. Adding 1 moves it by 16 bytes.
-inline u64 describe_operand(const void* rows) {
-  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(8 * 128 / 16) << 32;
-  return SWIZZLE_128 | EIGHT_ROWS_APART | (shared_address(rows) & 0x3ffff) / 16;
+inline void store_transposed_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
 }
-
-inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-inline void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-
-// The compiler does not know that WGMMA writes its sums late. This keeps their uses after the wait.
-template <int COUNT>
-inline void pin(float (&sums)[COUNT]) {
-#pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-
-// Inline PTX has to list each register of the sums, so these lists grow by 32 columns at a time.
-#define NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
-#define NAMES_64 NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define NAMES_96 NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50"
-#define NAMES_128 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define NAMES_160 NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
-#define NAMES_192 NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SIXTEEN_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 4), FOUR_SUMS(i + 8), FOUR_SUMS(i + 12)
-#define SUMS_32 SIXTEEN_SUMS(0)
-#define SUMS_64 SUMS_32, SIXTEEN_SUMS(16)
-#define SUMS_96 SUMS_64, SIXTEEN_SUMS(32)
-#define SUMS_128 SUMS_96, SIXTEEN_SUMS(48)
-#define SUMS_160 SUMS_128, SIXTEEN_SUMS(64)
-#define SUMS_192 SUMS_160, SIXTEEN_SUMS(80)
-
-// sums [64, N] = left [64, 32] @ right [N, 32].T, plus the old sums if `keeps` is nonzero. All four are variables.
-#define WGMMA(N, TYPES) WGMMA_EXPANDED(N, TYPES)
-#define WGMMA_EXPANDED(N, TYPES)                                                                            \
-  asm volatile("{ .reg .pred keeps;\nsetp.ne.b32 keeps, %2, 0;\n"                                           \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32." TYPES " {" NAMES_##N "}, %0, %1, keeps, 1, 1; }" \
-               : "+l"(left), "+l"(right), "+r"(keeps), SUMS_##N)

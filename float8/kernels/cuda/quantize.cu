@@ -42,8 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
   // Spare teams stay, with nothing to read, since the reduction needs every thread.
   const int length = group < a.groups ? min(i64(a.width), a.columns - first_column) : 0;
   const DENSE::Bits* x = a.x + row * a.x_stride + first_column;
+  let_next_kernel_start();  // this one is short, and the product that follows takes as long to get ready
   wait_for_previous_kernel();
-  let_next_kernel_start();  // not sooner: gemm.cu counts on all earlier kernels having ended
 
   DenseEight<DENSE> held[VECTORS];
 #pragma unroll

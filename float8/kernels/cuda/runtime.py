@@ -129,7 +129,14 @@ def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int,
             [driver.cuuint32_t(1)] * 2,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1]}B"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     return ctypes.string_at(checked(encoded).getPtr(), 128)
+
+
+@functools.lru_cache(maxsize=2**14)
+def operand_maps(index: int, address: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
+    """The Operand of ring.cuh."""
+    heights = box_rows, rows % box_rows or box_rows
+    return b"".join(tensor_map(index, address, rows, row_bytes, stride, (height, 128)) for height in heights)

@@ -1,0 +1,272 @@
+// out [m, n] = x [m, k] @ (weight [n, k] * scale).T + bias, for 16-bit x and an fp8 weight, on sm90.
+//
+// Blocks are persistent, and one thread feeds a ring of stages through the copy engine. Each warpgroup takes 64 rows of
+// the weight as WGMMA's left operand, so that a tile can have few rows of x. The tensor cores also widen the weight:
+// its fp8 product with an identity matrix is exact, keeps NaN, and is laid out as the next product wants it. Scales
+// that change along k are applied then, which rounds the weight as `dequantize` would.
+//
+// Macros: DENSE, FP8    the types of x and of the weight
+//         CONSUMERS     the warpgroups of a block
+//         X_ROWS        a tile's rows of x: a multiple of 16
+//         SPLITS        this many blocks share one tile, each summing a part of k
+//         BLOCK_STEPS   the scales change along k after this many steps, or never if it is 0
+//         RESIDENT      how many blocks a multiprocessor holds
+//         SHARED_BYTES  the block's shared memory
+#include "formats.cuh"
+#include "ring.cuh"
+#include "split_sums.cuh"
+#include "wgmma.cuh"
+
+struct Arguments {
+  Operand x, weight;
+  const float* scale;
+  const u16* bias;
+  u16* out;
+  int m, n, k;
+  int block_rows, scale_row_stride, scale_column_stride;
+};
+
+constexpr int HALF = STEP / 2;  // of k: one box of x
+constexpr int ROWS = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, TRAYS = count_trays(CONSUMER_WARPS);
+constexpr bool BLOCK_SCALES = BLOCK_STEPS > 0;
+constexpr int THREADS = 32 * CONSUMER_WARPS + 32;
+
+// 32 x 32 in e4m3, as WGMMA reads it without a swizzle: in patches of 8 rows by 16 bytes.
+struct Identity {
+  u64 words[4][2][8][2];
+
+  void fill(int thread) {
+    const int row = thread / 4, column = thread % 4 * 8;
+    words[row / 8][column / 16][row % 8][column / 8 % 2] = row / 8 == column / 8 ? 0x38ull << row % 8 * 8 : 0;
+  }
+
+  u64 describe() const {
+    return u64(sizeof(words[0]) / 16) << 32 | sizeof(words[0][0]) / 16 << 16 | (shared_address(this) & 0x3ffff) / 16;
+  }
+};
+
+using Sums = float[X_ROWS / 2];
+using Outbox = Tray<X_ROWS / 2, 16 * 16 * 2>;
+constexpr int STAGES = (SHARED_BYTES - sizeof(Identity) - TRAYS * (sizeof(Outbox) + sizeof(Barrier))) /
+                       ((2 * X_ROWS + ROWS) * BOX_BYTES + 2 * sizeof(Barrier));
+using Cursor = RingCursor<STAGES>;
+
+// Swizzled boxes come first, since they need to start at multiples of 1024 bytes.
+struct Shared {
+  u8 x[STAGES][2][X_ROWS * BOX_BYTES], weight[STAGES][ROWS * BOX_BYTES];
+  Identity identity;
+  Outbox outboxes[TRAYS];
+  Barrier filled[STAGES], emptied[STAGES], gathered[TRAYS];
+};
+static_assert(STAGES >= 3 && STAGES <= 32 && sizeof(Shared) <= SHARED_BYTES);
+
+// Clusters take turns at the tiles. Neighbours take the same weight rows, so that L2 serves all but one of them.
+struct Schedule {
+  u32 rank, first, stride, x_groups, count;
+  int first_step, end_step;
+
+  explicit Schedule(const Arguments& a)
+      : rank(blockIdx.x % SPLITS), first(blockIdx.x / SPLITS), stride(gridDim.x / SPLITS),
+        x_groups((a.m + X_ROWS - 1) / X_ROWS), count(x_groups * ((a.n + ROWS - 1) / ROWS)) {
+    const int steps = (a.k + STEP - 1) / STEP;
+    first_step = steps * rank / SPLITS, end_step = steps * (rank + 1) / SPLITS;
+  }
+
+  int x_row(u32 tile) const { return tile % x_groups * X_ROWS; }
+  int weight_row(u32 tile) const { return tile / x_groups * ROWS; }
+};
+
+inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
+  if (work.x_row(work.first) == 0)
+    Rows<ROWS>(a.weight, work.weight_row(work.first), a.n).prefetch_start(work.first_step, work.end_step);
+  wait_for_previous_kernel();
+
+  Cursor at;
+  for (u32 tile = work.first; tile < work.count; tile += work.stride) {
+    const Rows<X_ROWS> x(a.x, work.x_row(tile), a.m);
+    const Rows<ROWS> weight(a.weight, work.weight_row(tile), a.n);
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
+      Barrier& filled = shared.filled[at.stage];
+      shared.emptied[at.stage].wait(at.parity ^ 1);
+      filled.arrive_expecting(2 * x.bytes + weight.bytes);
+      weight.load(shared.weight[at.stage], step, filled, a.m <= X_ROWS);
+      x.load(shared.x[at.stage][0], 2 * step, filled);
+      x.load(shared.x[at.stage][1], 2 * step + 1, filled);
+    }
+  }
+}
+
+// A warp's rows lie in one row of blocks. Each lane loads its scale for one of every 32 steps, a round ahead.
+struct BlockScales {
+  const float* row;
+  float current, next;
+
+  BlockScales(const Arguments& a, int weight_row, int first_step)
+      : row(a.scale + i64(u32(min(weight_row, a.n - 1)) / a.block_rows) * a.scale_row_stride) {
+    if constexpr (BLOCK_SCALES) request_round(a, first_step);
+  }
+
+  void request_round(const Arguments& a, u32 first_step) {
+    const u32 step = min(first_step + threadIdx.x % 32, (a.k - 1u) / STEP);
+    next = row[i64(step / (BLOCK_SCALES ? BLOCK_STEPS : 1)) * a.scale_column_stride];
+  }
+
+  // `step` counts up from 0.
+  float take(const Arguments& a, int first_step, int step) {
+    if constexpr (!BLOCK_SCALES) return 1.f;
+    if (step % 32 == 0) current = next, request_round(a, first_step + step + 32);
+    return __shfl_sync(ALL_LANES, current, step);
+  }
+};
+
+// A thread's share of half a stage of the weight: first in float32, and then in x's type.
+using Widened = float[HALF / 32][16];
+using Narrowed = u64[HALF / 8];
+
+inline void start_widening(Widened& widened, const Shared& shared, u32 stage, int half, int warp) {
+  const u64 weight = describe_operand(shared.weight[stage] + warp / 4 * 64 * BOX_BYTES);
+  begin_products();
+#pragma unroll
+  for (int i = 0; i < HALF / 32; ++i) {
+    auto& sums = widened[i];
+    u64 left = weight + (half * HALF + 32 * i) / 16, right = shared.identity.describe();
+    int keeps = 0;
+    if constexpr (is_same<FP8, E5M2>) WGMMA_FP8(32, "e5m2.e4m3");
+    else WGMMA_FP8(32, "e4m3.e4m3");
+  }
+  commit_products();
+}
+
+inline void narrow(Narrowed& narrowed, Widened& widened, float scale) {
+  pin(widened[0]), pin(widened[1]);
+#pragma unroll
+  for (int i = 0; i < HALF / 8; ++i) {
+    const float* v = &widened[i / 4][i % 4 * 4];
+    narrowed[i] = DENSE::narrow_pair(v[0] * scale, v[1] * scale) |
+                  u64(DENSE::narrow_pair(v[2] * scale, v[3] * scale)) << 32;
+  }
+  pin(narrowed);
+}
+
+inline void start_product(Sums& sums, const Narrowed& weight, const u8* x) {
+  const u64 x_operand = describe_operand(x);
+#pragma unroll
+  for (int i = 0; i < HALF / 16; ++i) {
+    u64 first = weight[2 * i], second = weight[2 * i + 1], right = x_operand + 2 * i;
+    if constexpr (is_same<DENSE, BF16>) WGMMA_DENSE(X_ROWS, "bf16.bf16");
+    else WGMMA_DENSE(X_ROWS, "f16.f16");
+  }
+  commit_products();
+}
+
+inline void release(Barrier& emptied) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) emptied.arrive();
+}
+
+// While the tensor cores multiply one half of a stage, the threads narrow the next.
+inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Schedule& work, int weight_row, Cursor& at,
+                     int warp) {
+  const int steps = work.end_step - work.first_step;
+  if (steps == 0) return;
+  BlockScales scales(a, weight_row, work.first_step);
+  Widened widened;
+  Narrowed first_half, second_half;
+  shared.filled[at.stage].wait(at.parity);
+  start_widening(widened, shared, at.stage, 0, warp);
+  wait_for_products<0>();
+  float scale = scales.take(a, work.first_step, 0);
+  narrow(first_half, widened, scale);
+  u32 stage, last_stage;
+#pragma unroll 1
+  for (int step = 1; step <= steps; ++step, last_stage = stage) {
+    stage = at.stage, at.advance();
+    start_widening(widened, shared, stage, 1, warp);
+    start_product(sums, first_half, shared.x[stage][0]);
+    wait_for_products<1>();
+    if (step > 1) release(shared.emptied[last_stage]);
+    narrow(second_half, widened, scale);
+
+    // The last step widens its own stage again, since the compiler would not overlap a conditional WGMMA.
+    if (step < steps) shared.filled[at.stage].wait(at.parity);
+    start_widening(widened, shared, step < steps ? at.stage : stage, 0, warp);
+    start_product(sums, second_half, shared.x[stage][1]);
+    scale = scales.take(a, work.first_step, step);
+    wait_for_products<1>();
+    narrow(first_half, widened, scale);
+  }
+  wait_for_products<0>();
+  pin(sums);
+  release(shared.emptied[stage]);
+}
+
+// What finishes the sums of one weight row.
+struct Finish {
+  float scale;
+  u16 bias;
+
+  Finish(const Arguments& a, int weight_row) {
+    const u32 row = min(weight_row, a.n - 1);
+    scale = BLOCK_SCALES ? 1.f : a.scale[i64(row / a.block_rows) * a.scale_row_stride];
+    bias = a.bias ? a.bias[row] : 0;
+  }
+
+  u32 pair(const float* sums) const {
+    return DENSE::narrow_pair(fmaf(sums[0], scale, DENSE::widen(bias)), fmaf(sums[1], scale, DENSE::widen(bias)));
+  }
+};
+
+// The sums are the result transposed. A warp turns 16 x 16 of them at a time, so that it can write whole sectors.
+inline void store_tile(const Sums& sums, Finish upper, Finish lower, Outbox& outbox, const Arguments& a, int x_row,
+                       int weight_row) {
+  const int lane = threadIdx.x % 32, row = x_row + lane / 2, column = weight_row + lane % 2 * 8;
+  uint4* vectors = reinterpret_cast<uint4*>(outbox.result);
+#pragma unroll
+  for (int i = 0; i < X_ROWS / 2; i += 8) {
+    store_transposed_matrices(vectors + lane, upper.pair(sums + i), upper.pair(sums + i + 4), lower.pair(sums + i + 2),
+                              lower.pair(sums + i + 6));
+    __syncwarp();
+    const uint4 vector = vectors[lane % 2 * 16 + lane / 2];
+    __syncwarp();
+    if (row + 2 * i < a.m && column < a.n) *reinterpret_cast<uint4*>(a.out + i64(row + 2 * i) * a.n + column) = vector;
+  }
+}
+
+inline void consume(Shared& shared, const Arguments& a, const Schedule& work, int warp) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Cursor at;
+  for (u32 tile = work.first; tile < work.count; tile += work.stride) {
+    const int weight_row = work.weight_row(tile) + 16 * warp, tray = warp % TRAYS;
+    const Finish upper(a, weight_row + threadIdx.x % 32 / 4), lower(a, weight_row + threadIdx.x % 32 / 4 + 8);
+    Sums sums = {};
+    sum_tile(sums, shared, a, work, weight_row, at, warp);
+    if constexpr (SPLITS > 1)  // this is the block's only tile
+      if (!gather(sums, shared.outboxes[tray], shared.gathered[tray], warp / TRAYS, work.rank)) return;
+    store_tile(sums, upper, lower, shared.outboxes[tray], a, work.x_row(tile), weight_row);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+#if SPLITS > 1
+__cluster_dims__(SPLITS, 1, 1)
+#endif
+mixed_gemm(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Schedule work(a);
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
+
+  if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch();
+  if (threadIdx.x < STAGES) shared.filled[threadIdx.x].init(1), shared.emptied[threadIdx.x].init(CONSUMER_WARPS);
+  if (SPLITS > 1 && threadIdx.x < TRAYS) shared.gathered[threadIdx.x].init(1);
+  if (warp < 4) shared.identity.fill(threadIdx.x);
+  Barrier::publish_inits();
+  publish_to_copy_engine();
+  if constexpr (SPLITS > 1) sync_cluster();
+  else __syncthreads();
+
+  if (warp < CONSUMER_WARPS) consume(shared, a, work, warp);
+  else if (is_elected()) produce(shared, a, work);
+}
