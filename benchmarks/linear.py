@@ -164,7 +164,7 @@ def eager():
     print_wall_times({"float8": weights(4096, 4096, Recipe())[0]})
 
 
-def torchao():
+def torchao(row_counts=(1, 128, 1024, 8192)):
     from torchao import quantization as ao
 
     def quantized(dense, config):
@@ -178,7 +178,7 @@ def torchao():
     torch._dynamo.config.recompile_limit = 64
     compiled = torch.compile(lambda x, w: F.linear(x, w), dynamic=False, fullgraph=True)
     print_comparison_header("row scales: µs of float8 / compiled torchao. At 1024 and up both accumulate fast")
-    for m in (1, 128, 1024, 8192):
+    for m in row_counts:
         recipe = Recipe(fast_accumulation=m >= 1024)
         times = [(linear_time(m, weights(*s, recipe)), linear_time(m, theirs[s], compiled)) for s in LLAMA_8B]
         errors = linear_error(m, weights(4096, 4096, recipe)[0]), linear_error(m, theirs[4096, 4096][0], compiled)

@@ -18,12 +18,12 @@ def rounded_activations(x, w):
     return torch.cat(groups, dim=1)
 
 
-def assert_is_product(actual, x, w, bias=None):
+def assert_is_product(actual, x, w, bias=None, kernel=None):
     """Each element is within what rounding explains of `F.linear(x, w, bias)`."""
     assert (type(actual), actual.dtype, actual.shape) == (torch.Tensor, x.dtype, (*x.shape[:-1], len(w)))
     if actual.numel() == 0:
         return
-    kernel = float8.explain(x, w, bias).kernel
+    kernel = kernel or float8.explain(x, w, bias).kernel
     uses_fp8_cores = kernel.startswith(("scaled_mm", "cuda_gemm"))
     x = x.detach().reshape(actual.numel() // len(w), w.shape[1])
     quantizes = uses_fp8_cores or w.recipe.activations in ("dynamic", "static")

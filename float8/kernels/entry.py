@@ -15,7 +15,7 @@ Run = TypeVar("Run")
 # "auto" gains nothing by quantizing activations for a product that only waits for its weight, or for one so small that
 # the extra launch is most of its time.
 FEW_ROWS = 16
-_SMALL_PRODUCT_ROWS, _SMALL_PRODUCT = 128, 2**29
+_SMALL_PRODUCT_ROWS, _SMALL_PRODUCT, _SMALL_PRODUCT_ON_HOPPER = 128, 2**29, 2**28
 MANY_ROWS = 512  # from here on it quantizes wherever the GPU can, so compiled code may do that ahead of the product
 
 
@@ -103,7 +103,8 @@ def fp8_cores_refusal(p: Product) -> str | None:
         return "quantizes activations, and the recipe's are 'none'"
     if p.activations == "auto" and p.m <= FEW_ROWS:
         return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
-    if p.activations == "auto" and p.m <= _SMALL_PRODUCT_ROWS and p.m * p.n * p.k < _SMALL_PRODUCT:
+    small = _SMALL_PRODUCT_ON_HOPPER if p.device.capability == 90 else _SMALL_PRODUCT
+    if p.activations == "auto" and p.m <= _SMALL_PRODUCT_ROWS and p.m * p.n * p.k < small:
         return "quantizing activations does not pay for a product this small"
     return "NVIDIA's tensor cores do not read e4m3fnuz" if p.weight_dtype == torch.float8_e4m3fnuz else None
 

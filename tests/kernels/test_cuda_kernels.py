@@ -36,7 +36,7 @@ def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
     for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
-        assert float8.explain(x, w).kernel in ("cuda_decode", "cuda_mixed_gemm" if m > 16 else None)
+        assert float8.explain(x, w).kernel in ("cuda_decode", "cuda_mixed_gemm" if m > 8 else None)
         assert_is_product(F.linear(x, w, bias), x, w, bias)
 
 
@@ -229,10 +229,11 @@ def test_every_gemm_tiling(granularity, tiling):
 @pytest.mark.parametrize("granularity", ["row", "block"])
 @pytest.mark.parametrize("tiling", mixed_gemm_tiling.TILINGS, ids=str)
 def test_every_mixed_gemm_tiling(granularity, tiling):
-    for m, n, k in [(17, 40, 144), (131, 200, 17040), (700, 4104, 272)]:  # as above
+    for m, n, k in [(9, 40, 144), (131, 200, 17040), (700, 4104, 272)]:  # as above
         w = weight(n, k, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
         x, bias = random(m, k), random(n)
-        assert_is_product(mixed_gemm.plan(product_of(x, w, bias), tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
+        result = mixed_gemm.plan(product_of(x, w, bias), tiling)(x, w.qdata, w.scale, bias, None)
+        assert_is_product(result, x, w, bias, "cuda_mixed_gemm")
 
 
 @pytest.mark.parametrize("granularity", ["row", "block"])
@@ -243,7 +244,7 @@ def test_every_decode_tiling(granularity, tiling):
     product = product_of(x, w, bias)
     if tiling.stages(product) < 2:
         pytest.skip("this tiling does not fit")
-    assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
+    assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias, "cuda_decode")
 
 
 @pytest.mark.usefixtures("hopper")

@@ -60,6 +60,8 @@ sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tenso
     ("changes", "kernel"),
     [
         ({"m": 16, "activations": "none"}, "cuda_decode"),
+        ({"m": 8, "n": 28672}, "cuda_decode"),
+        ({"m": 9, "n": 28672}, "cuda_mixed_gemm"),
         ({"m": 17, "n": 1024}, "cuda_mixed_gemm"),
         ({"m": 17, "n": 1024, "weight_dtype": FNUZ}, "cuda_decode"),
         ({"m": 17, "n": 1024, "activations": "dynamic"}, "cuda_gemm"),

@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from float8.kernels.cuda import compiler, gemm, gemm_tiling
+from float8.kernels.cuda import compiler, decode_tiling, gemm, gemm_tiling
 from float8.kernels.cuda.mixed_gemm_tiling import Tiling, choose_tiling, microseconds
 from float8.kernels.cuda.runtime import Launch, operand_maps
 from float8.kernels.cuda.tiling import STEP, count_launched_blocks
@@ -13,6 +13,14 @@ from float8.kernels.entry import FEW_ROWS, MANY_ROWS, Entry, Multiply, Product, 
 
 MOST_ROWS = 2048  # beyond this, dequantizing for the dense kernels is faster
 _ARGUMENTS = struct.Struct("256s 256s 3P 6i")
+
+
+def _decoding_pays(p: Product) -> bool:
+    """decode.cu starts sooner, but past one tile of x it reads a large weight more slowly."""
+    if not 8 < p.m <= FEW_ROWS:
+        return p.m <= 8
+    decoded = max(decode_tiling.microseconds(p, decode_tiling.choose_tiling(p)), 1.8 + 2.7e-7 * p.n * p.k)
+    return decoded < microseconds(p, choose_tiling(p))
 
 
 def _quantizing_pays(p: Product) -> bool:
@@ -29,8 +37,10 @@ def refusal(p: Product) -> str | None:
         return f"does not quantize activations, and the recipe's are {p.activations!r}"
     if p.weight_dtype == torch.float8_e4m3fnuz:
         return "NVIDIA's tensor cores do not read e4m3fnuz"
-    if not FEW_ROWS < p.m <= MOST_ROWS:
-        return f"takes {FEW_ROWS + 1} to {MOST_ROWS} rows, not {p.m}"
+    if p.m > MOST_ROWS:
+        return f"takes at most {MOST_ROWS} rows, not {p.m}"
+    if _decoding_pays(p):
+        return "cuda_decode is faster for so few rows"
     return "does not quantize activations, and at this size that pays" if _quantizing_pays(p) else None
 
 

@@ -39,10 +39,11 @@ def microseconds(p: Product, t: Tiling) -> float:
     tiles = tiles_per_multiprocessor(p, t.count_tiles(p), t.splits)
     waves, steps = count_blocks(tiles, t.resident), count_blocks(count_blocks(p.k, STEP), t.splits)
     crowd = 0.8 * tiles + 0.2 * waves * t.resident  # blocks that start early do not always spread evenly
-    multiplying = crowd * t.consumers * (0.065 + 2.1e-3 * t.x_rows)
+    multiplying = crowd * t.consumers * (0.065 + 0.02 * p.has_block_scales + 2.1e-3 * t.x_rows)
     receiving = crowd * 4e-4 * (2 * min(t.x_rows, p.m) + t.rows)
     gathering = 8.3e-3 * crowd * t.consumers * t.x_rows if t.splits > 1 else 0
-    summing = soft_max(steps * soft_max(multiplying, receiving, 0.22 * waves), 2.2e-7 * p.n * p.k)
+    latency = waves * (0.22 + 0.08 * p.has_block_scales)
+    summing = soft_max(steps * soft_max(multiplying, receiving, latency), 2.2e-7 * p.n * p.k)
     return 0.85 + summing + 1.3 * waves + gathering
 
 
