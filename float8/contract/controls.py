@@ -160,12 +160,7 @@ CONTROLS = [
     _gemm(LOW_PRECISION, SUMS, "gemm.cu", _PROMOTION, _CUDA_BF16("{old}")),
     _gemm(DROPPED_TAIL, SHAPES, "gemm.cuh", "(a.k + STEP - 1) / STEP", "a.k / STEP", lambda case: case.k % 128),
     _gemm(
-        NEIGHBOUR,
-        SHAPES,
-        "gemm.cu",
-        "a.scale + i64(block)",
-        "a.scale + i64(max(block - 1, 0))",
-        _has_blocks,
+        NEIGHBOUR, SHAPES, "gemm_scales.cuh", "wide_product(block,", "wide_product(block - (block > 0),", _has_blocks
     ),
     _gemm(LOST_PARTIAL, SHAPES, *_SECOND_SPLIT, _splits_k),
     _gemm(

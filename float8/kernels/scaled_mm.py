@@ -67,8 +67,7 @@ def _common_refusal(p: Product) -> str | None:
 
 def plan_product(route: Callable[..., Tensor], p: Product) -> Callable[..., Tensor]:
     """The product of activations that are already fp8."""
-    # torch refuses a bias with a float32 result. Whether its block mode takes one has not been checked.
-    adds_bias_itself = p.dtype != torch.float32 and route is not block_wise
+    adds_bias_itself = p.dtype != torch.float32  # torch refuses a bias with a float32 result
 
     def multiply(x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
         if bias is None or adds_bias_itself:

@@ -116,7 +116,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]
 def _parse_options(text: str | bytes, name: str) -> dict[str, Any]:
     try:
         options = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(options, dict):
         raise ValueError(f"{name} must be a JSON object")

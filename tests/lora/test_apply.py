@@ -166,3 +166,11 @@ def test_an_fp8_convolution_takes_its_adapter(device):
     assert isinstance(model[0].weight, Float8Tensor)
     change = (model[0].weight.dequantize() - before).flatten(1).cpu()
     assert kept_share(change, 1e-3 * up.flatten(1) @ down.flatten(1)) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("text", ["{", "[" * 10**5], ids=["cut short", "nested too deeply"])
+def test_a_damaged_configuration_is_named(tmp_path, text):
+    save_file({"0.lora_A.weight": torch.ones(1, 8)}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(text)
+    with pytest.raises(ValueError, match=r"adapter_config\.json is not valid JSON"):
+        float8.apply_lora_(nn.Sequential(nn.Linear(8, 8)), tmp_path)

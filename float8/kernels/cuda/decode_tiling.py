@@ -42,6 +42,7 @@ class Tiling(NamedTuple):
         return min(16, room // (CHUNK * self.k_warps * (self.rows + 16 * self.x_tiles) + scales))
 
 
+# Of equal costs the first wins. Fewer resident blocks have longer rings.
 _SHAPES_BY_X_TILES = {
     1: [(1, 1, 8, 2), (1, 1, 4, 3), (1, 1, 4, 4), (1, 1, 4, 5), (1, 1, 4, 6), (1, 2, 4, 4)],
     2: [(1, 1, 8, 2), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (2, 1, 8, 1)],
@@ -61,12 +62,11 @@ def microseconds(p: Product, t: Tiling) -> float:
     """Fitted to an H200. benchmarks/tilings.py shows how far its choices are from the best."""
     blocks = count_blocks(t.count_blocks(p), p.device.multiprocessors)  # on the busiest multiprocessor
     waves = count_blocks(blocks, t.resident)
-    warp_step = t.tiles * (0.0085 + 0.004 * t.x_tiles) + 0.0037 * t.x_tiles + 0.0065
+    warp_step = t.tiles * (0.0134 + 0.00215 * t.x_tiles) + 0.003 * t.x_tiles + 0.0044
     # Latency costs each wave as much as a few more warps would.
-    multiplying = count_blocks(p.k, CHUNK * t.k_warps) * warp_step * (blocks * t.warps + 2 * waves)
-    finishing = 1.3 * waves + 0.00097 * blocks * t.rows * t.x_tiles * t.k_warps
-    unused_memory = max(0, 1 - blocks / t.resident)  # it holds no bytes in flight
-    return multiplying + finishing + 0.00029 * p.k * unused_memory
+    multiplying = count_blocks(p.k, CHUNK * t.k_warps) * warp_step * (blocks * t.warps + 4.7 * waves)
+    finishing = 1.29 * waves + 0.00102 * blocks * t.rows * t.x_tiles * t.k_warps
+    return multiplying + finishing
 
 
 def choose_tiling(p: Product) -> Tiling:

@@ -12,6 +12,7 @@
 //         RESIDENT                 how many blocks a multiprocessor holds
 //         SHARED_BYTES             the block's shared memory
 #include "gemm_output.cuh"
+#include "gemm_scales.cuh"
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
 constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && CONSUMERS * (PIECES + 1) * TILE_N >= 512;
@@ -33,19 +34,20 @@ inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
       Barrier& filled = shared.filled[at.stage];
       shared.emptied[at.stage].wait(at.parity ^ 1);
       filled.arrive_expecting(x.bytes + weight.bytes);
-      weight.load(shared.weight[at.stage], step, filled, a.m <= TILE_M);
+      weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ a.m <= TILE_M);
       x.load(shared.x[at.stage], step, filled);
     }
   }
 }
 
 // Starts one piece's product for one stage.
-inline void start_product(float (&sums)[TILE_N / 2], const u8* x, const u8* weight) {
-  const u64 x_operand = describe_operand(x), weight_operand = describe_operand(weight);
+inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 stage, int piece, const Consumer& me) {
   begin_products();
 #pragma unroll
   for (int offset = 0; offset < STEP; offset += 32) {
-    u64 left = x_operand + offset / 16, right = weight_operand + offset / 16;
+    u64 left = describe_operand(shared.x[0] + me.first_row() * STEP,
+                                stage * (TILE_M * STEP / 16) + (64 * piece * STEP + offset) / 16);
+    u64 right = describe_operand(shared.weight[0], stage * (TILE_N * STEP / 16) + offset / 16);
     int keeps = offset > 0;
     if constexpr (is_same<FP8, E5M2>) WGMMA_FP8(TILE_N, "e4m3.e5m2");
     else WGMMA_FP8(TILE_N, "e4m3.e4m3");
@@ -62,54 +64,6 @@ inline void release(Barrier& emptied, const Consumer& me) {
     if (me.lane == 0) emptied.arrive();
   }
 }
-
-constexpr int FACTORS = 2 * PIECES * SCALE_RUNS;
-
-// The products of x's and the weight's block scales. The four lanes that hold the same rows each load them for one of
-// every four steps, a round ahead. So nothing waits for memory, and the grids may have any layout.
-struct BlockScales {
-  // Narrow tiles have quick steps, and registers to spare.
-  static constexpr int DEPTH = PIECES * TILE_N > 128 ? 1 : PIECES * TILE_N > 64 ? 2 : 4, ROUND = 4 * DEPTH;
-  int first_row, block_rows[SCALE_RUNS];
-  float next_x[DEPTH][2 * PIECES], next_weight[DEPTH][SCALE_RUNS], products[DEPTH][FACTORS];
-
-  BlockScales(const Arguments& a, Tile tile, const Consumer& me) : first_row(tile.row + me.first_row() + me.row) {
-#pragma unroll
-    for (int run = 0; run < SCALE_RUNS; ++run)
-      block_rows[run] = u32(min(tile.column + run * SCALE_RUN, a.n - 1)) / a.block_rows;
-  }
-
-  void request_round(const Arguments& a, int first_step, const Consumer& me) {
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      const int block = block_of_step(a, first_step + 4 * d + me.lane % 4);
-      const float* x_column = a.x_scale + i64(block) * a.x_scale_column_stride;
-      const float* weight_column = a.scale + i64(block) * a.scale_column_stride;
-#pragma unroll
-      for (int r = 0; r < 2 * PIECES; ++r)
-        next_x[d][r] = x_column[i64(min(first_row + r / 2 * 64 + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride];
-#pragma unroll
-      for (int run = 0; run < SCALE_RUNS; ++run)
-        next_weight[d][run] = weight_column[i64(block_rows[run]) * a.scale_row_stride];
-    }
-  }
-
-  // A factor for each of the thread's rows and each run of columns. `step` counts up from 0.
-  void take(float (&factors)[FACTORS], const Arguments& a, int first_step, int step, const Consumer& me) {
-    if (step % 4 == 0) {
-#pragma unroll
-      for (int d = 0; d < DEPTH; ++d)
-#pragma unroll
-        for (int i = 0; i < FACTORS; ++i) {
-          if (step % ROUND == 0) products[d][i] = next_x[d][i / SCALE_RUNS] * next_weight[d][i % SCALE_RUNS];
-          else if (d + 1 < DEPTH) products[d][i] = products[d + 1][i];
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < FACTORS; ++i) factors[i] = __shfl_sync(ALL_LANES, products[0][i], step, 4);
-    if (step % ROUND == 0) request_round(a, first_step + step + ROUND, me);
-  }
-};
 
 inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2], const float* factors) {
 #pragma unroll
@@ -133,7 +87,7 @@ inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, con
   for (int i = 0; i <= 4; ++i) {
     if (i < 4) {
       shared.filled[at.stage].wait(at.parity);
-      start_product(sums[i % 2], shared.x[at.stage] + me.first_row() * STEP, shared.weight[at.stage]);
+      start_product(sums[i % 2], shared, at.stage, 0, me);
       at.advance();
     }
     if (i == 0) continue;
@@ -146,11 +100,9 @@ inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, con
   }
 }
 
-inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Schedule& work, Tile tile, Cursor& at,
-                     const Consumer& me) {
+inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Schedule& work, BlockScales& scales,
+                     Cursor& at, const Consumer& me) {
   const int steps = work.end_step - work.first_step;
-  BlockScales scales(a, tile, me);
-  if constexpr (BLOCK_SCALES) scales.request_round(a, work.first_step, me);
   int step = 0;
   if constexpr (OVERLAPS) {
 #pragma unroll 1
@@ -165,7 +117,7 @@ inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Sch
     float sums[TILE_N / 2], factors[FACTORS];
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      start_product(sums, shared.x[stage] + (me.first_row() + 64 * piece) * STEP, shared.weight[stage]);
+      start_product(sums, shared, stage, piece, me);
       // All chores wait for this moment. Between two products, they would leave the tensor cores idle.
       if (BLOCK_SCALES && piece == 0) scales.take(factors, a, work.first_step, step, me);
       if (piece == PIECES - 1) is_filled = shared.filled[at.stage].has_ended(at.parity);
@@ -178,20 +130,20 @@ inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Sch
 }
 
 inline void consume(Shared& shared, const Arguments& a, const Schedule& work, const Consumer& me) {
-  // The first tile's scales come from far away, and nothing else would hide that.
-  if (BLOCK_SCALES && threadIdx.x < TILE_N) {
-    const i64 block_row = u32(min(work.tile(work.first).column + int(threadIdx.x), a.n - 1)) / a.block_rows;
-    const i64 block = block_of_step(a, work.first_step + threadIdx.x);
-    prefetch_to_l2(a.scale + block_row * a.scale_row_stride + block * a.scale_column_stride);
-  }
+  Tile next = work.tile(work.first);
+  BlockScales scales;
+  Cursor at;
+  if constexpr (BLOCK_SCALES) prefetch_scales(a, next, work.first_step);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  Cursor at;
+  scales.start_tile(a, next, work.first_step, me);
   for (u32 index = work.first; index < work.count; index += work.stride) {
-    const Tile tile = work.tile(index);
+    const Tile tile = next;
     request_finish(shared.finish[me.warpgroup], a, tile, me);
     Sums totals = {};
-    sum_tile(totals, shared, a, work, tile, at, me);
+    sum_tile(totals, shared, a, work, scales, at, me);
+    if (SPLITS == 1 && index + work.stride < work.count)  // its scales arrive while this tile is stored
+      next = work.tile(index + work.stride), scales.start_tile(a, next, work.first_step, me);
     wait_for_copies<0>();
     sync_warpgroup(me.warpgroup);
     if constexpr (SPLITS > 1) {  // this is the block's only tile

@@ -30,9 +30,9 @@ constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
 // The largest tile fills each box twice, which leaves room for a fourth stage.
 constexpr int BOXES = PIECES * TILE_N / BOX_COLUMNS / (PIECES * TILE_N == 256 ? 2 : 1);
 
-// Steps past the end have the last block.
-inline int block_of_step(const Arguments& a, u32 step) {
-  return min(step, (a.k - 1u) / STEP) / (BLOCK_SCALES ? BLOCK_STEPS : 1);
+// Rows past the end have the last row's.
+inline const float* scales_of_row(const Arguments& a, int weight_row) {
+  return a.scale + i64(u32(min(weight_row, a.n - 1)) / a.block_rows) * a.scale_row_stride;
 }
 
 using Sums = float[PIECES][TILE_N / 2];
@@ -60,6 +60,15 @@ struct Shared {
   Barrier filled[STAGES], emptied[STAGES], gathered[TRAYS];
 };
 static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
+
+// A consumer thread. Of each piece it holds the rows `row` and `row + 8`, counted from its warpgroup's first.
+struct Consumer {
+  int warp, warpgroup, lane, row;
+
+  explicit Consumer(int warp)
+      : warp(warp), warpgroup(warp / 4), lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4) {}
+  int first_row() const { return warpgroup * CONSUMER_ROWS; }
+};
 
 struct Tile {
   int row, column;

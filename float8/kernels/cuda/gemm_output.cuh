@@ -2,15 +2,6 @@
 #pragma once
 #include "gemm.cuh"
 
-// A consumer thread. Of each piece it holds the rows `row` and `row + 8`, counted from its warpgroup's first.
-struct Consumer {
-  int warp, warpgroup, lane, row;
-
-  explicit Consumer(int warp)
-      : warp(warp), warpgroup(warp / 4), lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4) {}
-  int first_row() const { return warpgroup * CONSUMER_ROWS; }
-};
-
 // Starts the copies that `finish_octet` reads. They have the whole product to arrive in.
 inline void request_finish(Finish& finish, const Arguments& a, Tile tile, const Consumer& me) {
   const int thread = threadIdx.x % 128;
@@ -21,8 +12,7 @@ inline void request_finish(Finish& finish, const Arguments& a, Tile tile, const 
       copy_word(shared_address(&finish.x_scale[thread]), a.x_scale + row * a.x_scale_row_stride);
     }
     for (int i = thread; i < TILE_N; i += 128)
-      copy_word(shared_address(&finish.scale[i]),
-                a.scale + i64(u32(min(tile.column + i, a.n - 1)) / a.block_rows) * a.scale_row_stride);
+      copy_word(shared_address(&finish.scale[i]), scales_of_row(a, tile.column + i));
   }
   if (thread < TILE_N / 2) {
     const bool exists = a.bias && tile.column + 2 * thread < a.n;
@@ -57,13 +47,14 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
     for (int piece = 0; piece < PIECES; ++piece)
       results[piece][octet] = finish_octet(octet_of(sums[piece], octet), finish, piece, octet, me);
 
+  u8* boxes = shared.outboxes[me.warp % TRAYS].result;
   const u32 row_start = me.lane % 16 * BOX_COLUMNS * 2, swizzle = row_start / 128 % (BOX_COLUMNS / 8);
   const u32 first_octet = kept(row_start + (me.lane / 16 ^ swizzle) * 16);
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
     for (int column = 0; column < TILE_N; column += BOX_COLUMNS) {
-      u8* box = shared.outboxes[me.warp % TRAYS].result + (piece * TILE_N + column) / BOX_COLUMNS % BOXES * BOX_SIZE;
+      u8* box = boxes + (piece * TILE_N + column) / BOX_COLUMNS % BOXES * BOX_SIZE;
       if (me.lane == 0) wait_for_box_stores<BOXES - 1>();
       __syncwarp();
 #pragma unroll

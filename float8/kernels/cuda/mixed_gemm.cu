@@ -90,7 +90,7 @@ inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
       Barrier& filled = shared.filled[at.stage];
       shared.emptied[at.stage].wait(at.parity ^ 1);
       filled.arrive_expecting(2 * x.bytes + weight.bytes);
-      weight.load(shared.weight[at.stage], step, filled, a.m <= X_ROWS);
+      weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ a.m <= X_ROWS);
       x.load(shared.x[at.stage][0], 2 * step, filled);
       x.load(shared.x[at.stage][1], 2 * step + 1, filled);
     }
@@ -125,12 +125,13 @@ using Widened = float[HALF / 32][16];
 using Narrowed = u64[HALF / 8];
 
 inline void start_widening(Widened& widened, const Shared& shared, u32 stage, int half, int warp) {
-  const u64 weight = describe_operand(shared.weight[stage] + warp / 4 * 64 * BOX_BYTES);
+  const u8* rows = shared.weight[0] + warp / 4 * 64 * BOX_BYTES;
   begin_products();
 #pragma unroll
   for (int i = 0; i < HALF / 32; ++i) {
     auto& sums = widened[i];
-    u64 left = weight + (half * HALF + 32 * i) / 16, right = shared.identity.describe();
+    u64 left = describe_operand(rows, stage * (ROWS * BOX_BYTES / 16) + (half * HALF + 32 * i) / 16);
+    u64 right = shared.identity.describe();
     int keeps = 0;
     if constexpr (is_same<FP8, E5M2>) WGMMA_FP8(32, "e5m2.e4m3");
     else WGMMA_FP8(32, "e4m3.e4m3");
@@ -149,11 +150,11 @@ inline void narrow(Narrowed& narrowed, Widened& widened, float scale) {
   pin(narrowed);
 }
 
-inline void start_product(Sums& sums, const Narrowed& weight, const u8* x) {
-  const u64 x_operand = describe_operand(x);
+inline void start_product(Sums& sums, const Narrowed& weight, const Shared& shared, u32 stage, int half) {
 #pragma unroll
   for (int i = 0; i < HALF / 16; ++i) {
-    u64 first = weight[2 * i], second = weight[2 * i + 1], right = x_operand + 2 * i;
+    u64 first = weight[2 * i], second = weight[2 * i + 1];
+    u64 right = describe_operand(shared.x[0][half], stage * (2 * X_ROWS * BOX_BYTES / 16) + 2 * i);
     if constexpr (is_same<DENSE, BF16>) WGMMA_DENSE(X_ROWS, "bf16.bf16");
     else WGMMA_DENSE(X_ROWS, "f16.f16");
   }
@@ -183,7 +184,7 @@ inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Sched
   for (int step = 1; step <= steps; ++step, last_stage = stage) {
     stage = at.stage, at.advance();
     start_widening(widened, shared, stage, 1, warp);
-    start_product(sums, first_half, shared.x[stage][0]);
+    start_product(sums, first_half, shared, stage, 0);
     wait_for_products<1>();
     if (step > 1) release(shared.emptied[last_stage]);
     narrow(second_half, widened, scale);
@@ -191,7 +192,7 @@ inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Sched
     // The last step widens its own stage again, since the compiler would not overlap a conditional WGMMA.
     if (step < steps) shared.filled[at.stage].wait(at.parity);
     start_widening(widened, shared, step < steps ? at.stage : stage, 0, warp);
-    start_product(sums, second_half, shared.x[stage][1]);
+    start_product(sums, second_half, shared, stage, 1);
     scale = scales.take(a, work.first_step, step);
     wait_for_products<1>();
     narrow(first_half, widened, scale);

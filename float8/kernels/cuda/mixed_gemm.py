@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from float8.kernels.cuda import compiler, decode_tiling, gemm, gemm_tiling
+from float8.kernels.cuda import compiler, gemm, gemm_tiling
 from float8.kernels.cuda.mixed_gemm_tiling import Tiling, choose_tiling, microseconds
 from float8.kernels.cuda.runtime import Launch, operand_maps
 from float8.kernels.cuda.tiling import STEP, count_launched_blocks
@@ -17,10 +17,8 @@ _ARGUMENTS = struct.Struct("256s 256s 3P 6i")
 
 def _decoding_pays(p: Product) -> bool:
     """decode.cu starts sooner, but past one tile of x it reads a large weight more slowly."""
-    if not 8 < p.m <= FEW_ROWS:
-        return p.m <= 8
-    decoded = max(decode_tiling.microseconds(p, decode_tiling.choose_tiling(p)), 1.8 + 2.7e-7 * p.n * p.k)
-    return decoded < microseconds(p, choose_tiling(p))
+    decoded = 1.2 + 2.7e-7 * p.n * p.k + 1.5e-4 * p.k  # microseconds for 16 rows on an H200
+    return p.m <= 8 or (p.m <= FEW_ROWS and decoded < microseconds(p, choose_tiling(p)))
 
 
 def _quantizing_pays(p: Product) -> bool:

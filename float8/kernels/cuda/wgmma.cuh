@@ -2,10 +2,11 @@
 #pragma once
 #include "ptx.cuh"
 
-// WGMMA's descriptor of rows of 128 bytes, swizzled as the copy engine leaves them. Adding 1 moves it by 16 bytes.
-inline u64 describe_operand(const void* rows) {
+// WGMMA's descriptor of rows of 128 bytes, swizzled as the copy engine leaves them. Offsets count 16 bytes.
+// What changes in a loop belongs in the offset, which then costs one instruction.
+inline u64 describe_operand(const void* rows, u32 offset) {
   constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(8 * 128 / 16) << 32;
-  return SWIZZLE_128 | EIGHT_ROWS_APART | (shared_address(rows) & 0x3ffff) / 16;
+  return SWIZZLE_128 | EIGHT_ROWS_APART | ((shared_address(rows) & 0x3ffff) / 16 + offset);
 }
 
 inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
