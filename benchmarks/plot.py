@@ -21,5 +21,5 @@ if __name__ == "__main__":
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="lower left")
     figure.savefig(DOCS / "speedup.png", dpi=100)
