@@ -2,6 +2,7 @@
 #pragma once
 #include "formats.cuh"
 #include "ring.cuh"
+#include "scale_grid.cuh"
 #include "split_sums.cuh"
 #include "wgmma.cuh"
 
@@ -19,7 +20,7 @@ struct Arguments {
 constexpr int CONSUMERS = TILE_M == 256 ? 2 : TILE_M / 64, CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int CONSUMER_ROWS = TILE_M / CONSUMERS, PIECES = CONSUMER_ROWS / 64;  // a piece is one WGMMA's 64 rows
 constexpr int OCTETS = TILE_N / 8;  // of each eight columns, a thread holds two columns of two rows
-constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT, BLOCK_SCALES = BLOCK_STEPS > 0;
+constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT;
 constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
 static_assert(SHARES_X + SHARES_WEIGHT + (SPLITS > 1) <= 1);
 
@@ -29,11 +30,6 @@ constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16
 constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
 // The largest tile fills each box twice, which leaves room for a fourth stage.
 constexpr int BOXES = PIECES * TILE_N / BOX_COLUMNS / (PIECES * TILE_N == 256 ? 2 : 1);
-
-// Rows past the end have the last row's.
-inline const float* scales_of_row(const Arguments& a, int weight_row) {
-  return a.scale + i64(u32(min(weight_row, a.n - 1)) / a.block_rows) * a.scale_row_stride;
-}
 
 using Sums = float[PIECES][TILE_N / 2];
 

@@ -2,11 +2,6 @@
 #pragma once
 #include "gemm.cuh"
 
-// Steps past the end have the last block.
-inline int block_of_step(const Arguments& a, u32 step) {
-  return min(step, (a.k - 1u) / STEP) / (BLOCK_SCALES ? BLOCK_STEPS : 1);
-}
-
 // The first tile's scales come from far away, and nothing else would hide that.
 inline void prefetch_scales(const Arguments& a, Tile tile, int first_step) {
   const i64 block = block_of_step(a, first_step + threadIdx.x);

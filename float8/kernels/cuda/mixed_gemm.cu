@@ -14,6 +14,7 @@
 //         SHARED_BYTES  the block's shared memory
 #include "formats.cuh"
 #include "ring.cuh"
+#include "scale_grid.cuh"
 #include "split_sums.cuh"
 #include "wgmma.cuh"
 
@@ -28,7 +29,6 @@ struct Arguments {
 
 constexpr int HALF = STEP / 2;  // of k: one box of x
 constexpr int ROWS = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, TRAYS = count_trays(CONSUMER_WARPS);
-constexpr bool BLOCK_SCALES = BLOCK_STEPS > 0;
 constexpr int THREADS = 32 * CONSUMER_WARPS + 32;
 
 // 32 x 32 in e4m3, as WGMMA reads it without a swizzle: in patches of 8 rows by 16 bytes.
@@ -102,14 +102,13 @@ struct BlockScales {
   const float* row;
   float current, next;
 
-  BlockScales(const Arguments& a, int weight_row, int first_step)
-      : row(a.scale + i64(u32(min(weight_row, a.n - 1)) / a.block_rows) * a.scale_row_stride) {
+  BlockScales(const Arguments& a, int weight_row, int first_step) : row(scales_of_row(a, weight_row)) {
     if constexpr (BLOCK_SCALES) request_round(a, first_step);
   }
 
   void request_round(const Arguments& a, u32 first_step) {
-    const u32 step = min(first_step + threadIdx.x % 32, (a.k - 1u) / STEP);
-    next = row[i64(step / (BLOCK_SCALES ? BLOCK_STEPS : 1)) * a.scale_column_stride];
+    const u32 block = block_of_step(a, first_step + threadIdx.x % 32);
+    next = row[i64(block) * a.scale_column_stride];
   }
 
   // `step` counts up from 0.
@@ -209,7 +208,7 @@ struct Finish {
 
   Finish(const Arguments& a, int weight_row) {
     const u32 row = min(weight_row, a.n - 1);
-    scale = BLOCK_SCALES ? 1.f : a.scale[i64(row / a.block_rows) * a.scale_row_stride];
+    scale = BLOCK_SCALES ? 1.f : *scales_of_row(a, weight_row);
     bias = a.bias ? a.bias[row] : 0;
   }
 
