@@ -36,7 +36,7 @@ def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
     for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
-        assert float8.explain(x, w).kernel in ("cuda_decode", "cuda_mixed_gemm" if m > 8 else None)
+        assert float8.explain(x, w).kernel in ("cuda_decode", "cuda_mixed_gemm" if m > 16 else None)
         assert_is_product(F.linear(x, w, bias), x, w, bias)
 
 
