@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels import casts, fused, table
+from float8.kernels import casts, fused, siblings, table
 from float8.kernels.entry import aligned
 from float8.recipe import Block, format_of, grid_shape
 
@@ -119,6 +119,15 @@ quantized_linear = _operator(
     "bool fast_accumulation) -> Tensor",
     lambda x, x_scale, qdata, *args: x.new_empty((*x.shape[:-1], qdata.shape[0]), dtype=torch.bfloat16),
 )(fused.multiply)
+
+
+# `linear` for several weights, which inductor.py gathers. Exported programs never name it. Inductor's cache does not
+# know that module's source, so the package's fingerprint is an argument.
+sibling_linears = _operator(
+    "_sibling_linears(Tensor x, Tensor[] qdatas, Tensor[] scales, Tensor?[] biases, int block_rows, int block_columns, "
+    "str activations, bool fast_accumulation, float? activation_cap, str fingerprint) -> Tensor[]",
+    lambda x, qdatas, *args: [_fake_linear(x, qdata) for qdata in qdatas],
+)(lambda *args: siblings.multiply(*args[:-1]))
 
 
 def _fake_quantize(values: Tensor, dtype: torch.dtype, rows: int, columns: int, *args: Any) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,8 @@ from support import ROOT, run_python
 import float8
 
 # Each imports only from those before it.
-LAYERS = ["recipe", "reference", "stochastic", "kernels", "ops", "tensor", "model", "lora", "checkpoint"]
-LAYERS += ["integrations", "contract", "cli", "__main__"]
+LAYERS = ["recipe", "reference", "stochastic", "kernels", "ops", "inductor", "tensor", "model", "lora"]
+LAYERS += ["checkpoint", "integrations", "contract", "cli", "__main__"]
 
 
 def imports_by_module():

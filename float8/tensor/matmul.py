@@ -1,5 +1,6 @@
-"""Products with an fp8 weight. They all end in `ops.linear`."""
+"""Products with an fp8 weight. They all end in `ops.linear`, or in a form of it for compiled inference."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch.autograd import forward_ad, profiler
 from torch.nn import Parameter
 
 from float8 import ops
-from float8.kernels import fused, table
+from float8.kernels import fused, siblings, table
 from float8.tensor.base import Float8Tensor, linear_options
-from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
+from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, OPERATORS, Wrapper, handles
 
 aten = torch.ops.aten
 
@@ -77,11 +78,22 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
         return ops.linear(input, qdata, scale, bias, input_scale, *options)
     if _is_unobserved(input, qdata, bias):
         return ops.run_linear(input, qdata, scale, bias, input_scale, *options)
-    block_rows, block_columns, activations, fast_accumulation, cap = options
-    is_compiling = is_fake(qdata) and not torch.compiler.is_exporting()
-    if is_compiling and fused.pays(input, qdata, block_columns, activations, cap):
-        return ops.quantized_linear(*fused.quantize_rows(input), qdata, scale, bias, block_rows, fast_accumulation)
+    if is_fake(qdata) and not torch.compiler.is_exporting():
+        return _compiled_linear(input, qdata, scale, bias, input_scale, options)
     return ops.linear(input, qdata, scale, bias, input_scale, *options)
+
+
+def _compiled_linear(
+    x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None, options: tuple
+) -> Tensor:
+    """`ops.linear` with no gradient, in the form that Inductor can make the most of."""
+    block_rows, block_columns, activations, fast_accumulation, cap = options
+    if fused.pays(x, qdata, block_columns, activations, cap):
+        return ops.quantized_linear(*fused.quantize_rows(x), qdata, scale, bias, block_rows, fast_accumulation)
+    if siblings.may_share(x, activations):
+        importlib.import_module("float8.inductor")
+        return ops.sibling_linears(x, [qdata], [scale], [bias], *options, FINGERPRINT)[0]
+    return ops.linear(x, qdata, scale, bias, input_scale, *options)
 
 
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)

@@ -10,8 +10,8 @@ from products import assert_is_product
 from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, run_python, weight
 
 import float8
-from float8 import Float8Tensor, Recipe, reference
-from float8.kernels import table
+from float8 import Float8Tensor, Recipe, ops, reference
+from float8.kernels import siblings, table
 from float8.kernels.cuda import decode, decode_tiling, gemm, gemm_tiling, mixed_gemm, mixed_gemm_tiling, quantize
 from float8.recipe import block_of
 
@@ -240,11 +240,39 @@ def test_every_mixed_gemm_tiling(granularity, tiling):
 @pytest.mark.parametrize("tiling", decode_tiling.TILINGS, ids=str)
 def test_every_decode_tiling(granularity, tiling):
     w = weight(301, 9040, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
-    x, bias = random(8 * tiling.x_tiles + 3, 9040), random(301)
-    product = product_of(x, w, bias)
-    if tiling.stages(product) < 2:
+    for m in 8 * tiling.x_tiles + 3, 8 * tiling.x_tiles - 3:
+        x, bias = random(m, 9040), random(301)
+        product = product_of(x, w, bias)
+        if tiling.stages(product) < 2:
+            pytest.skip("this tiling does not fit")
+        assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias, "cuda_decode")
+
+
+@pytest.mark.parametrize("granularity", ["row", "block"])
+@pytest.mark.parametrize("tiling", decode_tiling.TILINGS, ids=str)
+def test_products_that_share_a_launch_give_the_bytes_of_any_tiling_that_splits_k_alike(granularity, tiling):
+    index = decode_tiling.TILINGS.index(tiling)
+    heights, m = (301, 1, 2 * tiling.rows, 130)[: 2 + index % 3], 8 * tiling.x_tiles + (3, -3)[index % 2]
+    x, options = random(m, 2064), {"granularity": granularity, "dtype": torch.bfloat16, "device": "cuda"}
+    layers = [(weight(n, 2064, activations="none", **options), random(n) if n % 2 else None) for n in heights]
+    products = [product_of(x, *layer) for layer in layers]
+    if tiling.stages(products[0]) < 2:
         pytest.skip("this tiling does not fit")
-    assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias, "cuda_decode")
+    other = next(t for t in decode_tiling.TILINGS if t.k_warps == tiling.k_warps and t.stages(products[0]) >= 2)
+    operands = [(w.qdata, w.scale, bias) for w, bias in layers]
+    alone = [decode.plan(product, other)(x, *each, None) for product, each in zip(products, operands, strict=True)]
+    assert_equal(decode.plan_together(products, tiling)(x, *operands), alone)
+
+
+@pytest.mark.parametrize("m", [0, 1, 8, 9, 16, 17, 200])
+@pytest.mark.parametrize("heights", [(4096, 1024, 1024), (8192, 1024, 1024), (14336, 14336), (0, 5, 4099, 16)])
+def test_siblings_give_the_bytes_that_they_give_alone(m, heights):
+    ws = [float8.quantize(random(n, 2048 + 16 * (i == 1))) for i, n in enumerate(heights)]
+    x, qdatas, scales = random(m, 2048), [w.qdata[:, :2048] for w in ws], [w.scale for w in ws]
+    qdatas[-1].view(torch.uint8)[3, 7] = 0x7F  # NaN, which must stay in its own product
+    recipe = 1, 0, "auto", False, None
+    alone = [ops.linear(x, *each, None, None, *recipe) for each in zip(qdatas, scales, strict=True)]
+    assert_equal(siblings.multiply(x, qdatas, scales, [None] * len(ws), *recipe), alone)
 
 
 @pytest.mark.usefixtures("hopper")

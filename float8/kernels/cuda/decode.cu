@@ -12,9 +12,11 @@
 //         STAGES              the length of the ring
 //         BLOCK_CHUNKS        the scale changes along k after this many chunks, or never if it is 0
 //         ALIGNED             every row of x and of the weight starts and ends on a 16-byte boundary
+//         ALL_OF_X            m is at most X_ROWS, so no two blocks read the same weights
+//         PRODUCTS            how many products share the launch
 #include "vectors.cuh"
 
-struct Arguments {
+struct Product {
   const u16* x;
   const u8* weight;
   const float* scale;
@@ -23,6 +25,10 @@ struct Arguments {
   i64 weight_stride;
   int m, n, k;
   int block_rows, scale_row_stride, scale_column_stride;
+};
+
+struct Arguments {
+  Product products[PRODUCTS];
 };
 
 constexpr int CHUNK = 64;  // a warp's columns of a stage: four lanes with 16 weights each
@@ -53,7 +59,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && ROWS <= THREADS);
 
 // A thread's share of copying one operand into the stages: the same vector of every PASS_ROWS-th row. Rows past the
 // end stay unfilled, since they only reach sums that nobody stores. Columns past the end become zeros.
-template <int TILE_ROWS, int ROW_BYTES>
+template <int TILE_ROWS, int ROW_BYTES, bool IS_READ_ONCE>
 struct Stream {
   static constexpr int VECTORS = ROW_BYTES / 16, PASS_ROWS = THREADS / VECTORS,
                        PASSES = (TILE_ROWS + PASS_ROWS - 1) / PASS_ROWS;
@@ -74,7 +80,10 @@ struct Stream {
     for (int pass = 0; pass < PASSES; ++pass) {
       const u32 address = stage + target + pass * PASS_ROWS * ROW_BYTES;
       const u8* source = sources[pass] + bytes_done;
-      if constexpr (ALIGNED) {
+      if constexpr (ALIGNED && IS_READ_ONCE) {
+        stream_sixteen_bytes_if(pass * PASS_ROWS < rows_left, stage + target, pass * PASS_ROWS * ROW_BYTES, source,
+                                bytes_done < row_bytes);
+      } else if constexpr (ALIGNED) {
         copy_sixteen_bytes_if(pass * PASS_ROWS < rows_left, address, source, bytes_done < row_bytes);
       } else if (pass * PASS_ROWS < rows_left) {
         const i64 count = i64(row_bytes) - bytes_done;
@@ -92,7 +101,7 @@ struct ScaleStream {
   const float* sources[PASSES];
   u32 chunk = threadIdx.x % K_WARPS;
 
-  ScaleStream(const Arguments& a, int first_row) {
+  ScaleStream(const Product& a, int first_row) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
       const u32 row = min(first_row + int((pass * THREADS + threadIdx.x) / K_WARPS), a.n - 1);
@@ -100,7 +109,7 @@ struct ScaleStream {
     }
   }
 
-  void fill_next(u32 stage, const Arguments& a) {
+  void fill_next(u32 stage, const Product& a) {
     if constexpr (BLOCK_SCALES) {
       const int block = min(chunk, (a.k - 1u) / CHUNK) / (BLOCK_SCALES ? BLOCK_CHUNKS : 1);
 #pragma unroll
@@ -195,23 +204,38 @@ struct Multiplier {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const Arguments a) {
+// A block's place. The products' blocks follow one another, and within a product neighbouring blocks take the same
+// weight rows, so that L2 serves all but one of them.
+struct Place {
+  int product = 0, first_row, first_x_row;
+
+  Place(const Arguments& arguments) {
+    const u32 x_groups = ALL_OF_X ? 1 : (arguments.products[0].m + X_ROWS - 1) / X_ROWS;
+    u32 tile = blockIdx.x / x_groups;
+#pragma unroll
+    for (int i = 0; i < PRODUCTS - 1; ++i) {
+      const u32 tiles = (arguments.products[i].n + ROWS - 1u) / ROWS;
+      if (product == i && tile >= tiles) ++product, tile -= tiles;
+    }
+    first_row = tile * ROWS, first_x_row = blockIdx.x % x_groups * X_ROWS;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __grid_constant__ Arguments arguments) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  // Neighbouring blocks take the same weight rows, so that L2 serves all but one of them.
-  const u32 x_groups = (a.m + X_ROWS - 1) / X_ROWS;
-  const int first_row = blockIdx.x / x_groups * ROWS, first_x_row = blockIdx.x % x_groups * X_ROWS;
-  Stream<ROWS, STEP> weights(a.weight + first_row * a.weight_stride, a.weight_stride, a.n - first_row, a.k,
-                             weight_offset);
-  Stream<X_ROWS, 2 * STEP> xs(a.x + i64(first_x_row) * a.k, 2ll * a.k, a.m - first_x_row, 2u * a.k, x_offset);
+  const Place place(arguments);
+  const Product& a = arguments.products[place.product];
+  const int first_row = place.first_row, first_x_row = place.first_x_row;
+  Stream<ROWS, STEP, ALL_OF_X> weights(a.weight + first_row * a.weight_stride, a.weight_stride, a.n - first_row, a.k,
+                                       weight_offset);
+  Stream<X_ROWS, 2 * STEP, false> xs(a.x + i64(first_x_row) * a.k, 2ll * a.k, a.m - first_x_row, 2u * a.k, x_offset);
   ScaleStream scales(a, first_row);
   const u32 ring = kept(shared_address(memory)), ring_end = ring + sizeof(shared.stages);
   const auto fill = [&](u32 stage, bool is_needed) {
     if (is_needed) weights.fill_next(stage), xs.fill_next(stage), scales.fill_next(stage, a);
     commit_copies();
   };
-  const u32 own_row = min(first_row + int(threadIdx.x), a.n - 1);
-  const float* own_scale = a.scale + i64(own_row / a.block_rows) * a.scale_row_stride;
 
   // Asking for longer runs of each row than a stage holds gets the memory up to speed sooner.
   constexpr int LINES = ROWS * RESIDENT <= 64 ? 8 : 4;
@@ -223,7 +247,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const Arg
 
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) fill(ring + stage * STAGE_BYTES, stage * STEP < a.k);
-  const float scale = BLOCK_SCALES || threadIdx.x >= ROWS ? 1.f : *own_scale;
+  const u32 own_row = min(first_row + int(threadIdx.x), a.n - 1);
+  const bool owns_scale = !BLOCK_SCALES && threadIdx.x < ROWS;
+  const float scale = owns_scale ? a.scale[i64(own_row / a.block_rows) * a.scale_row_stride] : 1.f;
   const u16 bias = a.bias && threadIdx.x < ROWS ? a.bias[own_row] : 0;
 
   Multiplier product;

@@ -69,5 +69,6 @@ def microseconds(p: Product, t: Tiling) -> float:
     return multiplying + finishing
 
 
-def choose_tiling(p: Product) -> Tiling:
-    return min(candidates(p), key=lambda tiling: microseconds(p, tiling))
+def choose_tiling(p: Product, k_warps: int | None = None) -> Tiling:
+    allowed = (tiling for tiling in candidates(p) if k_warps in (None, tiling.k_warps))
+    return min(allowed, key=lambda tiling: microseconds(p, tiling))

@@ -59,6 +59,22 @@ inline void copy_sixteen_bytes_if(bool is_wanted, u32 target, const void* source
                : "memory");
 }
 
+// The same for data that is read once, which L2 then drops before any other.
+inline void stream_sixteen_bytes_if(bool is_wanted, u32 target, u32 offset, const void* source, bool exists) {
+#if __CUDA_ARCH__ == 900
+  // With a policy, ptxas emits an illegal instruction if it can move a warp-uniform term out of the target's address.
+  // Nothing moves out of a minimum.
+  asm volatile("{ .reg .pred wanted, missing;\nsetp.ne.u32 wanted, %3, 0;\nsetp.eq.u32 missing, %2, 0;\n"
+               ".reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+               "@wanted cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, missing, policy; }" ::"r"(
+                   min(target, 1u << 24) + offset),
+               "l"(source), "r"(u32(exists)), "r"(u32(is_wanted))
+               : "memory");
+#else
+  copy_sixteen_bytes_if(is_wanted, target + offset, source, exists);
+#endif
+}
+
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until all but this thread's latest PENDING commits have arrived.
