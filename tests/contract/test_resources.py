@@ -1,12 +1,17 @@
 """Compiles the CUDA kernels for every target, and the controls' patches. None of it needs a GPU."""
 
+import importlib.metadata
+import re
+import subprocess
+
 import pytest
 
 from float8.contract import products, registry, resources, sanitize
 from float8.contract.building import builds, compiler_pool
-from float8.contract.case import GATES, ROW
+from float8.contract.case import BLOCK, GATES, ROW
 from float8.contract.controls import CONTROLS, Patch
 from float8.contract.launchers import planned_launches
+from float8.kernels import siblings
 from float8.kernels.cuda import compiler, decode, decode_tiling, gemm, gemm_tiling, quantize
 
 KERNELS = {kernel.name: kernel for kernel in registry.kernels() if kernel.launcher}
@@ -25,12 +30,46 @@ def test_resources(name, target):
     cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
     launches = planned_launches(kernel.launcher, cases, target)
     assert bool(launches) == (not name.endswith("gemm") or target == HOPPER)
+    assert_no_faults(launches, target)
+
+
+def assert_no_faults(launches, target):
     with compiler_pool() as pool:
         found = pool.map(
             lambda launch: [f"{launch.variant} {fault}" for fault in resources.faults(launch, target)], launches
         )
     faults = [fault for faults in found for fault in faults]
     assert not faults, "\n".join(faults)
+
+
+def decode_launches_with_all_of_x(target, **macros):
+    cases = [products.decode_cases(tiling, block)[1] for tiling in decode_tiling.TILINGS for block in (ROW, BLOCK)]
+    for launch in planned_launches(decode, cases, target):
+        changed = dict(launch.variant.macros) | {macro: str(value) for macro, value in macros.items()}
+        yield launch._replace(variant=launch.variant._replace(macros=tuple(changed.items())))
+
+
+@pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
+def test_resources_of_products_that_share_a_launch(target):
+    assert_no_faults(decode_launches_with_all_of_x(target, PRODUCTS=siblings.MOST), target)
+
+
+def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
+    """A descriptor is a pair of registers, so it starts at an even one. ptx.cuh says what else ptxas may emit."""
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    disassembler = next(file.locate() for file in files if file.stem == "nvdisasm")
+
+    def is_legal(launch, *patch):
+        edited = Patch("ptx.cuh", *patch).files() if patch else {}
+        path = tmp_path / f"{id(launch)}.cubin"
+        path.write_bytes(compiler.cubin(launch.variant._replace(edited_files=tuple(edited.items())), 90))
+        code = subprocess.run([disassembler, path], capture_output=True, text=True, check=True).stdout
+        return {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)", code)} == {0}
+
+    launches = list(decode_launches_with_all_of_x(HOPPER))
+    with compiler_pool() as pool:
+        assert all(pool.map(is_legal, launches))
+    assert not all(is_legal(launch, "min(target, 1u << 24)", "target") for launch in launches)
 
 
 def decode_launch(*patch):

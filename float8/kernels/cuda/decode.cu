@@ -237,8 +237,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
     commit_copies();
   };
 
-  // Asking for longer runs of each row than a stage holds gets the memory up to speed sooner.
-  constexpr int LINES = ROWS * RESIDENT <= 64 ? 8 : 4;
+  // This gets the memory up to speed while the previous kernel ends. More lines cost time if it has already ended.
+  constexpr int LINES = ROWS * RESIDENT <= 64 ? 4 : 2;
   for (u32 i = threadIdx.x; i < ROWS * LINES; i += THREADS)
     if (first_row + i / LINES < a.n && i % LINES * 128 < a.k && first_x_row == 0)
       prefetch_to_l2(a.weight + (first_row + i / LINES) * a.weight_stride + i % LINES * 128);

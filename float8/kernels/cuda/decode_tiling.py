@@ -7,6 +7,7 @@ from float8.kernels.entry import Product
 from float8.recipe import count_blocks
 
 CHUNK = 64
+_MOST_STAGES = 5  # with more bytes in flight the memory is no faster, and the first ones arrive later
 
 
 class Tiling(NamedTuple):
@@ -30,7 +31,7 @@ class Tiling(NamedTuple):
         return count_blocks(p.n, self.rows) * count_blocks(p.m, 8 * self.x_tiles)
 
     def stages(self, p: Product) -> int:
-        """As many as fit, since bytes in flight are what makes the kernel fast. 0 if the sums have no room."""
+        """The length of the ring, or 0 if the sums have no room."""
         # Registers: block scales need unscaled sums too, and only for sm90 does the compiler fit the largest tiles.
         most_tiles = (24, 16) if p.device.capability == 90 else (16, 12)
         if self.tiles * self.x_tiles > most_tiles[p.has_block_scales]:
@@ -39,13 +40,13 @@ class Tiling(NamedTuple):
         if 4 * (self.k_warps * 8 * self.x_tiles * (self.rows + 4) + 2 * self.rows) > room:
             return 0
         scales = 4 * self.k_warps * self.rows if p.has_block_scales else 128
-        return min(16, room // (CHUNK * self.k_warps * (self.rows + 16 * self.x_tiles) + scales))
+        return min(_MOST_STAGES, room // (CHUNK * self.k_warps * (self.rows + 16 * self.x_tiles) + scales))
 
 
 # Of equal costs the first wins. Fewer resident blocks have longer rings.
 _SHAPES_BY_X_TILES = {
-    1: [(1, 1, 8, 2), (1, 1, 4, 3), (1, 1, 4, 4), (1, 1, 4, 5), (1, 1, 4, 6), (1, 2, 4, 4)],
-    2: [(1, 1, 8, 2), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (2, 1, 8, 1)],
+    1: [(1, 1, 8, 2), (1, 1, 8, 3), *((1, 1, 4, resident) for resident in range(3, 8)), (1, 2, 4, 4)],
+    2: [(1, 1, 8, 2), (1, 1, 8, 3), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (2, 1, 8, 1)],
     4: [(1, 1, 8, 1), (2, 1, 8, 1), (3, 1, 8, 1), (2, 1, 4, 2), (2, 1, 4, 3), (4, 1, 4, 2)],
     8: [(2, 1, 8, 1), (3, 1, 8, 1), (2, 1, 4, 2), (3, 1, 4, 2), (2, 4, 1, 2)],
 }
