@@ -49,7 +49,6 @@ CONTENDERS = {
 
 
 def built(make, contender):
-    torch.compiler.reset()
     gc.collect()
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)
@@ -68,11 +67,21 @@ def measured(function, **repeats):
     return f"{milliseconds:.2f} ms, {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
 
 
+def in_turns(functions, calls=1):
+    """Each function's milliseconds in nine rounds.
+
+    They take turns because the host's speed changes within a process, and so does the GPU's pause between kernels.
+    """
+    rounds = [[wall_time(function, calls, rounds=1) / 1000 for function in functions] for _ in range(9)]
+    return list(zip(*rounds, strict=True))
+
+
 def replayed(function):
     """The function as one CUDA graph."""
     with torch.cuda.stream(torch.cuda.Stream()):
         function()
     torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         function()
@@ -124,21 +133,24 @@ def llama_of(contender, layers):
 
 
 def llama(contenders, layers):
-    print_header(f"Llama-3-8B, {layers} layers", "", *PASSES)
+    graphs, gigabytes = [], []
     for contender in contenders:
+        held_by_others = torch.cuda.memory_allocated()
         model = llama_of(contender, layers)
-        print_row(contender, *(measured(llama_pass(model, *shape), calls=3, rounds=3) for shape in PASSES.values()))
-        del model
+        graphs.append([llama_pass(model, *shape) for shape in PASSES.values()])
+        gigabytes.append((torch.cuda.max_memory_allocated() - held_by_others) / 1e9)
+    columns = [map(statistics.median, in_turns(column, calls=3)) for column in zip(*graphs, strict=True)]
+    print_header(f"Llama-3-8B, {layers} layers, in ms", "", *PASSES, "GB at the peak of the last")
+    for row in zip(contenders, *columns, gigabytes, strict=True):
+        print_row(*row)
 
 
 def generate(contenders, layers):
-    """The host's speed varies far more than the GPU's, so the contenders take turns."""
     print_header(f"Eager generate of {NEW_TOKENS} tokens, {layers} layers", "", "ms, median", "ms, best")
     prompt = torch.randint(1000, (1, 16), device="cuda")
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
     runs = [functools.partial(llama_of(contender, layers).generate, prompt, **options) for contender in contenders]
-    rounds = [[wall_time(run, rounds=1) / 1000 for run in runs] for _ in range(9)]
-    for contender, times in zip(contenders, zip(*rounds, strict=True), strict=True):
+    for contender, times in zip(contenders, in_turns(runs), strict=True):
         print_row(contender, statistics.median(times), min(times))
 
 
@@ -173,6 +185,7 @@ def diffusion(contenders, layers):
     print_header(f"A diffusion transformer of Flux's width, {layers} blocks, 4096 tokens", "", *columns)
     noise, expected = torch.randn(1, 4096, Denoiser.WIDTH, dtype=torch.bfloat16, device="cuda"), None
     for contender in contenders:
+        torch.compiler.reset()
         model = built(lambda: Denoiser(layers), contender)
         for block in model.blocks:
             block.compile(fullgraph=True, dynamic=False)
@@ -195,9 +208,12 @@ if __name__ == "__main__":
     parser.add_argument("contenders", nargs="*", default=list(CONTENDERS), help=", ".join(CONTENDERS))
     parser.add_argument("--layers", type=int)
     arguments = parser.parse_args()
+    # torchao comes last, since the Inductor options that it sets stay on.
+    contenders = sorted(arguments.contenders, key=list(CONTENDERS).index)
+    torch._dynamo.config.recompile_limit = 64
     print_machine()
     with torch.no_grad():
         benchmark, default_layers = {"llama": (llama, 32), "generate": (generate, 16), "diffusion": (diffusion, 8)}[
             arguments.model
         ]
-        benchmark(arguments.contenders, arguments.layers or default_layers)
+        benchmark(contenders, arguments.layers or default_layers)
