@@ -16,7 +16,7 @@ if __name__ == "__main__":
         rows = [line.split("|") for line in text.splitlines() if re.match(r"\| \d", line)]
         axes.plot([int(row[1]) for row in rows], [float(row[6]) for row in rows], "o-", label=title)
     axes.axhline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlabel="Rows (M)", ylabel="Speed-up over bf16", ylim=(0, 2.2))
+    axes.set(xscale="log", xlabel="Rows (M)", ylabel="Speed-up over bf16", ylim=(0, 2.4))
     ticks = (1, 8, 32, 128, 512, 2048, 8192)
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
