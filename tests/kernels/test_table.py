@@ -162,7 +162,7 @@ def test_a_new_batch_size_seldom_needs_a_new_kernel(tilings, most_rows):
     assert len({tilings.choose_tiling(product(m=m)) for m in range(17, most_rows + 1, 3)}) <= 16
 
 
-@pytest.mark.parametrize("resident", range(1, 7))
+@pytest.mark.parametrize("resident", range(1, 8))
 def test_resident_blocks_fit_although_their_shared_memory_is_rounded_up(resident):
     allocated = math.ceil((compiler.shared_bytes_per_block(product().device, resident) + 1024) / 128) * 128
     assert 227 * 1024 < resident * allocated <= 228 * 1024
