@@ -17,7 +17,7 @@ from support import (
     weight,
 )
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
+from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 
 import float8
 from float8 import Recipe, reference
@@ -91,15 +91,16 @@ def test_a_capped_recipe_is_not_fused(monkeypatch):
 
 
 def test_the_traced_graph_is_one_op_per_layer():
-    recorder = EagerAndRecordGraphs()
-    torch.compile(network("cpu"), backend=recorder, fullgraph=True)(activations(3, "cpu"))
-    calls = [node for node in recorder.graphs[0].graph.nodes if node.op == "call_function"]
+    recorder = AotEagerAndRecordGraphs()
+    with torch.no_grad():
+        torch.compile(network("cpu"), backend=recorder, fullgraph=True)(activations(3, "cpu"))
+    calls = [node for node in recorder.fw_graphs[0].graph.nodes if node.op == "call_function"]
     assert_expected_inline(
-        "\n".join(f"{node.target.__name__} {node.args[5:]}" for node in calls),
+        "\n".join(f"{node.target} {node.args[5:]}" for node in calls),
         """\
-linear ()
-relu ()
-linear ()""",
+float8.linear.default (1, 0, 'auto', False, None)
+aten.relu.default ()
+float8.linear.default (1, 0, 'auto', False, None)""",
     )
 
 

@@ -13,7 +13,7 @@ from support import ROOT, run_python
 import float8
 
 # Each imports only from those before it.
-LAYERS = ["recipe", "reference", "stochastic", "kernels", "ops", "inductor", "tensor", "model", "lora"]
+LAYERS = ["recipe", "reference", "stochastic", "kernels", "ops", "tensor", "compile", "model", "lora"]
 LAYERS += ["checkpoint", "integrations", "contract", "cli", "__main__"]
 
 

@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import functools
+import hashlib
+import importlib
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,7 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 from float8 import ops
 from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of
 from float8.tensor import cuts
-from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, make_wrapper
+from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, is_tracing, make_wrapper
 
 UNCUT = (None, None)
 
@@ -29,6 +32,9 @@ class Layout(NamedTuple):
     transposed: bool = False
     window: tuple[cuts.Span, cuts.Span] = UNCUT
     columns: tuple[int, ...] = ()  # for a convolution's filters: the dimensions that K appears as
+
+    def __deepcopy__(self, memo: dict) -> "Layout":
+        return self  # Dynamo compares it with a copy on each call, which is quick only if they are one object
 
 
 class Float8Tensor(Wrapper):
@@ -47,10 +53,8 @@ class Float8Tensor(Wrapper):
     _scale: Tensor
     _input_scale: Tensor | None  # [..., 1, 1]
     _layout: Layout
-    # The last arguments of ops.linear, if the stored matrix can go to it as it is. Eager decoding reads only this,
-    # since even `.shape` is slow on a subclass.
-    _linear_options: tuple | None
     _inner_names = ("_qdata", "_scale", "_input_scale")
+    _last_product: Any = None  # kept by matmul.py, since a layer usually meets the same shape again
 
     def __new__(
         cls,
@@ -116,6 +120,16 @@ class Float8Tensor(Wrapper):
         address = 0 if is_fake(self._qdata) else self.qdata.data_ptr()
         return address and address | 1 << 62
 
+    def element_size(self) -> int:
+        """Libraries add up a model's memory by it. That leaves out the scales."""
+        return 1
+
+    @functools.cached_property
+    def _description(self) -> str:
+        """A digest of all that a compiled graph assumes of this weight."""
+        parts = [(part.shape, part.stride(), part.device) for part in self._inner_tensors()]
+        return hashlib.sha256(repr((self._layout, parts)).encode()).hexdigest()[:32]
+
     @property
     def _block(self) -> Block:
         """The block of what the window shows, in the stored orientation."""
@@ -180,10 +194,12 @@ class Float8Tensor(Wrapper):
             return function(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Layout, str]]:
-        return list(self._inner_names[: len(self._inner_tensors())]), (self._layout, FINGERPRINT)
+        return [*self._inner_names[: 2 if self._input_scale is None else 3]], (self._layout, FINGERPRINT)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], metadata: Any, size: Any, stride: Any) -> "Float8Tensor":
+        if is_tracing():  # this is how Dynamo meets a weight
+            importlib.import_module("float8.compile.dynamo").unwrap_weights_after_tracing()
         parts = {name.lstrip("_"): tensor for name, tensor in inner.items()}
         return wrap(parts["qdata"], parts["scale"], parts.get("input_scale"), metadata[0], size)
 
@@ -226,7 +242,8 @@ class Float8Filters(Float8Tensor):
     _operators: ClassVar[dict[Any, Any]] = {}
 
 
-STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_linear_options")
+# The last two follow from the others, and exist only once something has needed them.
+STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_description", "_last_product")
 
 
 def wrap(qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layout, shape: Any = None) -> Float8Tensor:
@@ -242,13 +259,7 @@ def wrap(qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layou
         shape = (*experts, columns, rows) if layout.transposed else (*experts, rows, columns)
     tensor = make_wrapper(Float8Filters if layout.columns else Float8Tensor, shape, layout.dtype, qdata.device)
     tensor._qdata, tensor._scale, tensor._input_scale, tensor._layout = qdata, scale, input_scale, layout
-    is_plain_matrix = qdata.ndim == 2 and not layout.transposed and layout.window == UNCUT and not layout.columns
-    tensor._linear_options = linear_options(layout.recipe) if is_plain_matrix else None
     return tensor
-
-
-def linear_options(recipe: Recipe) -> tuple:
-    return *block_of(recipe), recipe.activations, recipe.fast_accumulation, recipe.activation_cap
 
 
 def require_dense_dtype(dtype: torch.dtype) -> None:

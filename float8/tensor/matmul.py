@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from float8 import ops
 from float8.kernels import fused, siblings, table
-from float8.tensor.base import Float8Tensor, linear_options
+from float8.tensor.base import Float8Tensor
 from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, OPERATORS, Wrapper, handles
 
 aten = torch.ops.aten
@@ -20,14 +20,12 @@ aten = torch.ops.aten
 
 def linear_operands(w: Float8Tensor) -> tuple[Tensor, Tensor, Tensor | None, tuple]:
     """What `ops.linear` needs for `x @ w.mT`: qdata, scale, input_scale and the options that follow them."""
-    if w._linear_options is not None:
-        return w._qdata, w._scale, w._input_scale, w._linear_options
-    block = w._block
+    block, recipe = w._block, w._layout.recipe
     qdata, scale = w._shown(w._qdata), w._regridded(block)
     if w._layout.transposed:
         # This sums over the weight's outputs, as a gradient does. The recipe's activations are its inputs.
         return qdata.mT, scale.mT, None, (block[1], block[0], "none", False, None)
-    return qdata, scale, w._input_scale, (*block, *linear_options(w._layout.recipe)[2:])
+    return qdata, scale, w._input_scale, (*block, recipe.activations, recipe.fast_accumulation, recipe.activation_cap)
 
 
 def _autocast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
@@ -91,7 +89,7 @@ def _compiled_linear(
     if fused.pays(x, qdata, block_columns, activations, cap):
         return ops.quantized_linear(*fused.quantize_rows(x), qdata, scale, bias, block_rows, fast_accumulation)
     if siblings.may_share(x, activations):
-        importlib.import_module("float8.inductor")
+        importlib.import_module("float8.compile.inductor")
         return ops.sibling_linears(x, [qdata], [scale], [bias], *options, FINGERPRINT)[0]
     return ops.linear(x, qdata, scale, bias, input_scale, *options)
 

@@ -201,4 +201,5 @@ def _set_data(w: Float8Tensor, value: Tensor) -> None:
     with torch._C.DisableTorchFunctionSubclass():
         w.data = value
     w.__class__ = type(value)
-    w.__dict__.update({name: value.__dict__[name] for name in STORAGE_ATTRIBUTES})
+    storage = {name: item for name, item in value.__dict__.items() if name in STORAGE_ATTRIBUTES}
+    w.__dict__ = w._user_attributes() | storage

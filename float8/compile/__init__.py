@@ -1,0 +1,1 @@
+"""What is there only for Dynamo and Inductor. Each module is imported when a trace first needs it."""

@@ -1,0 +1,102 @@
+"""Makes a compiled function as cheap to enter with fp8 weights as with dense ones.
+
+For each tensor subclass among a graph's inputs, every call runs two guards and an unwrapping, all in Python. With
+hundreds of weights that takes longer than a step of decoding. So a finished graph is edited: it takes each weight's
+data and scales as plain inputs and assembles the weight inside, where AOTAutograd traces it away, and one guard checks
+all the weights' descriptions. Each call still finds all of these through the weight, so it never reads an old one.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch import Tensor
+from torch._dynamo.source import AttrSource, SubclassAttrListSource
+from torch._dynamo.symbolic_convert import tls
+from torch._dynamo.variables.builder import GraphArg
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves
+
+from float8.recipe import Recipe
+from float8.tensor.base import Float8Tensor, Layout, wrap
+from float8.tensor.wrapper import FINGERPRINT, Wrapper
+
+Source = Any  # Dynamo's path to a value, such as L['self']._parameters['weight']
+
+
+def unwrap_weights_after_tracing() -> None:
+    """Has the graph that Dynamo is tracing edited, if there is one. An exported graph keeps its signature."""
+    tracer = getattr(tls, "current_tx", None)
+    if tracer is not None and not tracer.export and _unwrap_weights not in tracer.output.register_finalizer_fns:
+        tracer.output.add_graph_finalizer(_unwrap_weights)
+
+
+def assemble(
+    qdata: Tensor, scale: Tensor, input_scale: Tensor | None = None, *, fingerprint: str, recipe: tuple, **layout: Any
+) -> Float8Tensor:
+    """A graph is cached by its text. So the options are literals, and one is the package's fingerprint."""
+    return wrap(qdata, scale, input_scale, Layout(Recipe(*recipe), **layout))
+
+
+def _unwrap_weights(module: GraphModule) -> None:
+    inputs = {node.meta["grapharg"].source: node for node in module.graph.find_nodes(op="placeholder")}
+    weights = {source: node for source, node in inputs.items() if _can_unwrap(node)}
+    if weights:
+        _replace_guards({source: node.meta["grapharg"].example for source, node in weights.items()})
+        for node in weights.values():
+            _replace_input(node, inputs)
+        module.recompile()
+
+
+def _can_unwrap(node: Node) -> bool:
+    weight = node.meta.get("example_value")
+    if not isinstance(weight, Float8Tensor) or weight.requires_grad:
+        return False
+    return not (free_symbols([weight, *weight._inner_tensors()]) or _escapes(node))
+
+
+def _escapes(node: Node) -> bool:
+    """Whether the graph returns the weight or a view of it. That has to stay tied to the caller's own object."""
+
+    def may_be_view(user: Node) -> bool:
+        return any(isinstance(result, Wrapper) for result in tree_leaves(user.meta.get("example_value")))
+
+    return any(user.op == "output" or (may_be_view(user) and _escapes(user)) for user in node.users)
+
+
+def _replace_guards(weights: dict[Source, Float8Tensor]) -> None:
+    replaced, conditions = set(), []
+    for source, weight in weights.items():
+        replaced |= {(source, "TENSOR_SUBCLASS_METADATA_MATCH"), (SubclassAttrListSource(source), "EQUALS_MATCH")}
+        replaced |= {(AttrSource(source, name), "TENSOR_MATCH") for name in weight.__tensor_flatten__()[0]}
+        conditions.append(f"{source.name}._description == {weight._description!r}")
+    guards = tls.current_tx.output.guards
+    guards.inner -= [guard for guard in guards if (guard.originating_source, guard.create_fn_name()) in replaced]
+    guards.add(source.make_guard(functools.partial(_guard_descriptions, conditions=conditions)))
+
+
+def _guard_descriptions(builder: Any, guard: Any, conditions: list[str]) -> None:
+    builder.add_python_lambda_leaf_guard_to_root(conditions, conditions)
+
+
+def _replace_input(node: Node, inputs: dict[Source, Node]) -> None:
+    graph, argument, weight = node.graph, node.meta["grapharg"], node.meta["example_value"]
+    parts = []
+    for name in argument.example.__tensor_flatten__()[0]:
+        source, fake = AttrSource(argument.source, name), getattr(weight, name)
+        if source not in inputs:
+            with graph.inserting_before(node):
+                inputs[source] = part = graph.placeholder(node.name + name, Tensor)
+            part.meta["grapharg"] = GraphArg(source, getattr(argument.example, name), False, fake)
+            part.meta["example_value"] = fake
+            part.meta["tensor_dict"] = dict(node.meta["tensor_dict"])  # says whether CUDA graphs must copy it
+        parts.append(inputs[source])
+
+    layout = weight._layout._asdict() | {"recipe": dataclasses.astuple(weight._layout.recipe)}
+    with graph.inserting_before(min(node.users)):
+        assembled = graph.call_function(assemble, tuple(parts), {"fingerprint": FINGERPRINT, **layout})
+    # AOTAutograd caches no graph that calls a function of ours, unless the call comes with a hash.
+    assembled.meta |= {"example_value": weight, "is_wrapped": True, "user_cache_hash": FINGERPRINT}
+    node.replace_all_uses_with(assembled)
+    graph.erase_node(node)
