@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from timing import copies_for, graph_time, print_header, print_machine, print_row, wall_time
 
 import float8
-from float8 import Recipe, reference
-from float8.kernels import casts, scaled_mm, table
-from float8.kernels.cuda import gemm
+from float8 import Recipe
+from float8.kernels import activations, casts, scaled_mm
+from float8.kernels.cuda import sm90_gemm
+from float8.kernels.problem import Operands, Options, matmul_of
+from float8.quantized import Quantized
 
 # N x K, with q, k and v as one weight, and gate and up as another.
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -117,12 +119,16 @@ def block_products(m, n, k):
     """Both get the same fp8 activations and scales. Errors are against float64 from those operands."""
     operands, x = weights(n, k, Recipe("block", "dynamic")), random(m, k)
     w = operands[0]
-    product = table.describe_product(table.signature(x, w.qdata, w.scale, None, None), 128, 128, "dynamic", False, None)
-    codes, scale, block = reference.quantize_activations(x, (128, 128), w.qdata.dtype, None, torch.inf, casts.quantize)
-    multiply = gemm.plan_product(product)
+
+    def operand(w):
+        return Quantized(w.qdata, w.scale, (128, 128))
+
+    product = matmul_of(Operands(x, (operand(w),)), Options("dynamic"))
+    codes, scale, block = fp8_x = activations.quantized(product, x, None)
+    multiply = sm90_gemm.plan(product)
     contenders = (
-        lambda w: multiply(codes, scale, w.qdata, w.scale, None),
-        lambda w: scaled_mm.block_wise(codes, w.qdata, scale, w.scale, None, product),
+        lambda w: multiply(Operands(fp8_x, (operand(w),)))[0],
+        lambda w: scaled_mm.block_wise(fp8_x, operand(w), None, product),
     )
     exact = casts.dequantize(codes[:64], scale[:64], block, torch.float64), w[:512].dequantize(torch.float64)
     return *(time_of(each, m, operands) for each in contenders), " / ".join(

@@ -54,17 +54,17 @@ def _memory_pool():
     return _kept["graph"].pool()
 
 
-def wall_time(function, calls=1, rounds=REPLAYS):
-    """Microseconds per call on the host's clock, with no graph: the median of several rounds, after one to warm up."""
+def wall_time(function, calls=1, rounds=REPLAYS, warm_up=True):
+    """Microseconds per call on the host's clock, with no graph: the median of several rounds."""
     times = []
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             function()
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(times[1:])
+    return statistics.median(times[warm_up:])
 
 
 def print_machine():

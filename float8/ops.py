@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels import casts, fused, siblings, table
-from float8.kernels.entry import aligned
-from float8.recipe import Block, format_of, grid_shape
+from float8.kernels import casts, dispatch
+from float8.kernels.kernel import aligned
+from float8.kernels.problem import Operands, Options
+from float8.quantized import Quantized
+from float8.recipe import WHOLE, Block, format_of, grid_shape
 
 _library = torch.library.Library("float8", "DEF")
 
@@ -72,62 +74,92 @@ def _fake_linear(x: Tensor, qdata: Tensor, *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], qdata.shape[-2]))
 
 
-def run_linear(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Any, *recipe: Any) -> Tensor:
-    """x [..., K] times a weight [N, K], or x [E, M, K] times experts [E, N, K]."""
-    if qdata.ndim > 2:
-        if x.shape[:-2] != qdata.shape[:-2]:
-            raise RuntimeError(f"input {list(x.shape)} does not hold a matrix for each of {list(qdata.shape)}")
-
-        def one_expert(_: int, x: Tensor, qdata: Tensor, scale: Tensor, input_scale: Tensor | None) -> list[Tensor]:
-            return [run_linear(x, qdata, scale, bias, input_scale, *recipe)]
-
-        return _per_matrix(one_expert, lambda: [_fake_linear(x, qdata)], x, qdata, scale, input_scale)[0]
-    multiply = table.plan(table.signature(x, qdata, scale, bias, input_scale), *recipe)
-    out = multiply(aligned(x), qdata, scale, None if bias is None else bias.contiguous(), input_scale)
-    return out if out._base is None else out.data  # autograd forbids writing to a view that an op returns
+def _contiguous(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.contiguous()
 
 
-linear = _operator(
-    "linear(Tensor x, Tensor qdata, Tensor scale, Tensor? bias, Tensor? input_scale, int block_rows, "
-    "int block_columns, str activations, bool fast_accumulation, float? activation_cap) -> Tensor",
+_RECIPE = "int block_rows, int block_columns, str activations, bool fast_accumulation, float? activation_cap"
+
+
+@_operator(
+    f"linear(Tensor x, Tensor qdata, Tensor scale, Tensor? bias, Tensor? input_scale, {_RECIPE}) -> Tensor",
     _fake_linear,
-)(run_linear)
+)
+def linear(
+    x: Tensor, qdata: Tensor, scale: Tensor, bias: Any, input_scale: Any, rows: int, columns: int, *options: Any
+) -> Tensor:
+    """x [..., K] times a weight [N, K], or x [E, M, K] times experts [E, N, K]."""
+
+    def one_matrix(_: int, x: Tensor, qdata: Tensor, scale: Tensor, input_scale: Tensor | None) -> list[Tensor]:
+        weight = Quantized(qdata, scale, (rows, columns))
+        return dispatch.multiply(Operands(aligned(x), (weight,), (_contiguous(bias),), input_scale), Options(*options))
+
+    if qdata.ndim <= 2:
+        return one_matrix(0, x, qdata, scale, input_scale)[0]
+    if x.shape[:-2] != qdata.shape[:-2]:
+        raise RuntimeError(f"input {list(x.shape)} does not hold a matrix for each of {list(qdata.shape)}")
+    return _per_matrix(one_matrix, lambda: [_fake_linear(x, qdata)], x, qdata, scale, input_scale)[0]
 
 
 def _save_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1], inputs[2])
-    ctx.block = inputs[5:7]
+    _, qdata, scale, _, _, ctx.block_rows, ctx.block_columns, *_ = inputs
+    ctx.save_for_backward(qdata, scale)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     # Gradients pass straight through the rounding of activations, and are never rounded to fp8 themselves.
     qdata, scale = ctx.saved_tensors
+    x_wants_it, _, _, bias_wants_it, *others = ctx.needs_input_grad
     grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_x = linear(grad, qdata.mT, scale.mT, None, None, ctx.block[1], ctx.block[0], "none", False, None)
-    if ctx.needs_input_grad[3]:
+    if x_wants_it:
+        grad_x = linear(grad, qdata.mT, scale.mT, None, None, ctx.block_columns, ctx.block_rows, *Options("none"))
+    if bias_wants_it:
         grad_bias = grad.sum_to_size(grad.shape[-1:])
-    return grad_x, None, None, grad_bias, *[None] * 6
+    return grad_x, None, None, grad_bias, *(None for _ in others)
 
 
 torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight, lib=_library)
 
 
-# The second half of `linear`, for x that is already fp8 by rows. Exported programs never name it.
-quantized_linear = _operator(
+@_operator(
+    f"grouped_linear(Tensor x, Tensor offsets, Tensor qdata, Tensor scale, Tensor? input_scale, "
+    f"{_RECIPE.replace('int ', 'SymInt ')}) -> Tensor",
+    lambda x, offsets, qdata, *args: _fake_linear(x, qdata),
+)
+def grouped_linear(
+    x: Tensor, offsets: Tensor, qdata: Tensor, scale: Tensor, input_scale: Any, rows: int, columns: int, *options: Any
+) -> Tensor:
+    """Rows of x [M, K] times experts [E, N, K]. Each expert's rows end at its offset; any rows left give zeros."""
+    weight = Quantized(qdata, scale, (rows, columns))
+    operands = Operands(aligned(x), (weight,), input_scale=input_scale, offsets=offsets)
+    return dispatch.multiply(operands, Options(*options))[0]
+
+
+# Only compiled code calls the next two, and exported programs never name them.
+@_operator(
     "_quantized_linear(Tensor x, Tensor x_scale, Tensor qdata, Tensor scale, Tensor? bias, int block_rows, "
     "bool fast_accumulation) -> Tensor",
     lambda x, x_scale, qdata, *args: x.new_empty((*x.shape[:-1], qdata.shape[0]), dtype=torch.bfloat16),
-)(fused.multiply)
+)
+def quantized_linear(
+    x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Any, block_rows: int, fast_accumulation: bool
+) -> Tensor:
+    """`linear` for x that is already fp8 by rows."""
+    fp8_x = Quantized(aligned(x), x_scale.reshape(-1, 1), (1, WHOLE))
+    operands = Operands(fp8_x, (Quantized(qdata, scale, (block_rows, WHOLE)),), (_contiguous(bias),))
+    return dispatch.multiply(operands, Options("dynamic", fast_accumulation))[0]
 
 
-# `linear` for several weights, which inductor.py gathers. Exported programs never name it. Inductor's cache does not
-# know that module's source, so the package's fingerprint is an argument.
-sibling_linears = _operator(
-    "_sibling_linears(Tensor x, Tensor[] qdatas, Tensor[] scales, Tensor?[] biases, int block_rows, int block_columns, "
-    "str activations, bool fast_accumulation, float? activation_cap, str fingerprint) -> Tensor[]",
+@_operator(
+    f"_sibling_linears(Tensor x, Tensor[] qdatas, Tensor[] scales, Tensor?[] biases, {_RECIPE}, str fingerprint) "
+    "-> Tensor[]",
     lambda x, qdatas, *args: [_fake_linear(x, qdata) for qdata in qdatas],
-)(lambda *args: siblings.multiply(*args[:-1]))
+)
+def sibling_linears(x: Tensor, qdatas: list, scales: list, biases: list, rows: int, columns: int, *rest: Any) -> list:
+    """`linear` for several weights. The fingerprint is for Inductor's cache, which does not know how they join."""
+    *options, _fingerprint = rest
+    weights = tuple(Quantized(qdata, scale, (rows, columns)) for qdata, scale in zip(qdatas, scales, strict=True))
+    return dispatch.multiply(Operands(aligned(x), weights, tuple(map(_contiguous, biases))), Options(*options))
 
 
 def _fake_quantize(values: Tensor, dtype: torch.dtype, rows: int, columns: int, *args: Any) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from float8.quantized import Quantized
 from float8.recipe import FORMATS, WHOLE, Block, activation_dtype, count_blocks, grid_shape
 
 # Keeps zero and tiny blocks from dividing by zero. Its reciprocal is finite too.
@@ -157,10 +158,10 @@ def quantize_activations(
     input_scale: Tensor | None,
     cap: float,
     quantizer: Callable[..., tuple[Tensor, Tensor]] = quantize,
-) -> tuple[Tensor, Tensor, Block]:
-    """x [M, K] in fp8, its scales and their block: one stored scale, or groups as wide as the weight's blocks."""
+) -> Quantized:
+    """x [M, K] in fp8, with one stored scale, or with one for each group as wide as the weight's blocks."""
     block = (1, weight_block[1]) if input_scale is None else (WHOLE, WHOLE)
-    return *quantizer(x, block, activation_dtype(weight_dtype), 0.0, cap, input_scale), block
+    return Quantized(*quantizer(x, block, activation_dtype(weight_dtype), 0.0, cap, input_scale), block)
 
 
 def linear(x: Tensor, qdata: Tensor, scale: Tensor, block: Block, bias: Tensor | None) -> Tensor:

@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from float8.kernels.cuda import precompile
+
+precompile.MOST_THREADS = 0  # hundreds of odd shapes would keep every core compiling
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

@@ -13,7 +13,19 @@ from support import ROOT, run_python
 import float8
 
 # Each imports only from those before it.
-LAYERS = ["recipe", "reference", "stochastic", "kernels", "ops", "tensor", "compile", "model", "lora"]
+LAYERS = [
+    "_torch",
+    "recipe",
+    "quantized",
+    "reference",
+    "stochastic",
+    "kernels",
+    "ops",
+    "tensor",
+    "compile",
+    "model",
+    "lora",
+]
 LAYERS += ["checkpoint", "integrations", "contract", "cli", "__main__"]
 
 
@@ -94,6 +106,6 @@ def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
         import torch, float8
         from float8.kernels.cuda import compiler
         y = torch.nn.functional.linear(torch.ones(8), float8.quantize(torch.eye(8) * 448))
-        print(float8.__file__, y.sum().item(), "gemm.cu" in compiler.read_sources())
+        print(float8.__file__, y.sum().item(), "ptx.cuh" in compiler.read_sources())
     """
     assert run_python(program, cwd=tmp_path, PYTHONPATH=str(site)) == f"{site / 'float8/__init__.py'} 3584.0 True"

@@ -1,6 +1,7 @@
 """Compiled products of one x, which Inductor joins into one call. Without a GPU, tracing is told that it has one."""
 
 import io
+import sys
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from support import E5M2, assert_equal, weight
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from float8 import ops
-from float8.kernels import siblings
-from float8.kernels.entry import Device
+from float8.compile import linear
+from float8.kernels.device import Device
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -18,9 +19,15 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """How many weights each call of the operator took."""
-    counts, multiply = [], siblings.multiply
-    monkeypatch.setattr(siblings, "describe", lambda device: Device(device, 80, 108))
-    monkeypatch.setattr(siblings, "multiply", lambda x, qs, *args: counts.append(len(qs)) or multiply(x, qs, *args))
+    counts, multiply = [], ops.dispatch.multiply
+
+    def counted(operands, options):
+        if sys._getframe(1).f_code.co_name == "sibling_linears":
+            counts.append(len(operands.weights))
+        return multiply(operands, options)
+
+    monkeypatch.setattr(linear, "describe", lambda device: Device(device, 80, 108))
+    monkeypatch.setattr(ops.dispatch, "multiply", counted)
     return counts
 
 

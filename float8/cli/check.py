@@ -12,7 +12,7 @@ from float8.contract.building import build_ahead
 from float8.contract.controls import CONTROLS
 from float8.kernels.cpu import compiler as cpu_compiler
 from float8.kernels.cuda import compiler as cuda_compiler
-from float8.kernels.entry import Device, describe
+from float8.kernels.device import Device, describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, kernels = _device(arguments.device), registry.kernels(arguments.every_tiling, arguments.large)
-    names = [kernel.name for kernel in kernels]
-    if unknown := [name for name in arguments.only if name not in names]:
+    device, subjects = _device(arguments.device), registry.subjects(arguments.every_tiling, arguments.large)
+    names = [subject.name for subject in subjects]
+    only = [registry.FORMER_NAMES.get(name, name) for name in arguments.only]
+    if unknown := [name for name in only if name not in names]:
         raise ValueError(f"no kernel is called {unknown[0]}; they are {', '.join(names)}")
-    kernels = [kernel for kernel in kernels if kernel.name in (arguments.only or names)]
+    subjects = [subject for subject in subjects if subject.name in (only or names)]
     controls = [control for control in CONTROLS if runner.applies(control, device)]
     print(_versions(device), flush=True)
-    build_ahead(kernels, controls, device)
+    build_ahead(subjects, controls, device)
 
     width, verdicts, checked = max(map(len, names)), collections.Counter[str](), {}
 
@@ -39,11 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
         verdicts[verdict] += 1
         print(f"{verdict:6} {name:{width}} {text}", flush=True)
 
-    for kernel in kernels:
-        verdict, text = runner.check_kernel(kernel, device)
-        show(verdict, kernel.name, text)
+    for subject in subjects:
+        verdict, text = runner.check_kernel(subject, device)
+        show(verdict, subject.name, text)
         if verdict != "skip":
-            checked[kernel.name] = kernel
+            checked[subject.name] = subject
     for control in controls:
         if control.kernel in checked:
             verdict, text = runner.check_control(control, checked[control.kernel], device)

@@ -6,18 +6,23 @@ data and scales as plain inputs and assembles the weight inside, where AOTAutogr
 all the weights' descriptions. Each call still finds all of these through the weight, so it never reads an old one.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo.source import AttrSource, SubclassAttrListSource
-from torch._dynamo.symbolic_convert import tls
-from torch._dynamo.variables.builder import GraphArg
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils._pytree import tree_leaves
 
+from float8._torch import (
+    AttrSource,
+    GraphArg,
+    SubclassAttrListSource,
+    add_python_guard,
+    dynamo_thread_state,
+    tree_leaves,
+)
 from float8.recipe import Recipe
 from float8.tensor.base import Float8Tensor, Layout, wrap
 from float8.tensor.wrapper import FINGERPRINT, Wrapper
@@ -27,9 +32,11 @@ Source = Any  # Dynamo's path to a value, such as L['self']._parameters['weight'
 
 def unwrap_weights_after_tracing() -> None:
     """Has the graph that Dynamo is tracing edited, if there is one. An exported graph keeps its signature."""
-    tracer = getattr(tls, "current_tx", None)
-    if tracer is not None and not tracer.export and _unwrap_weights not in tracer.output.register_finalizer_fns:
-        tracer.output.add_graph_finalizer(_unwrap_weights)
+    with contextlib.suppress(AttributeError):
+        tracer = dynamo_thread_state.current_tx
+        is_possible = all((AttrSource, GraphArg, SubclassAttrListSource, add_python_guard)) and not tracer.export
+        if is_possible and _unwrap_weights not in tracer.output.register_finalizer_fns:
+            tracer.output.add_graph_finalizer(_unwrap_weights)
 
 
 def assemble(
@@ -40,13 +47,15 @@ def assemble(
 
 
 def _unwrap_weights(module: GraphModule) -> None:
-    inputs = {node.meta["grapharg"].source: node for node in module.graph.find_nodes(op="placeholder")}
-    weights = {source: node for source, node in inputs.items() if _can_unwrap(node)}
-    if weights:
-        _replace_guards({source: node.meta["grapharg"].example for source, node in weights.items()})
-        for node in weights.values():
-            _replace_input(node, inputs)
-        module.recompile()
+    """Each step leaves a graph that is right, so a Dynamo that differs from the ones we know costs only speed."""
+    with contextlib.suppress(AttributeError, KeyError):
+        inputs = {node.meta["grapharg"].source: node for node in module.graph.find_nodes(op="placeholder")}
+        weights = {source: node.meta["grapharg"].example for source, node in inputs.items() if _can_unwrap(node)}
+        for source in weights:
+            _replace_input(inputs[source], inputs)
+        if weights:
+            _replace_guards(weights)
+    module.recompile()
 
 
 def _can_unwrap(node: Node) -> bool:
@@ -71,13 +80,13 @@ def _replace_guards(weights: dict[Source, Float8Tensor]) -> None:
         replaced |= {(source, "TENSOR_SUBCLASS_METADATA_MATCH"), (SubclassAttrListSource(source), "EQUALS_MATCH")}
         replaced |= {(AttrSource(source, name), "TENSOR_MATCH") for name in weight.__tensor_flatten__()[0]}
         conditions.append(f"{source.name}._description == {weight._description!r}")
-    guards = tls.current_tx.output.guards
-    guards.inner -= [guard for guard in guards if (guard.originating_source, guard.create_fn_name()) in replaced]
+    guards = dynamo_thread_state.current_tx.output.guards
     guards.add(source.make_guard(functools.partial(_guard_descriptions, conditions=conditions)))
+    guards.inner -= [guard for guard in guards if (guard.originating_source, guard.create_fn_name()) in replaced]
 
 
 def _guard_descriptions(builder: Any, guard: Any, conditions: list[str]) -> None:
-    builder.add_python_lambda_leaf_guard_to_root(conditions, conditions)
+    add_python_guard(builder, conditions, conditions)
 
 
 def _replace_input(node: Node, inputs: dict[Source, Node]) -> None:
@@ -86,11 +95,14 @@ def _replace_input(node: Node, inputs: dict[Source, Node]) -> None:
     for name in argument.example.__tensor_flatten__()[0]:
         source, fake = AttrSource(argument.source, name), getattr(weight, name)
         if source not in inputs:
+            meta = {
+                "grapharg": GraphArg(source, getattr(argument.example, name), False, fake),
+                "example_value": fake,
+                "tensor_dict": dict(node.meta["tensor_dict"]),  # says whether CUDA graphs must copy it
+            }
             with graph.inserting_before(node):
-                inputs[source] = part = graph.placeholder(node.name + name, Tensor)
-            part.meta["grapharg"] = GraphArg(source, getattr(argument.example, name), False, fake)
-            part.meta["example_value"] = fake
-            part.meta["tensor_dict"] = dict(node.meta["tensor_dict"])  # says whether CUDA graphs must copy it
+                inputs[source] = graph.placeholder(node.name + name, Tensor)
+            inputs[source].meta.update(meta)
         parts.append(inputs[source])
 
     layout = weight._layout._asdict() | {"recipe": dataclasses.astuple(weight._layout.recipe)}

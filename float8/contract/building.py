@@ -8,13 +8,13 @@ from functools import partial
 
 from float8.contract.controls import Control, Patch
 from float8.contract.launchers import PlannedLaunch, planned_launches
-from float8.contract.registry import Kernel
+from float8.contract.registry import Subject
 from float8.kernels.cpu import compiler as cpu_compiler
 from float8.kernels.cpu.runtime import processor_refusal
 from float8.kernels.cuda import compiler as cuda_compiler
-from float8.kernels.entry import Device
+from float8.kernels.device import Device
 
-Build = Callable[[], bytes]
+Build = Callable[[], object]
 
 
 def compiler_pool() -> concurrent.futures.ThreadPoolExecutor:
@@ -22,40 +22,38 @@ def compiler_pool() -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
 
 
-def build_ahead(kernels: Sequence[Kernel], controls: Sequence[Control], device: Device) -> None:
+def build_ahead(subjects: Sequence[Subject], controls: Sequence[Control], device: Device) -> None:
     """Reports nothing: whatever fails here fails again in the case that needs it."""
     wanted: dict[str, Build] = {}
-    for kernel in kernels:
-        for control in None, *(control for control in controls if control.kernel == kernel.name):
+    for subject in subjects:
+        for control in None, *(control for control in controls if control.kernel == subject.name):
             with contextlib.suppress(Exception):
-                wanted |= {repr(build): build for build in builds(kernel, control, device)}
+                wanted |= {repr(build): build for build in builds(subject, control, device)}
     with compiler_pool() as pool:
         for build in wanted.values():
             pool.submit(build)
 
 
-def builds(kernel: Kernel, control: Control | None, device: Device) -> Iterator[Build]:
+def builds(subject: Subject, control: Control | None, device: Device) -> Iterator[Build]:
     """What the kernel's cases need compiled, or else what the control does."""
     if control and not isinstance(control.plant, Patch):
         return
     files = control.plant.files() if control and isinstance(control.plant, Patch) else {}
-    if kernel.launcher and device.capability:
-        for launch in _launches(kernel, control, device):
+    if subject.launcher and device.capability:
+        for launch in _launches(subject, control, device):
             variant = launch.variant._replace(edited_files=tuple(files.items()))
-            yield partial(cuda_compiler.cubin, variant, device.capability)
+            yield partial(cuda_compiler.compiled, variant, device.capability)
     elif device.handle.type == "cpu":
         sources = cpu_compiler.read_sources() | files
         for instructions in cpu_compiler.INSTRUCTION_SETS:
-            name = kernel.name.removeprefix(f"cpu_{instructions.name}_")
+            name = subject.name.removeprefix(f"cpu_{instructions.name}_")
             if f"{name}.cpp" in sources and not processor_refusal(instructions):
                 yield partial(cpu_compiler.library, name, instructions, sources)
 
 
-def _launches(kernel: Kernel, control: Control | None, device: Device) -> list[PlannedLaunch]:
-    assert kernel.launcher
+def _launches(subject: Subject, control: Control | None, device: Device) -> list[PlannedLaunch]:
+    assert subject.launcher
     if not control:
-        return list(planned_launches(kernel.launcher, (case for case in kernel.cases if not case.zero_rows), device))
-    of_each_case = (planned_launches(kernel.launcher, [case], device) for case in control.cases(kernel))
-    launches = next(filter(None, of_each_case), {})
-    # A product's quantizer is never patched.
-    return [launch for launch in launches if launch.variant.name != "quantize" or kernel.name == "cuda_quantize"]
+        return list(planned_launches(subject.launcher, (case for case in subject.cases if not case.zero_rows), device))
+    of_each_case = (planned_launches(subject.launcher, [case], device) for case in control.cases(subject))
+    return list(next(filter(None, of_each_case), {}))

@@ -1,4 +1,4 @@
-"""What the cases of all five kernel tables share."""
+"""What the cases of all kernels share."""
 
 import abc
 import dataclasses
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from float8.contract.memory import Memory
-from float8.contract.oracle import Arithmetic, Expected
-from float8.kernels.entry import Device, Entry
+from float8.contract.oracle import Expected
+from float8.kernels.device import Device
+from float8.kernels.kernel import Arithmetic, Kernel
 from float8.recipe import FORMATS, WHOLE
 
 GATES = NON_FINITE, REPEAT, SHAPES, SUMS = "non-finite", "repeat", "shapes", "sums"
@@ -23,7 +24,7 @@ Call = Callable[[], Sequence[Tensor]]
 
 
 class Refused(Exception):
-    """The entry does not take this case, for the reason given."""
+    """The kernel does not take this case, for the reason given."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Case(abc.ABC):
     zero_rows: int = 0  # these come before the case's own rows, which puts them far into a large matrix
 
     @abc.abstractmethod
-    def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
         """Places the operands and prepares the call, or raises Refused."""
 
     @abc.abstractmethod

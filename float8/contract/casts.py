@@ -1,6 +1,7 @@
 """The cases for quantizing, dequantizing, stochastic rounding and merging. Every result must be exact."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,8 +27,9 @@ from float8.contract.case import (
     require,
 )
 from float8.contract.memory import Memory
-from float8.contract.oracle import Arithmetic, Expected, widened
-from float8.kernels.entry import Device, Entry
+from float8.contract.oracle import Expected, widened
+from float8.kernels.device import Device
+from float8.kernels.kernel import Arithmetic, Kernel
 from float8.recipe import FORMATS, Block, grid_shape
 from float8.reference import Adapter
 
@@ -63,13 +65,13 @@ class QuantizeCase(_MatrixCase):
         has_free_rows = self.block[0] == 1 and self.dtype != FP16 and self.bounds[1] == math.inf
         return self.dense(120 if has_free_rows else 4), scale
 
-    def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
         x, scale = self.operands()
         x, scale = memory.place_below(self.zero_rows, x, self.layout), None if scale is None else memory.place(scale)
-        require(entry.refusal(x, self.block, self.fp8, scale))
+        require(kernel.refusal(x, self.block, self.fp8, scale))
 
         def call() -> list[Tensor]:
-            outputs = entry.run(x, self.block, self.fp8, *self.bounds, scale)
+            outputs = kernel.run(x, self.block, self.fp8, *self.bounds, scale)
             return [output[self.zero_rows :] for output in outputs[: 2 if scale is None else 1]]
 
         return call
@@ -97,10 +99,10 @@ class DequantizeCase(_MatrixCase):
         scale = powers_of_two(-binades, binades, grid, generator) * (1 + torch.rand(grid, generator=generator))
         return codes.view(self.fp8), scale / FORMATS[self.fp8].largest
 
-    def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
         qdata, scale = (memory.place_below(self.zero_rows, tensor, self.layout) for tensor in self.operands())
-        require(entry.refusal(qdata, self.dtype))
-        return lambda: [entry.run(qdata, scale, self.block, self.dtype)[self.zero_rows :]]
+        require(kernel.refusal(qdata, self.dtype))
+        return lambda: [kernel.run(qdata, scale, self.block, self.dtype)[self.zero_rows :]]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         qdata, scale = self.operands()
@@ -112,10 +114,10 @@ class DequantizeCase(_MatrixCase):
 class RoundingCase(_MatrixCase):
     first_index: int = 0
 
-    def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
         x, seed = memory.place_below(self.zero_rows, self.dense(12), self.layout), memory.place(_SEED)
-        require(entry.refusal(x))
-        return lambda: [entry.run(x, self.fp8, seed, self.first_index)[self.zero_rows :]]
+        require(kernel.refusal(x))
+        return lambda: [kernel.run(x, self.fp8, seed, self.first_index)[self.zero_rows :]]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         first_index = self.first_index + self.zero_rows * self.columns
@@ -142,7 +144,7 @@ class MergeCase(_MatrixCase):
             adapters[0][0][self.rows // 2, 0], adapters[0][1][-1, self.columns // 2] = math.nan, math.inf
         return qdata, scale / FORMATS[self.fp8].largest, adapters
 
-    def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
         qdata, scale, adapters = self.operands()
 
         def place(tensor: Tensor) -> Tensor:
@@ -150,8 +152,8 @@ class MergeCase(_MatrixCase):
 
         adapters = [(place(up), memory.place(down, self.layout), strength) for up, down, strength in adapters]
         arguments = place(qdata), place(scale), self.block, adapters, memory.place(_SEED), self.first_index
-        require(entry.refusal(arguments[0], adapters))
-        return lambda: [output[self.zero_rows :] for output in entry.run(*arguments)]
+        require(kernel.refusal(arguments[0], adapters))
+        return lambda: [output[self.zero_rows :] for output in kernel.run(*arguments)]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         # Each `widened` is one rounding to float32.
@@ -225,3 +227,9 @@ MERGE_LORA = [
     MergeCase(65, 1032, gate=REPEAT),
     MergeCase(8, 4096, ranks=(2,), zero_rows=2**19),
 ]
+BY_JOB: dict[str, Sequence[Case]] = {
+    "quantize": QUANTIZE,
+    "dequantize": DEQUANTIZE,
+    "stochastic_round": STOCHASTIC_ROUND,
+    "merge_lora": MERGE_LORA,
+}

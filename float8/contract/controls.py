@@ -2,20 +2,21 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from float8.contract.case import BF16, BLOCK, E4M3, NON_FINITE, REPEAT, ROW, SHAPES, SUMS, Case
-from float8.contract.launchers import edited_entry
+from float8.contract.launchers import edited_kernel
 from float8.contract.memory import as_integers
 from float8.contract.products import WIDE_SUMS
-from float8.contract.registry import Kernel
+from float8.contract.registry import Subject
 from float8.kernels import cpu
 from float8.kernels.cpu import compiler as cpu_compiler
 from float8.kernels.cuda import compiler as cuda_compiler
-from float8.kernels.entry import Entry, Multiply, Product
+from float8.kernels.kernel import Kernel
+from float8.kernels.problem import Matmul, Multiply
 
 LOW_PRECISION = "a low-precision sum"
 DROPPED_TAIL = "a dropped K tail"
@@ -40,37 +41,37 @@ class Patch:
             raise ValueError(f"{self.file} must hold {self.old!r} once, but holds it {text.count(self.old)} times")
         return {self.file: text.replace(self.old, self.new.replace("{old}", self.old))}
 
-    def __call__(self, kernel: Kernel) -> Entry:
-        if kernel.launcher:
-            return edited_entry(kernel.launcher, self.files())
-        entries = cpu.entries(cpu_compiler.PORTABLE, cpu_compiler.read_sources() | self.files())
-        return next(entry for entry in (*entries.products, *entries[1:]) if entry.name == kernel.name)
+    def __call__(self, subject: Subject) -> Kernel:
+        if subject.launcher:
+            return edited_kernel(subject.launcher, self.files())
+        matmuls, *casts = cpu.kernels(cpu_compiler.PORTABLE, cpu_compiler.read_sources() | self.files())
+        return next(kernel for kernel in (*matmuls, *casts) if kernel.name == subject.name)
 
 
 class Control(NamedTuple):
     kernel: str
     bug: str
     gate: str
-    plant: Callable[[Kernel], Entry]
+    plant: Callable[[Subject], Kernel]
     reaches: Callable[[Any], Any] = lambda case: True  # whether a case runs the planted code
     capability: int | None = None  # the only GPU that has this bug
 
-    def cases(self, kernel: Kernel) -> list[Case]:
+    def cases(self, subject: Subject) -> list[Case]:
         """The first of these that the kernel accepts must catch the bug. Patches are written for these dtypes."""
-        usual = (case for case in kernel.cases if (case.gate, case.dtype, case.fp8) == (self.gate, BF16, E4M3))
+        usual = (case for case in subject.cases if (case.gate, case.dtype, case.fp8) == (self.gate, BF16, E4M3))
         return list(filter(self.reaches, usual))
 
 
-def _with_plan(plan: Callable[[Callable[[Product], Multiply], Product], Multiply]) -> Callable[[Kernel], Entry]:
-    return lambda kernel: Entry(kernel.name, kernel.entry.refusal, lambda product: plan(kernel.entry.run, product))
+def _with_plan(plan: Callable[[Callable[[Matmul], Multiply], Matmul], Multiply]) -> Callable[[Subject], Kernel]:
+    return lambda subject: replace(subject.kernel, run=lambda product: plan(subject.kernel.run, product))
 
 
-def _with_output(spoil: Callable[[Tensor, int], Tensor]) -> Callable[[Kernel], Entry]:
+def _with_output(spoil: Callable[[Tensor, int], Tensor]) -> Callable[[Subject], Kernel]:
     """`spoil` takes a product's output, and how many came before it."""
 
-    def plan(run: Callable[[Product], Multiply], product: Product) -> Multiply:
+    def plan(run: Callable[[Matmul], Multiply], product: Matmul) -> Multiply:
         multiply, calls = run(product), itertools.count()
-        return lambda *operands: spoil(multiply(*operands), next(calls))
+        return lambda operands: [spoil(multiply(operands)[0], next(calls))]
 
     return _with_plan(plan)
 
@@ -91,35 +92,35 @@ def _skip_the_last_element(out: Tensor, calls: int) -> Tensor:
     return partial
 
 
-def _has_blocks(case: Any) -> bool:
-    return case.block == BLOCK and case.k > 128
-
-
-def _splits_k(case: Any) -> bool:
-    return case.tiling is not None and case.tiling.splits > 1
-
-
 def _cpu_decode(bug: str, gate: str, old: str, new: str, file: str = "decode.cpp") -> Control:
     return Control("cpu_portable_decode", bug, gate, Patch(file, old, new))
 
 
-def _decode(bug: str, gate: str, old: str, new: str, reaches: Callable = lambda case: True) -> Control:
-    return Control("cuda_decode", bug, gate, Patch("decode.cu", old, new), reaches)
-
-
-def _gemm(bug: str, gate: str, file: str, old: str, new: str, reaches: Callable = lambda case: True) -> Control:
-    return Control("cuda_gemm", bug, gate, Patch(file, old, new), reaches)
-
-
-def _mixed_gemm(bug: str, gate: str, old: str, new: str, reaches: Callable = lambda case: True) -> Control:
-    return Control("cuda_mixed_gemm", bug, gate, Patch("mixed_gemm.cu", old, new), reaches)
+def _cuda_product(name: str, file: str, *own: tuple[str, str, str, str]) -> list[Control]:
+    """`own` are bugs in its file, each with its gate and patch. The others lie in what all products include."""
+    shared = [
+        (NEIGHBOUR, SHAPES, Patch("matmul.cuh", "min(step,", "min(step - (step > 0),")),
+        (EARLY_ROUNDING, SHAPES, Patch("epilogue.cuh", "sum * x_scale, scale,", _ROUNDED_PRODUCT)),
+    ]
+    if name.startswith("sm90"):
+        shared += [
+            (DROPPED_TAIL, SHAPES, Patch("scheduler.cuh", "(a.k + STEP - 1) / STEP", "a.k / STEP")),
+            (LOST_PARTIAL, SHAPES, Patch("split_k.cuh", "int split = 1;", "int split = 2;")),
+        ]
+    bugs = [*((bug, gate, Patch(file, old, new)) for bug, gate, old, new in own), *shared]
+    return [Control(name, bug, gate, patch, _REACHES.get(bug, lambda case: True)) for bug, gate, patch in bugs]
 
 
 _CPU_BF16 = "(Floats)((Words)BF16::round({}) << 16)".format
 _CUDA_BF16 = "BF16::widen(BF16::narrow({}))".format
 _HALF_STEPS = "true ? uint4{0x80008000, 0x80008000, 0x80008000, 0x80008000} : {old}"
-_PROMOTION = "fmaf(sums[i], factor, totals[i])"
-_SECOND_SPLIT = "split_sums.cuh", "int split = 1;", "int split = 2;"
+_ROUNDED_PRODUCT = _CUDA_BF16("sum * x_scale * scale") + ", 1.f,"
+_REACHES: dict[str, Callable[[Any], Any]] = {
+    DROPPED_TAIL: lambda case: case.k % 64,
+    NEIGHBOUR: lambda case: case.block == BLOCK and case.k > 128,
+    LOST_PARTIAL: lambda case: getattr(case.tiling, "splits", 1) > 1 or getattr(case.tiling, "k_warps", 1) > 1,
+    EARLY_ROUNDING: lambda case: case.has_bias and case.block == ROW and case.n > 100 and case.k < 512,
+}
 
 CONTROLS = [
     Control("reference", "a result that varies", REPEAT, _with_output(_flip_a_bit_once)),
@@ -140,61 +141,43 @@ CONTROLS = [
         SHAPES,
         Patch("stochastic_round.cpp", "2 * random + 1", "Ints{} + 0x10000"),
     ),
-    _decode(
-        LOW_PRECISION,
-        SUMS,
-        "product.add(stage);",
-        f"{{old}} for (auto& w : product.sums) for (auto& t : w) for (float& sum : t) sum = {_CUDA_BF16('sum')};",
+    *_cuda_product(
+        "cuda_decode",
+        "decode.cu",
+        (
+            LOW_PRECISION,
+            SUMS,
+            "product.add(stage);",
+            f"{{old}} for (auto& w : product.sums) for (auto& t : w) for (float& sum : t) sum = {_CUDA_BF16('sum')};",
+        ),
+        (DROPPED_TAIL, SHAPES, "product.add(stage);", "if (left >= STEP) {old}"),
+        (LOST_NAN, NON_FINITE, "row_is_nonfinite ?", "false && {old}"),
+        (LOST_PARTIAL, SHAPES, "int warp = 1;", "int warp = 2;"),
     ),
-    _decode(DROPPED_TAIL, SHAPES, "product.add(stage);", "if (left >= STEP) {old}", lambda case: case.k % 64),
-    _decode(NEIGHBOUR, SHAPES, "i64(block)", "i64(max(block - 1, 0))", _has_blocks),
-    _decode(LOST_NAN, NON_FINITE, "row_is_nonfinite ?", "false && {old}"),
-    _decode(LOST_PARTIAL, SHAPES, "int warp = 1;", "int warp = 2;", lambda c: c.tiling and c.tiling.k_warps > 1),
-    _decode(
-        EARLY_ROUNDING,
-        SHAPES,
-        "total * WEIGHT_GAIN, shared.scale[row]",
-        _CUDA_BF16("total * WEIGHT_GAIN * shared.scale[row]") + ", 1.f",
-        lambda case: case.has_bias and case.n > 100 and case.k < 512,
+    *_cuda_product(
+        "sm90_gemm", "sm90_gemm.cu", (LOW_PRECISION, SUMS, "fmaf(sums[i], factor, totals[i])", _CUDA_BF16("{old}"))
     ),
-    _gemm(LOW_PRECISION, SUMS, "gemm.cu", _PROMOTION, _CUDA_BF16("{old}")),
-    _gemm(DROPPED_TAIL, SHAPES, "gemm.cuh", "(a.k + STEP - 1) / STEP", "a.k / STEP", lambda case: case.k % 128),
-    _gemm(
-        NEIGHBOUR, SHAPES, "gemm_scales.cuh", "wide_product(block,", "wide_product(block - (block > 0),", _has_blocks
-    ),
-    _gemm(LOST_PARTIAL, SHAPES, *_SECOND_SPLIT, _splits_k),
-    _gemm(
-        EARLY_ROUNDING,
-        SHAPES,
-        "gemm_output.cuh",
-        "sums.x * upper, scale.x",
-        _CUDA_BF16("sums.x * upper * scale.x") + ", 1.f",
-        lambda case: case.has_bias and case.has_integers and case.n > 100 and case.k < 512,
-    ),
-    _mixed_gemm(
-        LOW_PRECISION,
-        SUMS,
-        "if (step > 1) release(shared.emptied[last_stage]);",
-        f"{{old}} wait_for_products<0>(), pin(sums); for (float& sum : sums) sum = {_CUDA_BF16('sum')}; pin(sums);",
-    ),
-    _mixed_gemm(DROPPED_TAIL, SHAPES, "(a.k + STEP - 1) / STEP", "a.k / STEP", lambda case: case.k % 128),
-    _mixed_gemm(NEIGHBOUR, SHAPES, "current, step)", "current, max(step - 1, 0))", _has_blocks),
-    _mixed_gemm(
-        LOST_NAN, NON_FINITE, "pin(widened[1]);", "{old} for (auto& w : widened) for (float& v : w) v = fminf(v, 448);"
-    ),
-    Control("cuda_mixed_gemm", LOST_PARTIAL, SHAPES, Patch(*_SECOND_SPLIT), _splits_k),
-    _mixed_gemm(
-        EARLY_ROUNDING,
-        SHAPES,
-        "sums[0], scale,",
-        _CUDA_BF16("sums[0] * scale") + ", 1.f,",
-        lambda case: case.has_bias and case.block == ROW and case.n > 100 and case.k < 512,
+    *_cuda_product(
+        "sm90_mixed_gemm",
+        "sm90_mixed_gemm.cu",
+        (
+            LOW_PRECISION,
+            SUMS,
+            "if (step > 1) shared.pipeline.release(last_stage);",
+            f"{{old}} wgmma_wait<0>(), pin(sums); for (float& sum : sums) sum = {_CUDA_BF16('sum')}; pin(sums);",
+        ),
+        (
+            LOST_NAN,
+            NON_FINITE,
+            "pin(widened[1]);",
+            "{old} for (auto& w : widened) for (float& v : w) v = fminf(v, 448);",
+        ),
     ),
     Control(
         "scaled_mm_row",
         "unpromoted fp8 accumulation",
         SUMS,
-        _with_plan(lambda run, product: run(product._replace(fast_accumulation=True))),
+        _with_plan(lambda run, product: run(replace(product, fast_accumulation=True))),
         lambda case: case == WIDE_SUMS[0],
         capability=90,
     ),

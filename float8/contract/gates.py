@@ -10,8 +10,9 @@ from torch import Tensor
 
 from float8.contract.case import REPEAT, Call, Case
 from float8.contract.memory import Memory, as_integers
-from float8.contract.oracle import Arithmetic, Expected, widened
-from float8.kernels.entry import Device, Entry
+from float8.contract.oracle import Expected, widened
+from float8.kernels.device import Device
+from float8.kernels.kernel import Arithmetic, Kernel
 
 _RUNS = 5
 
@@ -20,10 +21,10 @@ class Violation(Exception):
     """A kernel ran, and its result breaks the contract."""
 
 
-def judge(entry: Entry, arithmetic: Arithmetic, case: Case, device: Device) -> float:
+def judge(kernel: Kernel, arithmetic: Arithmetic, case: Case, device: Device) -> float:
     """The largest share of its bound that any element used. Raises Violation, or Refused."""
     memory = Memory(device.handle, has_guards=case.gate != REPEAT and not case.zero_rows)
-    call = case.bind(entry, device, memory)
+    call = case.bind(kernel, device, memory)
     if case.gate == REPEAT:
         _require_repeats(call, device.handle)
         return 0.0

@@ -13,10 +13,10 @@ import torch
 
 from float8.contract.case import Case, Refused
 from float8.contract.memory import Memory
-from float8.kernels.cuda import quantize
 from float8.kernels.cuda.compiler import Variant
 from float8.kernels.cuda.runtime import Launch
-from float8.kernels.entry import Device, Entry
+from float8.kernels.device import Device
+from float8.kernels.kernel import Kernel
 
 
 class PlannedLaunch(NamedTuple):
@@ -34,13 +34,13 @@ def _copy(launcher: ModuleType, launch: Callable[..., Any], **names: Any) -> Mod
     return copy
 
 
-def edited_entry(launcher: ModuleType, files: dict[str, str]) -> Entry:
-    """The launcher's entry, with these texts in place of the files of their names."""
+def edited_kernel(launcher: ModuleType, files: dict[str, str]) -> Kernel:
+    """The launcher's kernel, with these texts in place of the files of their names."""
 
     def launch(variant: Variant, *arguments: Any) -> Launch:
         return Launch(variant._replace(edited_files=tuple(files.items())), *arguments)
 
-    return _copy(launcher, launch).ENTRY
+    return _copy(launcher, launch).KERNEL
 
 
 def _no_map(*_: Any) -> bytes:
@@ -51,17 +51,16 @@ def planned_launches(launcher: ModuleType, cases: Iterable[Case], device: Device
     """What the cases would launch on a GPU, which need not exist, each with the first case to do so."""
     noted: list[PlannedLaunch] = []
 
-    def note(variant: Variant, _: Device, layout: Any, blocks: int, threads: int, shared_bytes: int = 0) -> Callable:
+    def note(variant: Variant, _: Device, blocks: int, threads: int, shared_bytes: int = 0) -> Callable:
         noted.append(PlannedLaunch(variant, threads, shared_bytes))
-        return layout.pack
+        return lambda arguments: None
 
-    names: dict[str, Any] = {"describe": lambda _: device, "tensor_map": _no_map, "operand_maps": _no_map}
-    if getattr(launcher, "quantize", None) is quantize:
-        names["quantize"] = _copy(quantize, note, **names)
-    entry, found = _copy(launcher, note, **names).ENTRY, dict[PlannedLaunch, Case]()
+    device = device._replace(handle=torch.device("cpu"))  # so that a product's x is quantized without a launch
+    kernel = _copy(launcher, note, describe=lambda _: device, tensor_map=_no_map, operand_maps=_no_map).KERNEL
+    found: dict[PlannedLaunch, Case] = {}
     for case in cases:
         with contextlib.suppress(Refused):
-            case.bind(entry, device, Memory(torch.device("cpu")))()
+            case.bind(kernel, device, Memory(device.handle))()
         while noted:
             found.setdefault(noted.pop(0), case)
     return found

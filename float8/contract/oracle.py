@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from float8.kernels.kernel import Arithmetic
 from float8.recipe import Block
 from float8.stochastic import random_bits
 
@@ -19,16 +20,6 @@ class Expected(NamedTuple):
     name: str
     values: Tensor
     bound: Tensor | float = 0.0
-
-
-class Arithmetic(NamedTuple):
-    """Where a product may round, beyond float32 sums and one rounding of the result."""
-
-    fp8_run: int = 0  # how many terms fp8 tensor cores sum before float32 takes over; 0 if they are not used
-    obeys_fast_accumulation: bool = False  # it makes that run all of K
-    rounds_operands: bool = False  # to x's dtype, once they are scaled
-    rounds_blocks: bool = False  # the same, but only if the scale changes along K
-    may_round_before_bias: bool = False  # torch's libraries do not promise otherwise
 
 
 class Operand(NamedTuple):

@@ -30,16 +30,18 @@ from float8.contract.case import (
     require,
 )
 from float8.contract.memory import Memory
-from float8.contract.oracle import Arithmetic, Expected, Operand
-from float8.kernels import table
-from float8.kernels.cuda import decode_tiling, gemm_tiling, mixed_gemm_tiling
-from float8.kernels.entry import Device, Entry
+from float8.contract.oracle import Expected, Operand
+from float8.kernels import dispatch
+from float8.kernels.device import Device
+from float8.kernels.kernel import Arithmetic, Kernel, MatmulKernel, Tiling
+from float8.kernels.problem import Multiply, Operands, Options, matmul_of
+from float8.quantized import Quantized
 from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
 
 _SUMS_K = 4096
 
 
-class Operands(NamedTuple):
+class Inputs(NamedTuple):
     x: Tensor
     qdata: Tensor
     scale: Tensor
@@ -58,27 +60,31 @@ class ProductCase(Case):
     has_bias: bool = True
     fast_accumulation: bool = False
     cap: float | None = None
-    tiling: decode_tiling.Tiling | gemm_tiling.Tiling | mixed_gemm_tiling.Tiling | None = None
+    tiling: Tiling | None = None
     multiprocessors: int | None = None  # fewer than the GPU's make a persistent block take several tiles
 
-    def bind(self, entry: Entry, device: Device, memory: Memory) -> Call:
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
         x, qdata, scale, bias, input_scale = operands(self)
         is_plain, skipped = self.layout == "plain", self.zero_rows
-        placed = (
-            memory.place(x),
+        weight = Quantized(
             memory.place_below(skipped, qdata, self.layout),
             memory.place_below(skipped if self.block == ROW else 0, scale, "plain" if is_plain else "transposed"),
-            None if bias is None else memory.place_below(skipped, bias, "plain" if is_plain else "odd"),
-            None if input_scale is None else memory.place(input_scale),
+            self.block,
         )
-        recipe = *self.block, self.activations, self.fast_accumulation, self.cap
+        bias = None if bias is None else memory.place_below(skipped, bias, "plain" if is_plain else "odd")
+        input_scale = None if input_scale is None else memory.place(input_scale)
+        placed = Operands(memory.place(x), (weight,), (bias,), input_scale)
+        multiply = self.prepared(kernel, device, placed)
+        return lambda: [multiply(placed)[0][:, skipped:]]
+
+    def prepared(self, kernel: Kernel, device: Device, placed: Operands) -> Multiply:
+        assert isinstance(kernel, MatmulKernel)
         device = device._replace(multiprocessors=self.multiprocessors or device.multiprocessors)
-        product = table.describe_product(table.signature(*placed), *recipe)._replace(device=device)
-        require(table.refusal(entry, product))
-        if isinstance(self.tiling, decode_tiling.Tiling) and self.tiling.stages(product) < 2:
+        p = replace(matmul_of(placed, Options(self.activations, self.fast_accumulation, self.cap)), device=device)
+        require(dispatch.refusal(kernel, p) or kernel.trial(p))
+        if self.tiling and not self.tiling.fits(p):
             raise Refused("this GPU has too little shared memory for the tiling")
-        multiply = entry.run(product, self.tiling) if self.tiling else entry.run(product)
-        return lambda: [multiply(*placed)[:, skipped:]]
+        return dispatch.prepare(kernel, p, self.tiling) if self.tiling else dispatch.prepare(kernel, p)
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         if self.fast_accumulation and arithmetic.obeys_fast_accumulation:
@@ -103,7 +109,7 @@ class ProductCase(Case):
 
 
 @functools.lru_cache(maxsize=256)
-def operands(case: ProductCase) -> Operands:
+def operands(case: ProductCase) -> Inputs:
     return _hard_sums(case) if case.gate == SUMS else _unequal_scales(case)
 
 
@@ -114,7 +120,7 @@ def _small_integers(low: int, case: ProductCase, generator: torch.Generator) -> 
     return x
 
 
-def _unequal_scales(case: ProductCase) -> Operands:
+def _unequal_scales(case: ProductCase) -> Inputs:
     """Rows differ hugely. Blocks along K differ mildly, so that none of them drowns another."""
     generator, shape, is_static = case.generator(), (case.n, case.k), case.activations == "static"
     if case.has_integers:
@@ -135,10 +141,10 @@ def _unequal_scales(case: ProductCase) -> Operands:
     if case.gate == NON_FINITE:
         plant_non_finite_values(x)
         plant_non_finite_codes(qdata)
-    return Operands(x.to(case.dtype), qdata, scale, bias, torch.full((1, 1), 5 / 1024) if is_static else None)
+    return Inputs(x.to(case.dtype), qdata, scale, bias, torch.full((1, 1), 5 / 1024) if is_static else None)
 
 
-def _hard_sums(case: ProductCase) -> Operands:
+def _hard_sums(case: ProductCase) -> Inputs:
     """The first 128 terms are huge and the last 128 cancel them. The result is the sum of the tiny ones between.
 
     Float32 is exact in any order. A shorter accumulator loses every tiny term that meets a huge sum.
@@ -150,7 +156,7 @@ def _hard_sums(case: ProductCase) -> Operands:
     weight[:, 512:-512] = torch.randint(2, (case.n, case.k - 1024), generator=generator) / 64
     scale = torch.full(grid_shape(weight.shape, case.block), 0.25)
     input_scale = torch.full((1, 1), 1 / 64) if case.activations == "static" else None
-    return Operands(x.to(case.dtype), weight.to(case.fp8), scale, None, input_scale)
+    return Inputs(x.to(case.dtype), weight.to(case.fp8), scale, None, input_scale)
 
 
 def _at_other_gates(case: ProductCase, repeated: ProductCase | None = None) -> list[ProductCase]:
@@ -169,7 +175,7 @@ _KINDS = [
     ProductCase(7, 144, 384, TENSOR, "static", True),
 ]
 
-# Every entry runs those of these that it accepts.
+# Every kernel runs those of these that it accepts.
 COMMON = [
     ProductCase(7, 131, 331, BLOCK),
     ProductCase(1, 1, 1),
@@ -215,27 +221,20 @@ LARGE = [
 ]
 
 
-def decode_cases(tiling: decode_tiling.Tiling, block: Block) -> list[ProductCase]:
-    """Sizes just over, at and just under the tile's. The first goes round the longest ring of stages."""
-    m, n, k = 8 * tiling.x_tiles, tiling.rows, decode_tiling.CHUNK * tiling.k_warps
-    sizes = (m + 1, 128 + n + 1, 17 * k + 16), (m, n, 4 * k), (m - 1, 2 * n - 1, 4 * k - 16)
-    cases = [ProductCase(*size, block, has_integers=size is sizes[0], tiling=tiling) for size in sizes]
-    return [*cases, *_at_other_gates(cases[2], cases[0])]
-
-
-def gemm_cases(tiling: gemm_tiling.Tiling, block: Block) -> list[ProductCase]:
-    """The same, then fewer steps than splits, and more than one band of tiles."""
-    m, n = tiling.cluster_shape
-    sizes = (2 * m + 1, 2 * n + 8, 17 * 128 + 16), (m, n, 512), (m - 1, 2 * n - 8, 496), (3, 8, 144), (2311, n + 8, 144)
-    cases = [ProductCase(*size, block, "dynamic", True, tiling=tiling, multiprocessors=2) for size in sizes]
-    return [*cases, *_at_other_gates(cases[2], cases[0])]
-
-
-def mixed_gemm_cases(tiling: mixed_gemm_tiling.Tiling, block: Block) -> list[ProductCase]:
-    """As for `gemm_cases`. The first is long enough for a second round of scales, unless K is split."""
-    m, n = tiling.x_rows, tiling.rows
-    sizes = (m + 1, 128 + n + 8, 33 * 128 + 16), (m, n, 512), (m - 1, 2 * n - 8, 496), (17, 8, 144)
+def edge_cases(kernel: MatmulKernel, tiling: Tiling, block: Block) -> list[ProductCase]:
+    """Sizes around a tile's. With few multiprocessors, a persistent block takes several tiles."""
+    (m, n, k), unit = tiling.shape, kernel.n_multiple
+    sizes = [
+        (m + 1, 128 + n + unit, 33 * k + 16),  # just over, and round the deepest pipeline and a second round of scales
+        (m, n, 4 * k),
+        (m - 1, 2 * n - unit, 4 * k - 16),
+        (2 * m + 1, 2 * n + unit, 17 * k + 16),
+        (min(m, 17), 8, 144),  # fewer steps than splits
+        (2311, n + 8, 144),  # more than one band of tiles
+    ]
+    activations = "dynamic" if kernel.multiplies_fp8 else "none"
     cases = [
-        ProductCase(*size, block, has_integers=size is sizes[0], tiling=tiling, multiprocessors=2) for size in sizes
+        ProductCase(*size, block, activations, kernel.multiplies_fp8 or index == 0, tiling=tiling, multiprocessors=2)
+        for index, size in enumerate(sizes)
     ]
     return [*cases, *_at_other_gates(cases[2], cases[0])]

@@ -6,25 +6,18 @@ import torch
 
 from float8.contract.launchers import PlannedLaunch
 from float8.kernels.cuda import compiler
-from float8.kernels.entry import Device
+from float8.kernels.device import Device
 
 TARGETS = [
     Device(torch.device("cuda", 0), capability, multiprocessors)
     for capability, multiprocessors in ((80, 108), (89, 128), (90, 132), (100, 148), (120, 170))
 ]
-_MATRIX_INSTRUCTIONS = {
-    "decode": r"\bmma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.",
-    "gemm": r"\bwgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32\.e4m3\.",
-    "mixed_gemm": r"\bwgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.",
-}
 _REGISTERS_PER_MULTIPROCESSOR = 2**16
 
 
-def faults(launch: PlannedLaunch, device: Device) -> list[str]:
+def faults(launch: PlannedLaunch, device: Device, instruction: str = "") -> list[str]:
     variant = launch.variant
-    _, log, ptx = compiler.compile_cubin(
-        variant, device.capability, compiler.read_sources() | dict(variant.edited_files)
-    )
+    _, log, ptx = compiler.compiled(variant, device.capability)
     resident = int(dict(variant.macros).get("RESIDENT", 1))
     found = re.findall(r"Potential Performance Loss.*", log)  # as when WGMMAs cannot overlap
 
@@ -38,7 +31,7 @@ def faults(launch: PlannedLaunch, device: Device) -> list[str]:
     shared_bytes = launch.shared_bytes + max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
     if shared_bytes > (room := compiler.shared_bytes_per_block(device, resident)):
         found.append(f"needs {shared_bytes} bytes of shared memory, and has {room}")
-    if variant.name in _MATRIX_INSTRUCTIONS and not re.search(_MATRIX_INSTRUCTIONS[variant.name], ptx):
+    if not re.search(instruction, ptx):
         found.append("lacks its matrix instruction")
     return found
 

@@ -9,8 +9,8 @@ import torch
 from float8.contract import gates
 from float8.contract.case import GATES, Refused
 from float8.contract.controls import Control
-from float8.contract.registry import Kernel
-from float8.kernels.entry import Device
+from float8.contract.registry import Subject
+from float8.kernels.device import Device
 
 _MOST_FAILURES_SHOWN = 12
 
@@ -29,15 +29,17 @@ def _spell(error: Exception) -> str:
     return str(error) if isinstance(error, gates.Violation) else f"{type(error).__name__}: {' '.join(lines)}"
 
 
-def check_kernel(kernel: Kernel, device: Device) -> Outcome:
+def check_kernel(subject: Subject, device: Device) -> Outcome:
+    if reason := subject.kernel.disabled_reason():
+        return Outcome("skip", reason)
     ran, refusals = collections.Counter[str](), collections.Counter[str]()
     failures, worst = [], 0.0
-    for case in kernel.cases:
+    for case in subject.cases:
         if case.zero_rows and not ran:
             continue  # hearing the same refusal again would cost gigabytes
         try:
             with _made_current(device):
-                worst = max(worst, gates.judge(kernel.entry, kernel.arithmetic, case, device))
+                worst = max(worst, gates.judge(subject.kernel, subject.arithmetic, case, device))
         except Refused as refusal:
             refusals[str(refusal)] += 1
             continue
@@ -46,7 +48,7 @@ def check_kernel(kernel: Kernel, device: Device) -> Outcome:
         ran[case.gate] += 1
     if not ran:
         return Outcome("skip", refusals.most_common(1)[0][0])
-    own_gates = [gate for gate in GATES if any(case.gate == gate for case in kernel.cases)]
+    own_gates = [gate for gate in GATES if any(case.gate == gate for case in subject.cases)]
     failures += [f"{gate}: it accepts none of this gate's cases" for gate in own_gates if not ran[gate]]
     counts = ", ".join(f"{gate} {ran[gate]}" for gate in own_gates)
     if failures:
@@ -59,15 +61,15 @@ def applies(control: Control, device: Device) -> bool:
     return control.capability in (None, device.capability)
 
 
-def check_control(control: Control, kernel: Kernel, device: Device) -> Outcome:
+def check_control(control: Control, subject: Subject, device: Device) -> Outcome:
     """Only a wrong result counts as caught: a patch that crashes or does not compile proves nothing about a gate."""
     try:
-        entry = control.plant(kernel)
+        kernel = control.plant(subject)
         refusal = "no case reaches the bug"
-        for case in control.cases(kernel):
+        for case in control.cases(subject):
             try:
                 with _made_current(device):
-                    share = gates.judge(entry, kernel.arithmetic, case, device)
+                    share = gates.judge(kernel, subject.arithmetic, case, device)
                 return Outcome("MISSED", f"{case} stays within {share:.3f} of the bound")
             except Refused as error:
                 refusal = str(error)

@@ -13,44 +13,46 @@ from float8.contract.building import build_ahead
 from float8.contract.case import SHAPES, Case
 from float8.contract.launchers import planned_launches
 from float8.contract.memory import Memory
-from float8.kernels.entry import Device, describe
+from float8.kernels.device import Device, describe
 
 
-def chosen_kernels(device: Device, names: Sequence[str] = ()) -> list[registry.Kernel]:
+def chosen_subjects(device: Device, names: Sequence[str] = ()) -> list[registry.Subject]:
     """Each with the first shapes case of every variant, which for a forced tiling is ragged on all sides."""
     chosen = []
-    for kernel in registry.kernels():
-        if kernel.launcher and (not names or kernel.name in names):
-            cases: list[Case] = [case for case in kernel.cases if case.gate == SHAPES]
+    for subject in registry.subjects():
+        if subject.launcher and (not names or subject.name in names):
+            cases: list[Case] = [case for case in subject.cases if case.gate == SHAPES]
             forced = [case for case in cases if getattr(case, "tiling", None)]
             others = [case for case in cases if case not in forced and (not forced or case.layout != "plain")]
-            firsts = planned_launches(kernel.launcher, forced + others, device).values()
-            chosen.append(kernel._replace(cases=list(dict.fromkeys(firsts))))
+            firsts = planned_launches(subject.launcher, forced + others, device).values()
+            chosen.append(subject._replace(cases=list(dict.fromkeys(firsts))))
     return chosen
 
 
-def launch_all(kernels: Sequence[registry.Kernel], device: Device) -> int:
+def launch_all(subjects: Sequence[registry.Subject], device: Device) -> int:
     wrong = 0
-    for kernel in kernels:
-        for case in kernel.cases:
-            print(f"{kernel.name}: {case}", flush=True)
-            outputs = case.bind(kernel.entry, device, Memory(device.handle))()
+    for subject in subjects:
+        for case in subject.cases:
+            print(f"{subject.name}: {case}", flush=True)
+            outputs = case.bind(subject.kernel, device, Memory(device.handle))()
             try:
-                for pair in zip(outputs, case.expected(kernel.arithmetic), strict=True):
+                for pair in zip(outputs, case.expected(subject.arithmetic), strict=True):
                     gates.compare(*pair)
             except gates.Violation as violation:
                 print(f"    FAIL: {violation}")
                 wrong += 1
-    print(f"{sum(len(kernel.cases) for kernel in kernels)} cases, {wrong} wrong")
+    print(f"{sum(len(subject.cases) for subject in subjects)} cases, {wrong} wrong")
     return wrong
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("float8: error: the sanitizer's cases need a CUDA GPU, and torch sees none")
-    if unknown := set(sys.argv[1:]) - set(registry.LAUNCHERS):
-        sys.exit(f"float8: error: {', '.join(unknown)} is not one of {', '.join(registry.LAUNCHERS)}")
+    known = [subject.name for subject in registry.subjects() if subject.launcher]
+    names = [registry.FORMER_NAMES.get(name, name) for name in sys.argv[1:]]
+    if unknown := set(names) - set(known):
+        sys.exit(f"float8: error: {', '.join(unknown)} is not one of {', '.join(known)}")
     gpu = describe(torch.device("cuda", torch.cuda.current_device()))
-    chosen = chosen_kernels(gpu, sys.argv[1:])
+    chosen = chosen_subjects(gpu, names)
     build_ahead(chosen, [], gpu)
     sys.exit(launch_all(chosen, gpu) > 0)

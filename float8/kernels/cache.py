@@ -4,10 +4,13 @@ import contextlib
 import hashlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_locks: dict[tuple[int, Path], threading.Lock] = {}  # by process too: a fork may copy one that is held
+_unwritten: dict[Path, bytes] = {}
 
 
 def cache_folder() -> Path:
@@ -24,15 +27,18 @@ def cached_binary(name: str, inputs: str, build: Callable[[], bytes]) -> bytes:
     def seal(binary: bytes) -> bytes:
         return hashlib.sha256(key.digest() + binary).digest()
 
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        binary = stored[:-_DIGEST_SIZE]
-        if stored[-_DIGEST_SIZE:] == seal(binary):
-            return binary
-    binary = build()
-    with contextlib.suppress(OSError):  # a read-only or full disk
-        _replace(path, binary + seal(binary))
-    return binary
+    with _locks.setdefault((os.getpid(), path), threading.Lock()):  # other threads wait, and then read it
+        with contextlib.suppress(OSError):
+            stored = _unwritten.get(path) or path.read_bytes()
+            binary = stored[:-_DIGEST_SIZE]
+            if stored[-_DIGEST_SIZE:] == seal(binary):
+                return binary
+        binary = build()
+        try:
+            _replace(path, binary + seal(binary))
+        except OSError:  # a read-only or full disk
+            _unwritten[path] = binary + seal(binary)
+        return binary
 
 
 def _replace(path: Path, contents: bytes) -> None:

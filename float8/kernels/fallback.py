@@ -4,25 +4,21 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels import casts
-from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, never_refuses
+from float8.kernels import activations, casts
+from float8.kernels.kernel import Arithmetic, MatmulKernel, never_refuses
+from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import WHOLE, count_blocks
 
 SCRATCH_BYTES = 32 * 2**20
 _SMALL_RESULT = 2**21
 
 
-def _activations(x: Tensor, input_scale: Tensor | None, p: Product, dtype: torch.dtype) -> Tensor:
+def _activations(x: Tensor, input_scale: Tensor | None, p: Matmul, dtype: torch.dtype) -> Tensor:
     """Rows of x with the values that fp8 would leave them, where the recipe demands it."""
-    if not p.must_quantize_activations:
-        return x
-    quantized = reference.quantize_activations(
-        x, p.block, p.weight_dtype, input_scale, p.activation_cap, casts.quantize
-    )
-    return casts.dequantize(*quantized, dtype)
+    return casts.dequantize(*activations.quantized(p, x, input_scale), dtype) if p.must_quantize_activations else x
 
 
-def _dequantized_refusal(p: Product) -> str | None:
+def _dequantized_refusal(p: Matmul) -> str | None:
     if p.device.handle.type == "cpu":
         return "needs an accelerator: on a CPU, float32 is as fast and more accurate"
     if p.block[0] > _rows_per_piece(p) and count_blocks(p.n, p.block[0]) > 1:
@@ -30,11 +26,11 @@ def _dequantized_refusal(p: Product) -> str | None:
     return None
 
 
-def _rows_per_piece(p: Product) -> int:
+def _rows_per_piece(p: Matmul) -> int:
     return max(1, SCRATCH_BYTES // (p.k * p.dtype.itemsize))
 
 
-def _plan_dequantized(p: Product) -> Multiply:
+def _plan_dequantized(p: Matmul) -> Multiply:
     """Rounds pieces of the weight to x's dtype, so that the device's 16-bit matrix units can multiply them."""
     block_rows = p.block[0] if count_blocks(p.n, p.block[0]) > 1 else WHOLE
     # Whole blocks, and where there is room a multiple of 128, which keeps every piece of the result aligned.
@@ -48,9 +44,11 @@ def _plan_dequantized(p: Product) -> Multiply:
         and p.m * min(step, p.n) <= _SMALL_RESULT
     )
 
-    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, ((qdata, scale, _),), (bias,), input_scale, _ = operands
         x = _activations(x.view(p.m, p.k), input_scale, p, p.dtype)
-        out = x.new_empty(p.m, p.n)
+        result = x.new_empty(p.out_shape)
+        out = result.view(p.m, p.n)
         for start in range(0, p.n, step):
             rows = slice(start, start + step)
             scales = scale[start // block_rows : (start + step) // block_rows] if block_rows else scale
@@ -63,25 +61,30 @@ def _plan_dequantized(p: Product) -> Multiply:
             else:
                 torch.addmm(bias[rows], x, weight.T, out=out[:, rows])
             del weight  # before the next piece is made
-        return out.view(p.out_shape)
+        return [result]
 
     return multiply
 
 
-def _plan_reference(p: Product) -> Multiply:
+def _plan_reference(p: Matmul) -> Multiply:
     wide = torch.promote_types(p.dtype, torch.float32)
     step = max(1, SCRATCH_BYTES // (max(p.n + p.k, 1) * wide.itemsize))
 
-    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-        x = x.view(p.m, p.k)
-        out = x.new_empty(p.m, p.n)
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, ((qdata, scale, _),), (bias,), input_scale, _ = operands
+        x, out = x.view(p.m, p.k), x.new_empty(p.out_shape)
         for start in range(0, p.m, step):
             rows = _activations(x[start : start + step], input_scale, p, wide)
-            out[start : start + step] = reference.linear(rows, qdata, scale, p.block, bias)
-        return out.view(p.out_shape)
+            out.view(p.m, p.n)[start : start + step] = reference.linear(rows, qdata, scale, p.block, bias)
+        return [out]
 
     return multiply
 
 
-DEQUANTIZED: ProductEntry = Entry("dequantize_matmul", _dequantized_refusal, _plan_dequantized)
-REFERENCE: ProductEntry = Entry("reference", never_refuses, _plan_reference)
+DEQUANTIZED = MatmulKernel(
+    "dequantize_matmul",
+    _dequantized_refusal,
+    _plan_dequantized,
+    arithmetic=Arithmetic(rounds_operands=True, may_round_before_bias=True),
+)
+REFERENCE = MatmulKernel("reference", never_refuses, _plan_reference)

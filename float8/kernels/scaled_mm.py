@@ -2,49 +2,57 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8 import reference
-from float8.kernels import casts
-from float8.kernels.entry import Entry, Multiply, Product, ProductEntry, aligned, fp8_cores_refusal, quantizing_first
-from float8.recipe import WHOLE, count_blocks
+from float8 import _torch, reference
+from float8.kernels import activations
+from float8.kernels.kernel import NO_ESTIMATE, Arithmetic, MatmulKernel, aligned, fp8_cores_refusal
+from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.quantized import Quantized
+from float8.recipe import WHOLE, grid_shape
+
+# Takes x, the weight, a bias and the description.
+Mode = Callable[[Quantized, Quantized, Tensor | None, Matmul], Tensor]
+
+_LARGE = 5 * 10**10  # multiplications
 
 
-def _multiply(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
-    return torch._scaled_mm(x, weight.T, x_scale, scale, bias, out_dtype=p.dtype, use_fast_accum=p.fast_accumulation)
+def _multiply(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Matmul) -> Tensor:
+    return _torch.scaled_mm(x, weight.T, x_scale, scale, bias, out_dtype=p.dtype, use_fast_accum=p.fast_accumulation)
 
 
-def tensor_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
-    return _multiply(x, weight, aligned(x_scale), aligned(scale), bias, p)
+def tensor_wise(x: Quantized, weight: Quantized, bias: Tensor | None, p: Matmul) -> Tensor:
+    return _multiply(x.qdata, weight.qdata, aligned(x.scale), aligned(weight.scale), bias, p)
 
 
-def row_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
-    scale = reference.scales_of_rows(scale, p.block, slice(0, p.n), p.k)
-    return _multiply(x, weight, aligned(x_scale.expand(len(x), 1)), aligned(scale.expand(p.n, 1)).view(1, -1), bias, p)
+def row_wise(x: Quantized, weight: Quantized, bias: Tensor | None, p: Matmul) -> Tensor:
+    scale = aligned(reference.scales_of_rows(weight.scale, p.block, slice(0, p.n), p.k).expand(p.n, 1))
+    return _multiply(x.qdata, weight.qdata, aligned(x.scale.expand(p.m, 1)), scale.view(1, -1), bias, p)
 
 
-def block_wise(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Product) -> Tensor:
-    rows = len(x)  # cuBLAS reads their scales in fours, and some torch versions let it read past the end
-    if rows % 4:
-        x = F.pad(x.view(torch.uint8), (0, 0, 0, -rows % 4)).view(x.dtype)
-        x_scale = F.pad(x_scale, (0, 0, 0, -rows % 4))
-    # This mode has no fast accumulation.
-    return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, aligned(scale).T, bias, out_dtype=p.dtype)[:rows]
+def block_wise(x: Quantized, weight: Quantized, bias: Tensor | None, p: Matmul) -> Tensor:
+    qdata, x_scale = x.qdata, x.scale
+    if padding := -p.m % 4:  # cuBLAS reads the rows' scales in fours, and some torch versions let it read past the end
+        qdata = F.pad(qdata.view(torch.uint8), (0, 0, 0, padding)).view(qdata.dtype)
+        x_scale = F.pad(x_scale, (0, 0, 0, padding))
+    scales = x_scale.T.contiguous().T, aligned(weight.scale).T
+    return _torch.scaled_mm(qdata, weight.qdata.T, *scales, bias, out_dtype=p.dtype)[: p.m]  # no fast accumulation
 
 
-def _tensor_wise_refusal(p: Product) -> str | None:
+def _tensor_wise_refusal(p: Matmul) -> str | None:
     fits = p.block == (WHOLE, WHOLE) and p.activations == "static"
     return None if fits else "needs one scale for the weight and a static one for the activations"
 
 
-def _row_wise_refusal(p: Product) -> str | None:
+def _row_wise_refusal(p: Matmul) -> str | None:
     return "needs one scale for each whole row" if p.has_block_scales else None
 
 
-def _block_wise_refusal(p: Product) -> str | None:
+def _block_wise_refusal(p: Matmul) -> str | None:
     if p.block != (128, 128) or p.activations == "static":
         return "needs 128 x 128 blocks and dynamic activation scales"
     if p.device.capability != 90:
@@ -53,43 +61,47 @@ def _block_wise_refusal(p: Product) -> str | None:
     return None if p.k % 512 == 0 else f"needs K to be a multiple of 512, not {p.k}"
 
 
-def _common_refusal(p: Product) -> str | None:
+def _common_refusal(p: Matmul) -> str | None:
     if reason := fp8_cores_refusal(p):
         return reason
     if p.dtype == torch.float64:
         return "does not take torch.float64"
     if p.n % 16 or p.k % 16:
         return f"needs N and K to be multiples of 16, not {p.n} and {p.k}"
-    if p.weight_strides != (p.k, 1) or not p.weight_is_aligned:
+    if p.weight.strides != (p.k, 1) or not p.weight.is_aligned:
         return "needs a contiguous weight that starts on a 16-byte boundary"
     return None
 
 
-def plan_product(route: Callable[..., Tensor], p: Product) -> Callable[..., Tensor]:
-    """The product of activations that are already fp8."""
+def _microseconds(p: Matmul) -> float:
+    """A large product that need not promote its sums comes near the tensor cores' own rate."""
+    multiplications = p.m * p.n * p.k
+    is_near_peak = p.fast_accumulation and not p.has_block_scales and multiplications >= _LARGE
+    return 1.3e-7 * multiplications / p.device.multiprocessors if is_near_peak else NO_ESTIMATE
+
+
+def _plan(mode: Mode, p: Matmul) -> Multiply:
     adds_bias_itself = p.dtype != torch.float32  # torch refuses a bias with a float32 result
 
-    def multiply(x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is None or adds_bias_itself:
-            return route(x, qdata, x_scale, scale, bias, p).view(p.out_shape)
-        return route(x, qdata, x_scale, scale, None, p).add_(bias).view(p.out_shape)
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, (weight,), (bias,) = operands.x, operands.weights, operands.biases
+        out = mode(x, weight, bias, p) if bias is None or adds_bias_itself else mode(x, weight, None, p).add_(bias)
+        return [out.view(p.out_shape).data]  # no longer a view
 
     return multiply
 
 
-def _plan(route: Callable[..., Tensor], p: Product) -> Multiply:
-    return quantizing_first(plan_product(route, p), p, casts.quantize)
-
-
 @functools.cache
-def probe(route: Callable[..., Tensor], p: Product) -> str | None:
+def probe(mode: Mode, p: Matmul) -> str | None:
     """Tries a small product once. Which modes exist depends on how torch was built, and nothing reports it."""
     zeros = functools.partial(torch.zeros, device=p.device.handle)
-    scale = zeros(count_blocks(p.n, p.block[0]), count_blocks(p.k, p.block[1]), dtype=torch.float32)
-    bias = zeros(p.n, dtype=p.dtype) if p.has_bias else None
+    scale = zeros(grid_shape((p.n, p.k), p.block), dtype=torch.float32)
+    weight = Quantized(zeros(p.n, p.k, dtype=p.weight.dtype), scale, p.block)
+    bias = zeros(p.n, dtype=p.dtype) if p.weight.has_bias else None
     input_scale = zeros(1, 1, dtype=torch.float32) + 1 if p.activations == "static" else None
     try:
-        _plan(route, p)(zeros(p.m, p.k, dtype=p.dtype), zeros(p.n, p.k, dtype=p.weight_dtype), scale, bias, input_scale)
+        x = activations.quantized(p, zeros(p.m, p.k, dtype=p.dtype), input_scale)
+        _plan(mode, p)(Operands(x, (weight,), (bias,)))
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:
@@ -97,22 +109,27 @@ def probe(route: Callable[..., Tensor], p: Product) -> str | None:
     return None
 
 
-def _sample_of(p: Product) -> Product:
+def _sample_of(p: Matmul) -> Matmul:
     """A small product of the same kind, the same for every shape."""
     m, n, k = 32, 256, 512
     block = p.block if p.block in ((128, 128), (WHOLE, WHOLE)) and p.k > p.block[1] else (1, WHOLE)
-    return p._replace(m=m, n=n, k=k, out_shape=(m, n), block=block, weight_strides=(k, 1), scale_strides=(0, 0))
+    weight = p.weight._replace(n=n, strides=(k, 1), scale_strides=(0, 0))
+    return replace(p, batch_shape=(m,), k=k, block=block, weights=(weight,))
 
 
-def _entry(name: str, route: Callable[..., Tensor], own_refusal: Callable[[Product], str | None]) -> ProductEntry:
-    def refusal(p: Product) -> str | None:
-        return _common_refusal(p) or own_refusal(p) or probe(route, _sample_of(p))
+def _kernel(name: str, mode: Mode, own_refusal: Callable[[Matmul], str | None]) -> MatmulKernel:
+    return MatmulKernel(
+        name,
+        lambda p: _common_refusal(p) or own_refusal(p),
+        functools.partial(_plan, mode),
+        arithmetic=Arithmetic(fp8_run=128, obeys_fast_accumulation=mode is not block_wise, may_round_before_bias=True),
+        microseconds=_microseconds,
+        trial=lambda p: probe(mode, _sample_of(p)),
+    )
 
-    return Entry(name, refusal, functools.partial(_plan, route))
 
-
-ENTRIES = [
-    _entry("scaled_mm_tensor", tensor_wise, _tensor_wise_refusal),
-    _entry("scaled_mm_row", row_wise, _row_wise_refusal),
-    _entry("scaled_mm_block", block_wise, _block_wise_refusal),
+KERNELS = [
+    _kernel("scaled_mm_tensor", tensor_wise, _tensor_wise_refusal),
+    _kernel("scaled_mm_row", row_wise, _row_wise_refusal),
+    _kernel("scaled_mm_block", block_wise, _block_wise_refusal),
 ]

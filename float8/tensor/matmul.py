@@ -1,31 +1,37 @@
 """Products with an fp8 weight. They all end in `ops.linear`, or in a form of it for compiled inference."""
 
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad, profiler
 from torch.nn import Parameter
 
 from float8 import ops
-from float8.kernels import fused, siblings, table
-from float8.tensor.base import Float8Tensor
-from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, OPERATORS, Wrapper, handles
+from float8._torch import current_autograd_node, is_fake, may_autocast, may_observe_operators, may_transform
+from float8.kernels import dispatch
+from float8.kernels.kernel import aligned
+from float8.kernels.problem import Multiply, Operands, Options, matmul_of, signature
+from float8.quantized import Quantized
+from float8.recipe import block_of
+from float8.tensor.base import UNCUT, Float8Tensor
+from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 
 aten = torch.ops.aten
 
 
-def linear_operands(w: Float8Tensor) -> tuple[Tensor, Tensor, Tensor | None, tuple]:
-    """What `ops.linear` needs for `x @ w.mT`: qdata, scale, input_scale and the options that follow them."""
-    block, recipe = w._block, w._layout.recipe
-    qdata, scale = w._shown(w._qdata), w._regridded(block)
+def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, Options]:
+    """For `x @ w.mT`: the weight as kernels take it, its input scale and its options."""
+    qdata, scale, recipe = w._qdata, w._scale, w._layout.recipe
+    block = block_of(recipe)
+    if w._layout.window != UNCUT:
+        qdata, scale, block = w._shown(qdata), w._regridded(w._block), w._block
     if w._layout.transposed:
         # This sums over the weight's outputs, as a gradient does. The recipe's activations are its inputs.
-        return qdata.mT, scale.mT, None, (block[1], block[0], "none", False, None)
-    return qdata, scale, w._input_scale, (*block, recipe.activations, recipe.fast_accumulation, recipe.activation_cap)
+        return Quantized(qdata.mT, scale.mT, (block[1], block[0])), None, Options("none")
+    options = Options(recipe.activations, recipe.fast_accumulation, recipe.activation_cap)
+    return Quantized(qdata, scale, block), w._input_scale, options
 
 
 def _autocast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
@@ -47,14 +53,25 @@ def _cast_inputs(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> tuple[Tenso
     return x, bias
 
 
-def _is_unobserved(x: Tensor, qdata: Tensor, bias: Tensor | None) -> bool:
-    """Whether the dispatcher would only call the op's own function. The trip through it costs more than a launch."""
-    return (
-        type(x) is type(qdata) is Tensor
-        and not (x.is_meta or x.is_neg())
-        and (bias is None or (type(bias) in (Tensor, Parameter) and not bias.is_neg()))
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or profiler._is_profiler_enabled)
-    )
+class _LastProduct(NamedTuple):
+    key: tuple
+    multiply: Multiply
+    weights: tuple[Quantized]
+    input_scale: Tensor | None
+
+
+def _eager_linear(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> Tensor:
+    """`ops.linear` without the dispatcher, whose trip costs more than a launch. The host sets the pace here."""
+    x, biases = aligned(x), (None if bias is None else bias.contiguous(),)
+    bias_type = None if bias is None else (bias.shape, bias.dtype, bias.device)
+    key, last = (x.shape, x.dtype, x.device, bias_type, w._qdata.data_ptr(), w._scale.data_ptr()), w._last_product
+    if last is None or last.key != key:
+        weight, input_scale, options = linear_operands(w)
+        multiply = dispatch.plan(*signature(Operands(x, (weight,), biases, input_scale)), options)
+        last = _LastProduct(key, multiply, (weight,), input_scale)
+        if w._layout.window == UNCUT:  # or the scales may be copies, which a write would not reach
+            w._last_product = last
+    return last.multiply(Operands(x, last.weights, biases, last.input_scale))[0]
 
 
 @handles(FUNCTIONS, F.linear)
@@ -66,32 +83,22 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if input.is_nested and input.layout == torch.strided:
         return F.linear(input, weight.dequantize(), bias)
     tracks_gradients = torch.is_grad_enabled()
-    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    if (tracks_gradients and weight.requires_grad) or is_transformed:
+    if (tracks_gradients and weight.requires_grad) or may_transform():
         return NotImplemented  # only torch's own formulas give the weight a gradient, carry a tangent or batch
-    if torch._C._is_any_autocast_enabled() or input.dtype != weight._layout.dtype:
+    if may_autocast() or input.dtype != weight._layout.dtype:
         input, bias = _cast_inputs(input, weight, bias)
-    qdata, scale, input_scale, options = linear_operands(weight)
-    if tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad)):
-        return ops.linear(input, qdata, scale, bias, input_scale, *options)
-    if _is_unobserved(input, qdata, bias):
-        return ops.run_linear(input, qdata, scale, bias, input_scale, *options)
-    if is_fake(qdata) and not torch.compiler.is_exporting():
-        return _compiled_linear(input, qdata, scale, bias, input_scale, options)
-    return ops.linear(input, qdata, scale, bias, input_scale, *options)
-
-
-def _compiled_linear(
-    x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None, options: tuple
-) -> Tensor:
-    """`ops.linear` with no gradient, in the form that Inductor can make the most of."""
-    block_rows, block_columns, activations, fast_accumulation, cap = options
-    if fused.pays(x, qdata, block_columns, activations, cap):
-        return ops.quantized_linear(*fused.quantize_rows(x), qdata, scale, bias, block_rows, fast_accumulation)
-    if siblings.may_share(x, activations):
-        importlib.import_module("float8.compile.inductor")
-        return ops.sibling_linears(x, [qdata], [scale], [bias], *options, FINGERPRINT)[0]
-    return ops.linear(x, qdata, scale, bias, input_scale, *options)
+    needs_gradient = tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad))
+    is_plain = (
+        type(input) is type(weight._qdata) is Tensor
+        and not (input.is_meta or input.is_neg())
+        and (bias is None or (type(bias) in (Tensor, Parameter) and not bias.is_neg()))
+    )
+    if is_plain and not (needs_gradient or may_observe_operators()):
+        return _eager_linear(input, weight, bias)
+    operand, input_scale, options = linear_operands(weight)
+    if is_fake(operand.qdata) and not (needs_gradient or torch.compiler.is_exporting()):
+        return importlib.import_module("float8.compile.linear").linear(input, operand, bias, input_scale, options)
+    return ops.linear(input, operand.qdata, operand.scale, bias, input_scale, *operand.block, *options)
 
 
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -105,13 +112,13 @@ def _matmul(input: Any, other: Any, **out: Any) -> Any:
 def _product(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ w.mT + bias` below autograd."""
     _require_dtype(x, w.dtype)
-    qdata, scale, input_scale, options = linear_operands(w)
+    (qdata, scale, block), input_scale, options = linear_operands(w)
     # torch's formulas for a gradient arrive here too. A recomputed forward pass has gradients enabled.
-    if torch._C._current_autograd_node() is not None and not torch.is_grad_enabled():
-        input_scale, options = None, (*options[:2], "none", False, None)
+    if current_autograd_node() is not None and not torch.is_grad_enabled():
+        input_scale, options = None, Options("none")
     if qdata.ndim == 3 and len(x) == len(qdata) > 0 and qdata.stride(0) == 0:  # one weight, broadcast
         qdata, scale, input_scale = qdata[0], scale[0], None if input_scale is None else input_scale[0]
-    return ops.linear(x, qdata, scale, bias, input_scale, *options)
+    return ops.linear(x, qdata, scale, bias, input_scale, *block, *options)
 
 
 def _multiply(left: Any, right: Any, ndim: int, bias: Tensor | None = None) -> Any:
@@ -184,8 +191,7 @@ def explain(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Explanati
     if not isinstance(w, Float8Tensor) or w.ndim != 2:
         raise TypeError(f"explain takes a 2-D Float8Tensor as its weight, not a {type(w).__name__} {list(w.shape)}")
     x, bias = _cast_inputs(x, w, bias)
-    qdata, scale, input_scale, options = linear_operands(w)
-    product = table.describe_product(table.signature(x, qdata, scale, bias, input_scale), *options)
-    return Explanation(
-        table.choose(product).name, {entry.name: table.refusal(entry, product) for entry in table.PRODUCTS}
-    )
+    weight, input_scale, options = linear_operands(w)
+    p = matmul_of(Operands(x, (weight,), (bias,), input_scale), options)
+    refusals = {kernel.name: dispatch.refusal(kernel, p) or kernel.trial(p) for kernel in dispatch.MATMULS}
+    return Explanation(dispatch.choose(p).name, refusals)

@@ -6,15 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from float8 import reference
+from float8 import _torch
 from float8.contract import gates, oracle, products, registry, runner
 from float8.contract.case import SHAPES, SUMS
 from float8.contract.controls import CONTROLS, EARLY_ROUNDING
 from float8.contract.memory import Memory
-from float8.kernels.entry import Entry, describe, never_refuses
+from float8.kernels.device import describe
+from float8.kernels.kernel import MatmulKernel, never_refuses
 
 CPU = describe(torch.device("cpu"))
-KERNELS = {kernel.name: kernel for kernel in registry.kernels()}
+KERNELS = {kernel.name: kernel for kernel in registry.subjects()}
 HARD_SUMS = [case for case in products.COMMON if case.gate == SUMS]
 
 
@@ -41,31 +42,31 @@ def hopper_sums(x, weight):
 
 def hopper(promotes):
     def plan(p):
-        def multiply(x, qdata, scale, bias, input_scale):
-            x, x_scale, x_block = reference.quantize_activations(
-                x, p.block, p.weight_dtype, input_scale, p.activation_cap
-            )
+        def multiply(operands):
+            (x, x_scale, x_block), ((qdata, scale, _),), (bias,), *_ = operands
             x_scales, scales = oracle.spread(x_scale, x_block, x.shape), oracle.spread(scale, p.block, qdata.shape)
             total, run = 0, 128 if promotes else p.k
             for k in range(0, p.k, run):
                 sums = hopper_sums(x.float()[:, k : k + run], qdata.float()[:, k : k + run])
                 total = total + sums * (x_scales[:, k, None] * scales[:, k])
-            return (total if bias is None else total + bias).to(p.dtype)
+            return [(total if bias is None else total + bias).to(p.dtype)]
 
         return multiply
 
-    return Entry("hopper", lambda p: None if p.must_quantize_activations and p.k % 16 == 0 else "no", plan)
+    return MatmulKernel(
+        "hopper", lambda p: "no" if p.k % 16 else None, plan, arithmetic=KERNELS["sm90_gemm"].arithmetic
+    )
 
 
 def test_promoted_sums_pass_every_gate():
-    kernel = registry.Kernel(hopper(promotes=True), products.COMMON, registry.ARITHMETIC["cuda_gemm"])
+    kernel = registry.Subject(hopper(promotes=True), products.COMMON)
     verdict, text = runner.check_kernel(kernel, CPU)
     assert verdict == "pass", text
 
 
 def test_truncation_needs_its_share_of_the_bound():
     case = products.ProductCase(64, 64, 128, activations="dynamic", dtype=torch.float32)
-    gates.judge(hopper(promotes=True), registry.ARITHMETIC["cuda_gemm"], case, CPU)
+    gates.judge(hopper(promotes=True), KERNELS["sm90_gemm"].arithmetic, case, CPU)
     with pytest.raises(gates.Violation, match="times the bound"):
         gates.judge(hopper(promotes=True), oracle.Arithmetic(), case, CPU)
 
@@ -73,11 +74,11 @@ def test_truncation_needs_its_share_of_the_bound():
 def test_unpromoted_sums_pass_only_the_bound_of_fast_accumulation():
     case = products.ProductCase(7, 16, 4096, activations="dynamic", gate=SUMS)
     with pytest.raises(gates.Violation, match="256 times the bound"):
-        gates.judge(hopper(promotes=False), registry.ARITHMETIC["scaled_mm_row"], case, CPU)
+        gates.judge(hopper(promotes=False), KERNELS["scaled_mm_row"].arithmetic, case, CPU)
     fast = replace(case, fast_accumulation=True)
-    assert gates.judge(hopper(promotes=False), registry.ARITHMETIC["scaled_mm_row"], fast, CPU) > 0
+    assert gates.judge(hopper(promotes=False), KERNELS["scaled_mm_row"].arithmetic, fast, CPU) > 0
     with pytest.raises(gates.Violation):
-        gates.judge(hopper(promotes=False), registry.ARITHMETIC["cuda_gemm"], fast, CPU)
+        gates.judge(hopper(promotes=False), KERNELS["sm90_gemm"].arithmetic, fast, CPU)
 
 
 @pytest.mark.parametrize("accumulator", [torch.bfloat16, torch.float16])
@@ -89,7 +90,7 @@ def test_a_16_bit_accumulator_misses_every_bound_by_100x(accumulator, terms_at_o
     for left, right in zip(x.split(terms_at_once, 1), weight.split(terms_at_once, 1), strict=True):
         total = (total + left @ right.T).to(accumulator)
     assert total.isfinite().all()
-    for arithmetic in set(registry.ARITHMETIC.values()):
+    for arithmetic in {kernel.arithmetic for kernel in KERNELS.values()}:
         if case.activations != "none" or not arithmetic.fp8_run:
             (expected,) = case.expected(arithmetic)
             assert ((total - expected.values).abs() / expected.bound).max() >= 100
@@ -98,7 +99,7 @@ def test_a_16_bit_accumulator_misses_every_bound_by_100x(accumulator, terms_at_o
 def test_small_integers_get_no_allowance_for_truncation():
     for case in products.COMMON:
         if case.has_integers and case.activations != "none" and case.gate == SHAPES:
-            (plain,), (fp8,) = case.expected(oracle.Arithmetic()), case.expected(registry.ARITHMETIC["cuda_gemm"])
+            (plain,), (fp8,) = case.expected(oracle.Arithmetic()), case.expected(KERNELS["sm90_gemm"].arithmetic)
             assert torch.equal(plain.bound, fp8.bound), case
 
 
@@ -121,7 +122,7 @@ def test_each_scaled_mm_route_has_cases_at_every_gate(name, monkeypatch):
         out = scaled(a, a_scale, (1, 128)) @ scaled(b, b_scale, (128, 128 if name == "scaled_mm_block" else 1))
         return (out if bias is None else out + bias).to(out_dtype)
 
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(_torch, "scaled_mm", scaled_mm)
     monkeypatch.setattr("float8.kernels.scaled_mm.probe", lambda *_: None)
     verdict, text = runner.check_kernel(KERNELS[name]._replace(cases=products.COMMON), CPU._replace(capability=90))
     assert verdict == "pass", text
@@ -129,17 +130,17 @@ def test_each_scaled_mm_route_has_cases_at_every_gate(name, monkeypatch):
 
 def test_the_accelerators_fallback_on_a_cpu():
     kernel = KERNELS["dequantize_matmul"]
-    verdict, text = runner.check_kernel(kernel._replace(entry=Entry("forced", never_refuses, kernel.entry.run)), CPU)
+    verdict, text = runner.check_kernel(kernel._replace(kernel=replace(kernel.kernel, refusal=never_refuses)), CPU)
     assert verdict == "pass", text
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("reference")])
+@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("reference") and "grouped" not in name])
 def test_the_large_cases_at_a_small_size(name):
-    kernel = next(kernel for kernel in registry.kernels(large=True) if kernel.name == name)
+    kernel = next(kernel for kernel in registry.subjects(large=True) if kernel.name == name)
     large = [case for case in kernel.cases if case.zero_rows]
     assert large and all(case.zero_rows * getattr(case, "k", getattr(case, "columns", 0)) >= 2**31 for case in large)
     for case in large:
-        assert gates.judge(kernel.entry, kernel.arithmetic, replace(case, zero_rows=3), CPU) <= 1
+        assert gates.judge(kernel.kernel, kernel.arithmetic, replace(case, zero_rows=3), CPU) <= 1
 
 
 @pytest.mark.parametrize(

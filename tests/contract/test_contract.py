@@ -1,6 +1,7 @@
 """The cases and controls of `float8 check`, and the command itself."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from float8.cli import main
 from float8.contract import registry, runner, sanitize
 from float8.contract.building import build_ahead
 from float8.contract.controls import CONTROLS, Control, Patch
-from float8.kernels import casts, table
-from float8.kernels.entry import Entry, describe, never_refuses
+from float8.kernels import casts, dispatch
+from float8.kernels.device import describe
+from float8.kernels.kernel import Kernel, never_refuses
 
-KERNELS = {kernel.name: kernel for kernel in registry.kernels()}
+KERNELS = {kernel.name: kernel for kernel in registry.subjects()}
 CPU = describe(torch.device("cpu"))
 QUICK = ["check", "--device", "cpu", "--only", "reference", "reference_dequantize"]
 
@@ -44,7 +46,7 @@ def test_kernel(kernel, where):
 @pytest.mark.parametrize(("control", "where"), list(on_both_devices(CONTROLS, lambda control: control.kernel)))
 def test_control(control, where):
     kernel, device = KERNELS[control.kernel], described(where)
-    unpatched = runner.check_control(control._replace(plant=lambda kernel: kernel.entry), kernel, device)
+    unpatched = runner.check_control(control._replace(plant=lambda kernel: kernel.kernel), kernel, device)
     if not runner.applies(control, device) or unpatched.text.startswith(("needs", "this torch build")):
         pytest.skip("this machine cannot have the bug")
     assert "stays within" in unpatched.text
@@ -54,22 +56,26 @@ def test_control(control, where):
 
 @pytest.mark.gpu
 def test_the_cases_for_the_sanitizer():
-    assert sanitize.launch_all(sanitize.chosen_kernels(described("cuda")), described("cuda")) == 0
+    assert sanitize.launch_all(sanitize.chosen_subjects(described("cuda")), described("cuda")) == 0
 
 
-def test_every_entry_of_every_table_is_registered():
-    lists = [value for module in (table, casts) for value in vars(module).values() if isinstance(value, list)]
-    entries = [entry for entries in lists for entry in entries if isinstance(entry, Entry)]
-    assert entries == [kernel.entry for kernel in KERNELS.values()]
-    assert set(registry.ARITHMETIC) == {entry.name for entry in table.PRODUCTS}
-    assert set(registry.LAUNCHERS) == {name for name in KERNELS if name.startswith("cuda_")}
+def test_the_contract_covers_the_registry():
+    assert [subject.kernel for subject in KERNELS.values()] == dispatch.registry()
+    assert all(bool(each.launcher) == name.startswith(("cuda_", "sm90_")) for name, each in KERNELS.items())
     assert {control.kernel for control in CONTROLS} <= set(KERNELS)
 
 
-def test_an_undeclared_product_stops_the_check(monkeypatch, capsys):
-    monkeypatch.setattr(table, "PRODUCTS", [Entry("new", never_refuses, None), *table.PRODUCTS])
-    assert main(QUICK) == 1
-    assert capsys.readouterr().err == "float8: error: contract/registry.py does not declare the arithmetic of new\n"
+def test_a_new_kernel_is_checked_with_no_further_step(monkeypatch, capsys):
+    new = replace(KERNELS["reference"].kernel, name="new")
+    monkeypatch.setattr(dispatch, "MATMULS", [new, *dispatch.MATMULS])
+    assert main(["check", "--device", "cpu", "--only", "new"]) == 0
+    assert re.search(r"pass +new +non-finite \d+, repeat \d+, shapes \d+, sums \d+", capsys.readouterr().out)
+
+
+def test_a_disabled_kernel_is_skipped(monkeypatch, capsys):
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "cpu_*")
+    assert main(["check", "--device", "cpu", "--only", "cpu_portable_dequantize", "reference_dequantize"]) == 0
+    assert re.search("skip +cpu_portable_dequantize +FLOAT8_DISABLED_KERNELS names it", capsys.readouterr().out)
 
 
 def test_the_command(capsys):
@@ -87,8 +93,8 @@ def test_a_failure_names_its_case_and_hides_nothing(monkeypatch, capsys):
     def crashes(*arguments):
         raise RuntimeError("it broke")
 
-    broken = [Entry("crashes", never_refuses, crashes), Entry("too_large", never_refuses, too_large)]
-    monkeypatch.setattr(casts, "DEQUANTIZE", [*broken, *casts.DEQUANTIZE])
+    broken = [Kernel("crashes", never_refuses, crashes), Kernel("too_large", never_refuses, too_large)]
+    monkeypatch.setitem(casts.BY_JOB, "dequantize", [*broken, *casts.BY_JOB["dequantize"]])
     assert main(["check", "--device", "cpu", "--only", "crashes", "too_large", "reference_dequantize"]) == 1
     out = capsys.readouterr().out
     assert "    repeat: rows=131 columns=1032 block=(128, 128): RuntimeError: it broke\n" in out
@@ -98,7 +104,7 @@ def test_a_failure_names_its_case_and_hides_nothing(monkeypatch, capsys):
     assert out.endswith("SUMMARY: 3 kernels, 1 pass, 2 fail; 0 controls, 0 caught, 0 missed\n")
 
 
-@pytest.mark.parametrize("plant", [lambda kernel: kernel.entry, Patch("decode.cpp", "no such text", "")])
+@pytest.mark.parametrize("plant", [lambda kernel: kernel.kernel, Patch("decode.cpp", "no such text", "")])
 def test_a_control_that_is_harmless_or_does_not_apply_is_missed(plant, monkeypatch, capsys):
     monkeypatch.setattr("float8.cli.check.CONTROLS", [Control("reference", "nothing", "shapes", plant)])
     assert main(QUICK) == 1
@@ -107,8 +113,8 @@ def test_a_control_that_is_harmless_or_does_not_apply_is_missed(plant, monkeypat
 
 def test_a_kernel_cannot_pass_by_refusing_a_gate():
     kernel = KERNELS["reference"]
-    entry = Entry("picky", lambda product: "too long" if product.k > 4000 else None, kernel.entry.run)
-    verdict, text = runner.check_kernel(kernel._replace(entry=entry), CPU)
+    entry = replace(kernel.kernel, refusal=lambda product: "too long" if product.k > 4000 else None)
+    verdict, text = runner.check_kernel(kernel._replace(kernel=entry), CPU)
     assert (verdict, text.splitlines()[1:]) == ("FAIL", ["    sums: it accepts none of this gate's cases"])
 
 
@@ -118,7 +124,7 @@ def test_a_kernel_cannot_pass_by_refusing_a_gate():
         (["--device", "abacus"], "cannot use the device 'abacus'"),
         (["--device", "cuda:99"], "cannot use the device 'cuda:99'"),
         (["--device", "meta"], "cannot use the device 'meta'"),
-        (["--only", "gemm"], "no kernel is called gemm; they are cuda_mixed_gemm, cuda_gemm, "),
+        (["--only", "gemm"], "no kernel is called gemm; they are sm90_mixed_gemm, sm90_gemm, "),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):
@@ -126,8 +132,10 @@ def test_bad_arguments(arguments, message, capsys):
     assert capsys.readouterr().err.startswith(f"float8: error: {message}")
 
 
-def test_checking_nothing_is_no_success():
-    assert main(["check", "--device", "cpu", "--only", "cuda_gemm"]) == 1
+@pytest.mark.parametrize("name", ["sm90_gemm", "cuda_gemm"])  # the second is its former name
+def test_checking_nothing_is_no_success(name, capsys):
+    assert main(["check", "--device", "cpu", "--only", name]) == 1
+    assert re.search("skip +sm90_gemm +needs an NVIDIA GPU", capsys.readouterr().out)
 
 
 def test_a_machine_without_a_compiler():

@@ -3,18 +3,19 @@
 import importlib.metadata
 import re
 import subprocess
+from struct import calcsize
 
 import pytest
 
+from float8.compile.inductor import MOST_SIBLINGS
 from float8.contract import products, registry, resources, sanitize
 from float8.contract.building import builds, compiler_pool
 from float8.contract.case import BLOCK, GATES, ROW
 from float8.contract.controls import CONTROLS, Patch
 from float8.contract.launchers import planned_launches
-from float8.kernels import siblings
-from float8.kernels.cuda import compiler, decode, decode_tiling, gemm, gemm_tiling, quantize
+from float8.kernels.cuda import compiler, decode, quantize, sm90_gemm
 
-KERNELS = {kernel.name: kernel for kernel in registry.kernels() if kernel.launcher}
+KERNELS = {kernel.name: kernel for kernel in registry.subjects() if kernel.launcher}
 HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
 
 
@@ -25,25 +26,28 @@ def is_forced(case):
 @pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
 @pytest.mark.parametrize("name", KERNELS)
 def test_resources(name, target):
-    kernel = next(kernel for kernel in registry.kernels(every_tiling=True) if kernel.name == name)
+    kernel = next(kernel for kernel in registry.subjects(every_tiling=True) if kernel.name == name)
     first_of_each_tiling = {(case.tiling, case.block): case for case in kernel.cases[::-1] if is_forced(case)}
     cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
     launches = planned_launches(kernel.launcher, cases, target)
     assert bool(launches) == (not name.endswith("gemm") or target == HOPPER)
-    assert_no_faults(launches, target)
+    assert_no_faults(launches, target, getattr(kernel.kernel, "instruction", ""))
 
 
-def assert_no_faults(launches, target):
+def assert_no_faults(launches, target, instruction):
     with compiler_pool() as pool:
         found = pool.map(
-            lambda launch: [f"{launch.variant} {fault}" for fault in resources.faults(launch, target)], launches
+            lambda launch: [f"{launch.variant} {fault}" for fault in resources.faults(launch, target, instruction)],
+            launches,
         )
     faults = [fault for faults in found for fault in faults]
     assert not faults, "\n".join(faults)
 
 
 def decode_launches_with_all_of_x(target, **macros):
-    cases = [products.decode_cases(tiling, block)[1] for tiling in decode_tiling.TILINGS for block in (ROW, BLOCK)]
+    cases = [
+        products.edge_cases(decode.KERNEL, tiling, block)[1] for tiling in decode.TILINGS for block in (ROW, BLOCK)
+    ]
     for launch in planned_launches(decode, cases, target):
         changed = dict(launch.variant.macros) | {macro: str(value) for macro, value in macros.items()}
         yield launch._replace(variant=launch.variant._replace(macros=tuple(changed.items())))
@@ -51,7 +55,7 @@ def decode_launches_with_all_of_x(target, **macros):
 
 @pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
 def test_resources_of_products_that_share_a_launch(target):
-    assert_no_faults(decode_launches_with_all_of_x(target, PRODUCTS=siblings.MOST), target)
+    assert_no_faults(decode_launches_with_all_of_x(target, PRODUCTS=MOST_SIBLINGS), target, decode.KERNEL.instruction)
 
 
 def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
@@ -62,7 +66,7 @@ def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
     def is_legal(launch, *patch):
         edited = Patch("ptx.cuh", *patch).files() if patch else {}
         path = tmp_path / f"{id(launch)}.cubin"
-        path.write_bytes(compiler.cubin(launch.variant._replace(edited_files=tuple(edited.items())), 90))
+        path.write_bytes(compiler.compiled(launch.variant._replace(edited_files=tuple(edited.items())), 90).cubin)
         code = subprocess.run([disassembler, path], capture_output=True, text=True, check=True).stdout
         return {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)", code)} == {0}
 
@@ -73,7 +77,7 @@ def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
 
 
 def decode_launch(*patch):
-    case = products.decode_cases(decode_tiling.TILINGS[-1], ROW)[1]
+    case = products.edge_cases(decode.KERNEL, decode.TILINGS[-1], ROW)[1]
     (launch,) = planned_launches(decode, [case], HOPPER)
     files = Patch("decode.cu", *patch).files() if patch else {}
     return launch._replace(variant=launch.variant._replace(edited_files=tuple(files.items())))
@@ -90,7 +94,7 @@ def decode_launch(*patch):
     ],
 )
 def test_the_gate_can_fail(launch, fault):
-    assert fault in "\n".join(resources.faults(launch(), HOPPER))
+    assert fault in "\n".join(resources.faults(launch(), HOPPER, decode.KERNEL.instruction))
 
 
 @pytest.mark.parametrize(
@@ -101,18 +105,19 @@ def test_the_gate_can_fail(launch, fault):
 def test_every_patch_applies_compiles_and_changes_the_code(control):
     *_, build = builds(KERNELS[control.kernel], control, HOPPER)
     variant, capability = build.args
-    assert build() != compiler.cubin(variant._replace(edited_files=()), capability)
+    assert build().cubin != compiler.compiled(variant._replace(edited_files=()), capability).cubin
 
 
 def test_planning_leaves_the_real_launchers_alone():
-    before = quantize._prepare.cache_info()
-    assert planned_launches(gemm, products.COMMON, HOPPER)
-    assert quantize._prepare.cache_info() == before and gemm.quantize is quantize
+    before = quantize.plan.cache_info()
+    assert planned_launches(sm90_gemm, products.COMMON, HOPPER)
+    assert planned_launches(quantize, KERNELS["cuda_quantize"].cases, HOPPER)
+    assert quantize.plan.cache_info() == before
 
 
-@pytest.mark.parametrize("name", ["cuda_mixed_gemm", "cuda_gemm", "cuda_decode"])
+@pytest.mark.parametrize("name", ["sm90_mixed_gemm", "sm90_gemm", "cuda_decode"])
 def test_hopper_accepts_every_forced_tiling(name):
-    forced = [case for case in KERNELS[name].cases if case.tiling]
+    forced = [case for case in KERNELS[name].cases if case.tiling and case.m <= 128]
     assert all(planned_launches(KERNELS[name].launcher, [case], HOPPER) for case in forced)
 
 
@@ -123,9 +128,30 @@ def test_each_kernel_that_a_target_runs_has_cases_at_every_gate(target):
         assert len({bool(planned_launches(kernel.launcher, cases, target)) for cases in by_gate if cases}) == 1
 
 
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_compiler_lays_out_the_arguments_as_the_launcher_does(name):
+    variant = next(iter(planned_launches(KERNELS[name].launcher, KERNELS[name].cases, HOPPER))).variant
+    file = f"{variant.name}.cu"
+    checks = ""
+    for struct in {"decode": ["Product"], "grow_scales": ["Arguments", "Adapter"]}.get(variant.name, ["Arguments"]):
+        layout = compiler.struct_of(file, struct)
+        for field, offset in layout.offsets.items():
+            checks += f'{{ {struct} s; if ((char*)&s.{field} - (char*)&s != {offset}) asm("wrong_offset;"); }}\n'
+        if (variant.name, struct) != ("grow_scales", "Arguments"):  # which ends in an array
+            checks += f"static_assert(sizeof({struct}) == {calcsize(layout.format)});\n"
+
+    def compiles(checks):
+        source = compiler.read_sources()[file] + f"__global__ void check() {{\n{checks}}}"
+        return compiler.compiled(variant._replace(edited_files=((file, source),)), 90)
+
+    assert compiles(checks).cubin
+    with pytest.raises(RuntimeError, match="wrong_offset"):
+        compiles(checks.replace("!= 8)", "!= 4)"))
+
+
 def test_the_sanitizer_meets_every_kernel_and_kind_of_tiling():
-    chosen = {kernel.name: kernel.cases for kernel in sanitize.chosen_kernels(HOPPER)}
+    chosen = {kernel.name: kernel.cases for kernel in sanitize.chosen_subjects(HOPPER)}
     assert chosen.keys() == KERNELS.keys() and all(chosen.values())
-    tilings = [case.tiling for case in chosen["cuda_gemm"] if case.tiling]
-    assert {tiling.shares for tiling in tilings} == {tiling.shares for tiling in gemm_tiling.TILINGS}
+    tilings = [case.tiling for case in chosen["sm90_gemm"] if case.tiling]
+    assert {tiling.shares for tiling in tilings} == {tiling.shares for tiling in sm90_gemm.TILINGS}
     assert any(tiling.splits > 1 for tiling in tilings)

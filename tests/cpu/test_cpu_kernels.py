@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from products import rounded_activations
 from support import DENSE_DTYPES, FP8_DTYPES, assert_equal, codes, exact, quick, weight
 
 from float8 import reference, stochastic
-from float8.kernels import cpu, table
+from float8.kernels import cpu
 from float8.kernels.cpu import compiler, products, runtime
-from float8.kernels.entry import Entry
+from float8.kernels.problem import Operands, matmul_of
 from float8.recipe import FORMATS, grid_shape
 from float8.tensor.matmul import linear_operands
 
@@ -27,10 +28,10 @@ denses, fp8s, seeds = st.sampled_from(DENSE_DTYPES), st.sampled_from(FP8_DTYPES)
 
 
 @pytest.fixture(scope="module", params=[*compiler.INSTRUCTION_SETS, WIDE], ids=lambda each: each.name)
-def entries(request):
+def kernels(request):
     if reason := runtime.processor_refusal(request.param):
         pytest.skip(reason)
-    return cpu.ENTRIES.get(request.param) or cpu.entries(request.param)
+    return cpu.KERNELS.get(request.param) or cpu.kernels(request.param)
 
 
 def hard_values(dense):
@@ -47,8 +48,8 @@ def spread(rows, columns, dtype):
     return values.to(dtype)[:, 1:-2]
 
 
-def assert_quantizes_as_reference(entries, *job):
-    (qdata, scale), (expected_qdata, expected_scale) = entries.quantize.run(*job), reference.quantize(*job)
+def assert_quantizes_as_reference(kernels, *job):
+    (qdata, scale), (expected_qdata, expected_scale) = kernels.quantize.run(*job), reference.quantize(*job)
     assert_equal(scale, expected_scale)
     # The sign of a NaN is the processor's choice.
     is_nan = expected_qdata.float().isnan()
@@ -63,55 +64,56 @@ def assert_same_floats(actual, expected):
 
 @each_dense
 @each_fp8
-def test_quantize_rounds_every_value_as_the_reference(entries, dense, fp8):
+def test_quantize_rounds_every_value_as_the_reference(kernels, dense, fp8):
     for scale in (1.0, 0.0123, 2.0**-126, 3e30):
-        assert_quantizes_as_reference(entries, hard_values(dense), (0, 0), fp8, 0, math.inf, torch.full((1, 1), scale))
+        assert_quantizes_as_reference(kernels, hard_values(dense), (0, 0), fp8, 0, math.inf, torch.full((1, 1), scale))
     for block in ((1, 0), (1, 32), (4, 128)):
-        assert_quantizes_as_reference(entries, hard_values(dense), block, fp8, 0.0, math.inf)
-        assert_quantizes_as_reference(entries, hard_values(dense), block, fp8, 0.1, 7.3)
+        assert_quantizes_as_reference(kernels, hard_values(dense), block, fp8, 0.0, math.inf)
+        assert_quantizes_as_reference(kernels, hard_values(dense), block, fp8, 0.1, 7.3)
 
 
 @quick
 @given(st.integers(1, 140), st.integers(1, 300), st.sampled_from(BLOCKS), denses, fp8s, st.booleans())
-def test_casts_take_any_shape_and_block(entries, rows, columns, block, dense, fp8, has_stored_scales):
+def test_casts_take_any_shape_and_block(kernels, rows, columns, block, dense, fp8, has_stored_scales):
     x = spread(rows, columns, dense)
     stored = torch.rand(grid_shape(x.shape, block)[::-1]).T
-    assert_quantizes_as_reference(entries, x, block, fp8, 0.0, math.inf, stored if has_stored_scales else None)
+    assert_quantizes_as_reference(kernels, x, block, fp8, 0.0, math.inf, stored if has_stored_scales else None)
     job = torch.randint(256, (rows, columns + 3), dtype=torch.uint8).view(fp8)[:, 1:-2], stored, block, dense
-    assert_same_floats(entries.dequantize.run(*job), reference.dequantize(*job))
+    assert_same_floats(kernels.dequantize.run(*job), reference.dequantize(*job))
 
 
 @each_dense
 @each_fp8
-def test_dequantize_rounds_every_code_as_the_reference(entries, dense, fp8):
+def test_dequantize_rounds_every_code_as_the_reference(kernels, dense, fp8):
     special = torch.tensor([0.0, -0.0, math.inf, math.nan, 3e38, 1e-45, 1 + 2**-8, 1 + 2**-11, 65520 / 256])
     scale = torch.cat([special, 2.0 ** torch.arange(-149, 128), torch.randn(500) * torch.randn(500).mul(9).exp()])
     qdata = torch.arange(256, dtype=torch.uint8).view(fp8).expand(len(scale), 256)
     job = qdata, scale[:, None], (1, 0), dense
-    assert_same_floats(entries.dequantize.run(*job), reference.dequantize(*job))
+    assert_same_floats(kernels.dequantize.run(*job), reference.dequantize(*job))
 
 
 @each_dense
 @each_fp8
-def test_stochastic_round_gives_the_reference_bytes_for_every_value(entries, dense, fp8):
+def test_stochastic_round_gives_the_reference_bytes_for_every_value(kernels, dense, fp8):
     job = hard_values(dense), fp8, torch.tensor(-(2**40) - 7), 2**35 - 1003
-    assert torch.equal(codes(entries.stochastic_round.run(*job)), codes(stochastic.stochastic_round(*job)))
+    assert torch.equal(codes(kernels.stochastic_round.run(*job)), codes(stochastic.stochastic_round(*job)))
 
 
 @quick
 @given(st.integers(1, 9), st.integers(1, 400), st.integers(0, 2**40), seeds, denses, fp8s)
-def test_stochastic_round_takes_any_length_and_offset(entries, rows, columns, first_index, seed, dense, fp8):
+def test_stochastic_round_takes_any_length_and_offset(kernels, rows, columns, first_index, seed, dense, fp8):
     job = spread(rows, columns, dense), fp8, torch.tensor(seed), first_index
-    assert torch.equal(codes(entries.stochastic_round.run(*job)), codes(stochastic.stochastic_round(*job)))
+    assert torch.equal(codes(kernels.stochastic_round.run(*job)), codes(stochastic.stochastic_round(*job)))
 
 
-def results(product_entries, x, w, bias=None):
+def results(matmuls, x, w, bias=None):
     """By entry, from each one that takes the product."""
-    qdata, scale, input_scale, options = linear_operands(w)
-    product = table.describe_product(table.signature(x, qdata, scale, bias, input_scale), *options)
-    accepting = [entry for entry in product_entries if entry.refusal(product) is None]
+    operand, input_scale, options = linear_operands(w)
+    operands = Operands(x, (operand,), (bias,), input_scale)
+    product = matmul_of(operands, options)
+    accepting = [entry for entry in matmuls if entry.refusal(product) is None]
     assert accepting
-    return {entry.name: entry.run(product)(x, qdata, scale, bias, input_scale) for entry in accepting}
+    return {entry.name: entry.run(product)(operands)[0] for entry in accepting}
 
 
 def assert_close_to_oracle(results, x, values, bias, dtype):
@@ -136,70 +138,70 @@ def assert_close_to_oracle(results, x, values, bias, dtype):
     fp8s,
     st.booleans(),
 )
-def test_products_round_only_their_result(entries, m, n, k, granularity, activations, dense, fp8, has_bias):
+def test_products_round_only_their_result(kernels, m, n, k, granularity, activations, dense, fp8, has_bias):
     w = weight(n, k, granularity=granularity, activations=activations, fp8=fp8, dtype=dense)
     x, bias = torch.randn(m, k).to(dense), torch.randn(n).to(dense) if has_bias else None
     wide = x.double() if activations == "none" else rounded_activations(x, w)
-    assert_close_to_oracle(results(entries.products, x, w, bias), wide, exact(w), bias, dense)
+    assert_close_to_oracle(results(kernels.matmuls, x, w, bias), wide, exact(w), bias, dense)
 
 
 @pytest.mark.parametrize("granularity", ["row", "tensor", "block", (3, 20)])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_tiles_may_cut_through_blocks(entries, monkeypatch, granularity, transposed):
+def test_tiles_may_cut_through_blocks(kernels, monkeypatch, granularity, transposed):
     monkeypatch.setattr(products, "TILE_BYTES", 1)
     monkeypatch.setattr(products, "ACTIVATION_BYTES", 8000)
     w = weight(290, 290, granularity=granularity, dtype=torch.bfloat16)
     x, bias = torch.randn(23, 290).bfloat16(), torch.randn(290).bfloat16()
     w, values = (w.T, exact(w).T) if transposed else (w, exact(w))
     # Every processor can run the plan of the bfloat16 entry, if slowly.
-    matmul = entries.products[-1]
-    in_bf16 = Entry("bf16", matmul.refusal, functools.partial(matmul.run, dtype=torch.bfloat16))
-    assert_close_to_oracle(results([*entries.products, in_bf16], x, w, bias), x.double(), values, bias, x.dtype)
+    matmul = kernels.matmuls[-1]
+    in_bf16 = replace(matmul, name="bf16", run=functools.partial(matmul.run, dtype=torch.bfloat16))
+    assert_close_to_oracle(results([*kernels.matmuls, in_bf16], x, w, bias), x.double(), values, bias, x.dtype)
 
 
-def test_autocast_does_not_reach_the_tiles(entries):
+def test_autocast_does_not_reach_the_tiles(kernels):
     w, x = weight(40, 50), torch.randn(3, 50)
     with torch.autocast("cpu"):
-        actual = results(entries.products, x, w)
+        actual = results(kernels.matmuls, x, w)
     assert_close_to_oracle(actual, x.double(), exact(w), None, x.dtype)
 
 
 @each_fp8
-def test_products_read_every_code(entries, fp8):
+def test_products_read_every_code(kernels, fp8):
     w = weight(256, 70, fp8=fp8)
     w.qdata.view(torch.uint8).zero_()[range(256), torch.arange(256) % 70] = torch.arange(256, dtype=torch.uint8)
     w.scale.fill_(0.5)
     for m in (1, 2, 3, 4):
-        for actual in results(entries.products, torch.ones(m, 70), w).values():
+        for actual in results(kernels.matmuls, torch.ones(m, 70), w).values():
             assert_equal(actual, exact(w).sum(1).float().expand(m, 256))
 
 
 @each_fp8
-def test_a_nan_spoils_only_its_own_row_or_column(entries, fp8):
+def test_a_nan_spoils_only_its_own_row_or_column(kernels, fp8):
     w, x = weight(37, 75, granularity=(2, 32), fp8=fp8), torch.randn(6, 75)
     w.qdata.view(torch.uint8)[[0, 36], [74, 0]] = FORMATS[fp8].nan_code
     x[4, 0] = math.nan
-    for actual in results(entries.products, x, w).values():
+    for actual in results(kernels.matmuls, x, w).values():
         assert torch.equal(actual.isnan(), (x.double() @ exact(w).T).isnan())
 
 
-def test_decode_gives_a_row_the_same_bits_in_any_batch(entries):
+def test_decode_gives_a_row_the_same_bits_in_any_batch(kernels):
     w, x = weight(50, 700, granularity="block"), torch.randn(7, 700)
-    (together,) = results(entries.products[:1], x, w).values()
+    (together,) = results(kernels.matmuls[:1], x, w).values()
     for m in range(1, 7):
-        assert torch.equal(*results(entries.products[:1], x[-m:], w).values(), together[-m:])
+        assert torch.equal(*results(kernels.matmuls[:1], x[-m:], w).values(), together[-m:])
 
 
-def test_threads_change_no_bit(entries):
+def test_threads_change_no_bit(kernels):
     w, x = weight(1001, 1030, granularity="block"), torch.randn(5, 1030)
     dense, seed = w.dequantize(), torch.tensor(3)
 
     def everything(threads):
         torch.set_num_threads(threads)
-        quantized = [part for block in BLOCKS[:5] for part in entries.quantize.run(dense, block, w.recipe.dtype)]
-        rounded = entries.stochastic_round.run(dense, w.recipe.dtype, seed)
-        dequantized = entries.dequantize.run(w.qdata, w.scale, (128, 128), torch.bfloat16)
-        parts = [*quantized, rounded, dequantized, *results(entries.products[:1], x, w).values()]
+        quantized = [part for block in BLOCKS[:5] for part in kernels.quantize.run(dense, block, w.recipe.dtype)]
+        rounded = kernels.stochastic_round.run(dense, w.recipe.dtype, seed)
+        dequantized = kernels.dequantize.run(w.qdata, w.scale, (128, 128), torch.bfloat16)
+        parts = [*quantized, rounded, dequantized, *results(kernels.matmuls[:1], x, w).values()]
         return torch.cat([part.flatten().view(torch.uint8) for part in parts])
 
     before = torch.get_num_threads()

@@ -13,7 +13,7 @@ from support import E4M3, assert_equal, run_python, weight
 
 import float8
 from float8 import reference
-from float8.kernels import cpu, table
+from float8.kernels import cpu, dispatch
 from float8.kernels.cpu import compiler, runtime
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -23,7 +23,7 @@ on_x86 = pytest.mark.skipif(torch.cpu.get_capabilities()["architecture"] != "x86
 @pytest.fixture
 def forgetful():
     """Nothing that was learnt about the machine comes into the test, or leaves it."""
-    caches = compiler.find_compiler, runtime.processor_refusal, table.plan
+    caches = compiler.find_compiler, runtime.processor_refusal, dispatch.plan
     for cache in caches:
         cache.cache_clear()
     yield
@@ -37,7 +37,7 @@ def job():
 
 
 def new_dequantize(sources=None):
-    return cpu.entries(compiler.PORTABLE, sources).dequantize
+    return cpu.kernels(compiler.PORTABLE, sources).dequantize
 
 
 def patched(old, new):
@@ -97,13 +97,13 @@ def test_choice_on_other_processors(forgetful, monkeypatch, capability, multipli
 @on_x86
 @pytest.mark.parametrize("name", ["decode", "quantize", "dequantize", "stochastic_round"])
 def test_avx512_builds_on_any_x86_machine(name):
-    assert runtime.Kernel(name, compiler.AVX512, None).build_refusal() is None
+    assert runtime.Function(name, compiler.AVX512, None).build_refusal() is None
 
 
 def test_an_instruction_set_that_the_processor_lacks_never_runs(forgetful, monkeypatch, job):
     pretend(monkeypatch, "AVX2")
     with pytest.raises(RuntimeError, match="needs AVX512, and torch runs this processor as AVX2"):
-        cpu.entries(compiler.AVX512).dequantize.run(*job)
+        cpu.kernels(compiler.AVX512).dequantize.run(*job)
 
 
 def test_without_a_compiler_plain_torch_answers_and_explain_says_why(tmp_path):

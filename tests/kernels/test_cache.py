@@ -1,4 +1,6 @@
 import concurrent.futures
+import threading
+import time
 
 import pytest
 from support import run_python
@@ -34,6 +36,22 @@ def test_a_home_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert cache_folder() == tmp_path / "home/.cache/float8"
     assert cached_binary("kernel", "a", lambda: b"built") == b"built"
+    assert cached_binary("kernel", "a", lambda: b"built again") == b"built"
+
+
+def test_threads_that_need_the_same_kernel_build_it_once():
+    builds, all_asking = [], threading.Barrier(4)
+
+    def build():
+        builds.append(time.sleep(0.05))  # the others arrive meanwhile
+        return b"built"
+
+    def ask(_):
+        all_asking.wait()
+        return cached_binary("kernel", "a", build)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert (list(pool.map(ask, range(4))), len(builds)) == ([b"built"] * 4, 1)
 
 
 def test_processes_never_read_half_an_entry(folder):

@@ -11,9 +11,11 @@ from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, run_pyth
 
 import float8
 from float8 import Float8Tensor, Recipe, ops, reference
-from float8.kernels import siblings, table
-from float8.kernels.cuda import decode, decode_tiling, gemm, gemm_tiling, mixed_gemm, mixed_gemm_tiling, quantize
+from float8.kernels import dispatch
+from float8.kernels.cuda import decode, quantize, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.problem import Operands, matmul_of
 from float8.recipe import block_of
+from float8.tensor.matmul import linear_operands
 
 pytestmark = pytest.mark.gpu
 HALVES = torch.bfloat16, torch.float16
@@ -36,7 +38,7 @@ def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
     for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
-        assert float8.explain(x, w).kernel in ("cuda_decode", "cuda_mixed_gemm" if m > 16 else None)
+        assert float8.explain(x, w).kernel in ("cuda_decode", "sm90_mixed_gemm" if m > 16 else None)
         assert_is_product(F.linear(x, w, bias), x, w, bias)
 
 
@@ -63,7 +65,7 @@ def test_the_tensor_cores_widen_every_code_exactly_whatever_is_beside_it(fp8, dt
     qdata[every.long(), every.long() % 128] = every
     w = Float8Tensor(qdata.view(fp8), torch.ones(512, 1, device="cuda"), Recipe("row", "none", fp8), dtype)
     x, values = torch.eye(128, dtype=dtype, device="cuda"), qdata.view(fp8).to(dtype)
-    assert float8.explain(x, w).kernel == "cuda_mixed_gemm"
+    assert float8.explain(x, w).kernel == "sm90_mixed_gemm"
     assert_equal(F.linear(x, w), values.where(values.isfinite().all(1, keepdim=True), math.nan).T)
 
 
@@ -118,7 +120,7 @@ def test_many_rows(dtype, fp8, granularity, activations):
 @pytest.mark.parametrize("granularity", ["row", "tensor", "block"])
 def test_the_fallback_has_bounded_scratch(granularity):
     w = weight(16400, 4096, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
-    x, bias = random(mixed_gemm.MOST_ROWS + 1, 4096), random(16400)
+    x, bias = random(sm90_mixed_gemm.MOST_ROWS + 1, 4096), random(16400)
     assert float8.explain(x, w).kernel == "dequantize_matmul"
     F.linear(x, w, bias)
     torch.cuda.reset_peak_memory_stats()
@@ -209,59 +211,56 @@ def test_a_tensor_on_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
-def product_of(x, w, bias):
-    signature = table.signature(x, w.qdata, w.scale, bias, None)
-    return table.describe_product(signature, *block_of(w.recipe), w.recipe.activations, False, None)
+def forced(module, tiling, x, *layers):
+    """The products of x with each (weight, bias), from one launch of this kernel with this tiling."""
+    weights, _, options = zip(*(linear_operands(w) for w, _ in layers), strict=True)
+    operands = Operands(x, weights, tuple(bias for _, bias in layers))
+    p = matmul_of(operands, options[0])
+    if not tiling.fits(p):
+        pytest.skip("this tiling does not fit")
+    return dispatch.prepare(module.KERNEL, p, tiling)(operands)
 
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("granularity", ["row", "block"])
-@pytest.mark.parametrize("tiling", gemm_tiling.TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", sm90_gemm.TILINGS, ids=str)
 def test_every_gemm_tiling(granularity, tiling):
     # Few steps for the splits, several rounds of scales, and more tiles than multiprocessors.
     for m, n, k in [(17, 40, 144), (301, 1000, 4368), (2100, 4104, 272)]:
         w = weight(n, k, granularity=granularity, activations="dynamic", dtype=torch.bfloat16, device="cuda")
         x, bias = random(m, k), random(n)
-        assert_is_product(gemm.plan(product_of(x, w, bias), tiling)(x, w.qdata, w.scale, bias, None), x, w, bias)
+        assert_is_product(*forced(sm90_gemm, tiling, x, (w, bias)), x, w, bias)
 
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("granularity", ["row", "block"])
-@pytest.mark.parametrize("tiling", mixed_gemm_tiling.TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", sm90_mixed_gemm.TILINGS, ids=str)
 def test_every_mixed_gemm_tiling(granularity, tiling):
     for m, n, k in [(9, 40, 144), (131, 200, 17040), (700, 4104, 272)]:  # as above
         w = weight(n, k, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
         x, bias = random(m, k), random(n)
-        result = mixed_gemm.plan(product_of(x, w, bias), tiling)(x, w.qdata, w.scale, bias, None)
-        assert_is_product(result, x, w, bias, "cuda_mixed_gemm")
+        (result,) = forced(sm90_mixed_gemm, tiling, x, (w, bias))
+        assert_is_product(result, x, w, bias, "sm90_mixed_gemm")
 
 
 @pytest.mark.parametrize("granularity", ["row", "block"])
-@pytest.mark.parametrize("tiling", decode_tiling.TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", decode.TILINGS, ids=str)
 def test_every_decode_tiling(granularity, tiling):
     w = weight(301, 9040, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
     for m in 8 * tiling.x_tiles + 3, 8 * tiling.x_tiles - 3:
         x, bias = random(m, 9040), random(301)
-        product = product_of(x, w, bias)
-        if tiling.stages(product) < 2:
-            pytest.skip("this tiling does not fit")
-        assert_is_product(decode.plan(product, tiling)(x, w.qdata, w.scale, bias, None), x, w, bias, "cuda_decode")
+        assert_is_product(*forced(decode, tiling, x, (w, bias)), x, w, bias, "cuda_decode")
 
 
 @pytest.mark.parametrize("granularity", ["row", "block"])
-@pytest.mark.parametrize("tiling", decode_tiling.TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", decode.TILINGS, ids=str)
 def test_products_that_share_a_launch_give_the_bytes_of_any_tiling_that_splits_k_alike(granularity, tiling):
-    index = decode_tiling.TILINGS.index(tiling)
+    index = decode.TILINGS.index(tiling)
     heights, m = (301, 1, 2 * tiling.rows, 130)[: 2 + index % 3], 8 * tiling.x_tiles + (3, -3)[index % 2]
     x, options = random(m, 2064), {"granularity": granularity, "dtype": torch.bfloat16, "device": "cuda"}
     layers = [(weight(n, 2064, activations="none", **options), random(n) if n % 2 else None) for n in heights]
-    products = [product_of(x, *layer) for layer in layers]
-    if tiling.stages(products[0]) < 2:
-        pytest.skip("this tiling does not fit")
-    other = next(t for t in decode_tiling.TILINGS if t.k_warps == tiling.k_warps and t.stages(products[0]) >= 2)
-    operands = [(w.qdata, w.scale, bias) for w, bias in layers]
-    alone = [decode.plan(product, other)(x, *each, None) for product, each in zip(products, operands, strict=True)]
-    assert_equal(decode.plan_together(products, tiling)(x, *operands), alone)
+    other = next(t for t in decode.TILINGS if t.k_warps == tiling.k_warps)
+    assert_equal(forced(decode, tiling, x, *layers), [forced(decode, other, x, layer)[0] for layer in layers])
 
 
 @pytest.mark.parametrize("m", [0, 1, 8, 9, 16, 17, 200])
@@ -272,7 +271,7 @@ def test_siblings_give_the_bytes_that_they_give_alone(m, heights):
     qdatas[-1].view(torch.uint8)[3, 7] = 0x7F  # NaN, which must stay in its own product
     recipe = 1, 0, "auto", False, None
     alone = [ops.linear(x, *each, None, None, *recipe) for each in zip(qdatas, scales, strict=True)]
-    assert_equal(siblings.multiply(x, qdatas, scales, [None] * len(ws), *recipe), alone)
+    assert_equal(ops.sibling_linears(x, qdatas, scales, [None] * len(ws), *recipe, ""), alone)
 
 
 @pytest.mark.usefixtures("hopper")

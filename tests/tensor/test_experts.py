@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import GRANULARITIES, relative_error, weight
 
-from float8.tensor import experts
+from float8 import ops
+from float8.kernels import grouped
 
 
 def rows_of(counts, device):
@@ -18,7 +19,7 @@ def rows_of(counts, device):
 @pytest.mark.parametrize("counts", [(3, 0, 7, 0), (0, 1, 0, 1), (0, 0, 0, 0)])
 @pytest.mark.parametrize("as_in_a_cuda_graph", [False, True])
 def test_each_row_meets_its_expert(device, monkeypatch, granularity, activations, counts, as_in_a_cuda_graph):
-    monkeypatch.setattr(experts, "_can_read_offsets", lambda offsets: not as_in_a_cuda_graph)
+    monkeypatch.setattr(grouped, "_can_read_offsets", lambda offsets: not as_in_a_cuda_graph)
     w = weight(4, 144, 160, granularity=granularity, activations=activations, device=device)
     offsets, owners = rows_of(counts, device)
     x = torch.randn(len(owners) + 1, 160, device=device)  # the last row has no expert
@@ -47,9 +48,7 @@ def test_the_operator_passes_opcheck():
     w, (offsets, _) = weight(2, 8, 16), rows_of((1, 2), "cpu")
     arguments = (torch.randn(3, 16), offsets, w.qdata, w.scale, None, 1, 0, "auto", False, None)
     # The check of the schema compares inputs with allclose, which fp8 lacks.
-    torch.library.opcheck(
-        experts.grouped_linear, arguments, test_utils=("test_faketensor", "test_aot_dispatch_dynamic")
-    )
+    torch.library.opcheck(ops.grouped_linear, arguments, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
 
 
 @pytest.mark.gpu

@@ -13,7 +13,8 @@ struct Arguments {
   const void* bias;
   void* out;
   Grid grid;  // a row has one block, or its blocks are a multiple of STEP wide
-  i64 row_stride, m, n, k, x_type, dense, fp8;
+  i64 row_stride, m, n, k;
+  DType x_type, dense, fp8;
 };
 
 // A panel is STEP rows of the weight, and gives a step of each row of the result. It meets GROUP rows of x at a time.

@@ -7,7 +7,8 @@ struct Arguments {
   const u8* qdata;  // of the whole matrix
   void* out;        // the piece, contiguous
   Grid grid;
-  i64 row_stride, first_row, first_column, rows, columns, dense, fp8;
+  i64 row_stride, first_row, first_column, rows, columns;
+  DType dense, fp8;
 };
 
 template <class Dense, class Fp8>

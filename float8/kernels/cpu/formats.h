@@ -88,12 +88,15 @@ INLINE Ints signed_codes(Floats values, Ints rounded) {
   return (values == values ? rounded : Ints{} + Fp8::NAN_CODE) | sign;
 }
 
+// By torch's names, from which runtime.py learns their numbers.
+enum DType : i64 { bfloat16, float16, float32, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz };
+
 template <class Visit>
-INLINE void with_dense(i64 code, Visit visit) {
-  code == 0 ? visit(BF16{}) : code == 1 ? visit(FP16{}) : visit(FP32{});
+INLINE void with_dense(DType dtype, Visit visit) {
+  dtype == bfloat16 ? visit(BF16{}) : dtype == float16 ? visit(FP16{}) : visit(FP32{});
 }
 
 template <class Visit>
-INLINE void with_fp8(i64 code, Visit visit) {
-  code == 0 ? visit(E4M3{}) : code == 1 ? visit(E5M2{}) : visit(E4M3FNUZ{});
+INLINE void with_fp8(DType dtype, Visit visit) {
+  dtype == float8_e4m3fn ? visit(E4M3{}) : dtype == float8_e5m2 ? visit(E5M2{}) : visit(E4M3FNUZ{});
 }

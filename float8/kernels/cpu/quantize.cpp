@@ -7,7 +7,8 @@ struct Arguments {
   const void* x;
   u8* qdata;
   Grid grid;  // unless the scales are stored ones, it is contiguous and holds zeros
-  i64 row_stride, rows, columns, has_stored_scales, dense, fp8;
+  i64 row_stride, rows, columns, has_stored_scales;
+  DType dense, fp8;
   double amax_min, amax_max;
 };
 

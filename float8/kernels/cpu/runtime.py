@@ -2,23 +2,34 @@
 
 import ctypes
 import functools
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from float8 import _torch
+from float8.kernels.arguments import Struct
 from float8.kernels.cache import cache_folder
 from float8.kernels.cpu import compiler
 from float8.kernels.cpu.compiler import BuildError, InstructionSet, Sources
 
-# As `with_dense` and `with_fp8` in formats.h count them.
-DENSE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-FP8_CODES = {torch.float8_e4m3fn: 0, torch.float8_e5m2: 1, torch.float8_e4m3fnuz: 2}
 _OUT_OF_MEMORY = 1
 
 
-class Kernel:
+@functools.cache
+def struct_of(file: str, name: str = "Arguments") -> Struct:
+    return Struct(name, [compiler.read_sources()[each] for each in (file, "scales.h")])
+
+
+@functools.cache
+def dtype_codes() -> dict[torch.dtype, int]:
+    (names,) = re.findall(r"enum DType : i64 { (.*) }", compiler.read_sources()["formats.h"])
+    return {getattr(torch, name): code for code, name in enumerate(names.split(", "))}
+
+
+class Function:
     """The function `run` of `name.cpp`. Call it with the bytes of its struct of arguments."""
 
     def __init__(self, name: str, instructions: InstructionSet, sources: Sources | None) -> None:
@@ -34,7 +45,7 @@ class Kernel:
             return "needs tensors on the CPU"
         if reason := processor_refusal(self.instructions):
             return reason
-        return None if dense in DENSE_CODES else f"does not take {dense}"
+        return None if dense in dtype_codes() else f"does not take {dense}"
 
     def build_refusal(self) -> str | None:
         """Builds the kernel, or says why that fails. Either happens once."""
@@ -69,7 +80,9 @@ def processor_refusal(instructions: InstructionSet) -> str | None:
 @functools.cache
 def _pool() -> Any:
     """The struct Pool of parallel.h."""
-    parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)  # of torch's stable C interface
+    parallel_for = getattr(
+        ctypes.CDLL(_torch.EXTENSION_PATH), "torch_parallel_for", None
+    )  # of torch's stable C interface
     if parallel_for is None:
         raise BuildError("needs torch_parallel_for, which this build of torch does not export")
     return (ctypes.c_int64 * 2)(ctypes.cast(parallel_for, ctypes.c_void_p).value or 0, 0)

@@ -6,7 +6,8 @@ struct Arguments {
   const void* x;
   u8* codes;
   const u64* seed;
-  i64 count, first_index, dense, fp8;
+  i64 count, first_index;
+  DType dense, fp8;
 };
 
 // A batch may start within a counter's eight elements, so it draws a little more than it uses.

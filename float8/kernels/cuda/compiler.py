@@ -1,13 +1,16 @@
 """Compiles a kernel's source for one GPU architecture with NVRTC, which needs no GPU."""
 
 import functools
+import json
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from float8.kernels.arguments import Struct
 from float8.kernels.cache import cached_binary
-from float8.kernels.entry import Device
+from float8.kernels.device import Device
 
 OLDEST_CAPABILITY = 80
 # The names of the structs in formats.cuh.
@@ -89,10 +92,16 @@ def shared_bytes_per_block(device: Device, resident: int) -> int:
 
 @functools.cache
 def read_sources() -> dict[str, str]:
-    return {path.name: path.read_text("utf-8") for path in sorted(_SOURCES.glob("*.cu*"))}
+    return {path.name: path.read_text("utf-8") for path in sorted(_SOURCES.rglob("*.cu*"))}
 
 
-def compile_cubin(kernel: Variant, capability: int, sources: dict[str, str]) -> Compiled:
+@functools.cache
+def struct_of(file: str, name: str = "Arguments") -> Struct:
+    sources = read_sources()
+    return Struct(name, [sources[file], *(text for header, text in sources.items() if header.endswith(".cuh"))])
+
+
+def _compile(kernel: Variant, capability: int, sources: dict[str, str]) -> Compiled:
     from cuda.bindings import nvrtc
 
     file_name = f"{kernel.name}.cu"
@@ -113,12 +122,18 @@ def compile_cubin(kernel: Variant, capability: int, sources: dict[str, str]) -> 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cubin(kernel: Variant, capability: int) -> bytes:
+def compiled(kernel: Variant, capability: int) -> Compiled:
     from cuda.bindings import nvrtc
 
+    def build() -> bytes:
+        cubin, *reports = _compile(kernel, capability, sources)
+        return zlib.compress(json.dumps(reports).encode() + b"\0" + cubin, 1)
+
     sources = read_sources() | dict(kernel.edited_files)
-    inputs = repr((checked(nvrtc.nvrtcVersion()), _options(kernel, capability), kernel.name, sources))
-    return cached_binary(kernel.name, inputs, lambda: compile_cubin(kernel, capability, sources).cubin)
+    own_sources = {name: text for name, text in sources.items() if name.endswith(".cuh") or name == f"{kernel.name}.cu"}
+    inputs = repr((checked(nvrtc.nvrtcVersion()), _options(kernel, capability), own_sources))
+    reports, _, cubin = zlib.decompress(cached_binary(kernel.name, inputs, build)).partition(b"\0")
+    return Compiled(cubin, *json.loads(reports))
 
 
 def _options(kernel: Variant, capability: int) -> list[str]:

@@ -1,30 +1,25 @@
 // out [m, n] = x [m, k] @ (weight [n, k] * scale).T + bias, for up to about a hundred rows of 16-bit x. The weight is
 // read in its stored layout and widened in registers, so no fp8 hardware is needed.
 //
-// A block owns ROWS weight rows and X_ROWS rows of x, which pass through a ring of stages in shared memory. The weight
-// is the 16-row operand of mma.m16n8k16, and x the 8-row one. Warps that split k add their sums in a fixed order.
+// A block owns ROWS weight rows and X_ROWS rows of x, which pass through a pipeline of stages in shared memory. The
+// weight is the 16-row operand of mma.m16n8k16, and x the 8-row one. Warps that split k add in a fixed order.
 //
-// Macros: DENSE, FP8          the types of x and of the weight
+// Macros, beside those of matmul.cuh:
 //         TILES, X_TILES      a warp multiplies TILES x 16 weight rows by X_TILES x 8 rows of x
 //         ROW_WARPS, K_WARPS  how the block's warps divide the weight rows, and each stage's columns
-//         RESIDENT            how many blocks a multiprocessor holds
-//         SHARED_BYTES        the block's shared memory
-//         STAGES              the length of the ring
-//         BLOCK_CHUNKS        the scale changes along k after this many chunks, or never if it is 0
+//         STAGES              the depth of the pipeline
 //         ALIGNED             every row of x and of the weight starts and ends on a 16-byte boundary
 //         ALL_OF_X            m is at most X_ROWS, so no two blocks read the same weights
 //         PRODUCTS            how many products share the launch
+#include "epilogue.cuh"
+#include "scheduler.cuh"
 #include "vectors.cuh"
 
-struct Product {
+struct Product : Matmul {
   const u16* x;
   const u8* weight;
-  const float* scale;
-  const u16* bias;
   u16* out;
   i64 weight_stride;
-  int m, n, k;
-  int block_rows, scale_row_stride, scale_column_stride;
 };
 
 struct Arguments {
@@ -34,7 +29,7 @@ struct Arguments {
 constexpr int CHUNK = 64;  // a warp's columns of a stage: four lanes with 16 weights each
 constexpr int STEP = K_WARPS * CHUNK, ROWS = ROW_WARPS * TILES * 16, X_ROWS = X_TILES * 8;
 constexpr int THREADS = ROW_WARPS * K_WARPS * 32;
-constexpr bool IS_BF16 = is_same<DENSE, BF16>, BLOCK_SCALES = BLOCK_CHUNKS > 0;
+constexpr bool IS_BF16 = is_same<DENSE, BF16>;
 
 struct Stage {
   uint4 weight[ROWS][STEP / 16], x[X_ROWS][STEP / 8];
@@ -48,12 +43,14 @@ inline u32 weight_offset(int row, int vector) {
 inline u32 x_offset(int row, int vector) { return sizeof(Stage::weight) + row * 2 * STEP + 16 * (vector ^ row % 2); }
 constexpr u32 STAGE_BYTES = sizeof(Stage), SCALE_OFFSET = sizeof(Stage::weight) + sizeof(Stage::x);
 
+struct Results {
+  float sums[K_WARPS][X_ROWS][ROWS + 4];  // padded against bank conflicts
+  Epilogue epilogues[ROWS];
+};
+
 union Shared {
   Stage stages[STAGES];
-  struct {
-    float sums[K_WARPS][X_ROWS][ROWS + 4];  // padded against bank conflicts
-    float scale[ROWS], bias[ROWS];
-  };
+  Results results;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && ROWS <= THREADS);
 
@@ -103,15 +100,13 @@ struct ScaleStream {
 
   ScaleStream(const Product& a, int first_row) {
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      const u32 row = min(first_row + int((pass * THREADS + threadIdx.x) / K_WARPS), a.n - 1);
-      sources[pass] = kept(a.scale + i64(row / a.block_rows) * a.scale_row_stride);
-    }
+    for (int pass = 0; pass < PASSES; ++pass)
+      sources[pass] = kept(scales_of_row(a, first_row + (pass * THREADS + threadIdx.x) / K_WARPS));
   }
 
   void fill_next(u32 stage, const Product& a) {
     if constexpr (BLOCK_SCALES) {
-      const int block = min(chunk, (a.k - 1u) / CHUNK) / (BLOCK_SCALES ? BLOCK_CHUNKS : 1);
+      const int block = block_of_step<CHUNK>(a, chunk);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass)
         if (pass * THREADS + threadIdx.x < K_WARPS * ROWS)
@@ -191,33 +186,32 @@ struct Multiplier {
            FP8::nonfinite_marks(codes.w);
   }
 
-  void share(Shared& shared) {
+  void share(Results& results) {
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
       const u32 lanes = __ballot_sync(ALL_LANES, nonfinite[r] & SIGN_BITS);
       const bool row_is_nonfinite = lanes >> lane / 4 * 4 & 0xf;  // four lanes read each weight row
 #pragma unroll
       for (int i = 0; i < 2 * X_TILES; ++i)
-        shared.sums[k_warp][i / 2 * 8 + lane % 4 * 2 + i % 2][row + 8 * r] =
+        results.sums[k_warp][i / 2 * 8 + lane % 4 * 2 + i % 2][row + 8 * r] =
             row_is_nonfinite ? not_a_number() : sums[r / 2][i / 2][r % 2 * 2 + i % 2];
     }
   }
 };
 
-// A block's place. The products' blocks follow one another, and within a product neighbouring blocks take the same
-// weight rows, so that L2 serves all but one of them.
+// A block takes one tile. The products' tiles follow one another.
 struct Place {
-  int product = 0, first_row, first_x_row;
+  int product = 0;
+  Tile tile;
 
   Place(const Arguments& arguments) {
-    const u32 x_groups = ALL_OF_X ? 1 : (arguments.products[0].m + X_ROWS - 1) / X_ROWS;
-    u32 tile = blockIdx.x / x_groups;
+    const int m = ALL_OF_X ? 1 : arguments.products[0].m;
+    const auto tiles_of = [&](int i) { return TileOrder<X_ROWS, ROWS>(m, arguments.products[i].n); };
+    u32 index = blockIdx.x;
 #pragma unroll
-    for (int i = 0; i < PRODUCTS - 1; ++i) {
-      const u32 tiles = (arguments.products[i].n + ROWS - 1u) / ROWS;
-      if (product == i && tile >= tiles) ++product, tile -= tiles;
-    }
-    first_row = tile * ROWS, first_x_row = blockIdx.x % x_groups * X_ROWS;
+    for (int i = 0; i < PRODUCTS - 1; ++i)
+      if (const u32 count = tiles_of(i).count; product == i && index >= count) ++product, index -= count;
+    tile = tiles_of(product).tile(index);
   }
 };
 
@@ -226,12 +220,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Place place(arguments);
   const Product& a = arguments.products[place.product];
-  const int first_row = place.first_row, first_x_row = place.first_x_row;
+  const int first_row = place.tile.column, first_x_row = place.tile.row;
   Stream<ROWS, STEP, ALL_OF_X> weights(a.weight + first_row * a.weight_stride, a.weight_stride, a.n - first_row, a.k,
                                        weight_offset);
   Stream<X_ROWS, 2 * STEP, false> xs(a.x + i64(first_x_row) * a.k, 2ll * a.k, a.m - first_x_row, 2u * a.k, x_offset);
   ScaleStream scales(a, first_row);
-  const u32 ring = kept(shared_address(memory)), ring_end = ring + sizeof(shared.stages);
+  const u32 first_stage = kept(shared_address(memory)), end_stage = first_stage + sizeof(shared.stages);
   const auto fill = [&](u32 stage, bool is_needed) {
     if (is_needed) weights.fill_next(stage), xs.fill_next(stage), scales.fill_next(stage, a);
     commit_copies();
@@ -246,34 +240,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
   let_next_kernel_start();
 
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) fill(ring + stage * STAGE_BYTES, stage * STEP < a.k);
-  const u32 own_row = min(first_row + int(threadIdx.x), a.n - 1);
-  const bool owns_scale = !BLOCK_SCALES && threadIdx.x < ROWS;
-  const float scale = owns_scale ? a.scale[i64(own_row / a.block_rows) * a.scale_row_stride] : 1.f;
-  const u16 bias = a.bias && threadIdx.x < ROWS ? a.bias[own_row] : 0;
+  for (int stage = 0; stage < STAGES - 1; ++stage) fill(first_stage + stage * STAGE_BYTES, stage * STEP < a.k);
+  const Epilogue epilogue = threadIdx.x < ROWS ? Epilogue::load(a, first_row + threadIdx.x) : Epilogue{};
 
   Multiplier product;
-  u32 stage = ring, spare = ring_end - STAGE_BYTES;
+  u32 stage = first_stage, spare = end_stage - STAGE_BYTES;
 #pragma unroll 1
   for (int left = a.k; left > 0; left -= STEP) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();  // this stage is whole, and everyone has left the last one
     fill(spare, left > (STAGES - 1) * STEP);
     product.add(stage);
-    spare = stage, stage = stage + STAGE_BYTES == ring_end ? ring : stage + STAGE_BYTES;
+    spare = stage, stage = stage + STAGE_BYTES == end_stage ? first_stage : stage + STAGE_BYTES;
   }
 
   __syncthreads();
-  product.share(shared);
-  if (threadIdx.x < ROWS) shared.scale[threadIdx.x] = scale, shared.bias[threadIdx.x] = DENSE::widen(bias);
+  Results& results = shared.results;
+  product.share(results);
+  if (threadIdx.x < ROWS) results.epilogues[threadIdx.x] = epilogue;
   __syncthreads();
 #pragma unroll 4
   for (u32 index = threadIdx.x; index < min(X_ROWS, a.m - first_x_row) * ROWS; index += THREADS) {
     const int x_row = index / ROWS, row = index % ROWS;
-    float total = shared.sums[0][x_row][row];
+    float total = results.sums[0][x_row][row];
 #pragma unroll
-    for (int warp = 1; warp < K_WARPS; ++warp) total += shared.sums[warp][x_row][row];
-    const u16 result = DENSE::narrow(fmaf(total * WEIGHT_GAIN, shared.scale[row], shared.bias[row]));
+    for (int warp = 1; warp < K_WARPS; ++warp) total += results.sums[warp][x_row][row];
+    const u16 result = DENSE::narrow(results.epilogues[row].apply(total, WEIGHT_GAIN));
     if (first_row + row < a.n) a.out[i64(first_x_row + x_row) * a.n + first_row + row] = result;
   }
 }

@@ -1,96 +1,167 @@
-"""Launches decode.cu: a few rows of 16-bit activations times an fp8 weight."""
+"""decode.cu: a few rows of 16-bit activations times an fp8 weight."""
 
-import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from float8.kernels.cuda import compiler
-from float8.kernels.cuda.decode_tiling import CHUNK, Tiling, choose_tiling
+from float8.kernels import kernel
+from float8.kernels.cuda import compiler, matmul
 from float8.kernels.cuda.runtime import Launch
-from float8.kernels.entry import Entry, Multiply, Product, ProductEntry
+from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.recipe import count_blocks
 
-MOST_ROWS = 128  # beyond this, dequantizing for the dense kernels is faster
-_LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 64
-_PRODUCT = "5P q 6i"
+MOST_ROWS = 128  # it reads the weight again for each group of rows
+CHUNK = 64
+_MOST_STAGES = 5  # with more bytes in flight the memory is no faster, and the first ones arrive later
 
 
-def refusal(product: Product) -> str | None:
-    if reason := compiler.refusal(product.device):
+@dataclass(frozen=True)
+class Tiling(kernel.Tiling):
+    """The macros of decode.cu by these names."""
+
+    x_tiles: int
+    tiles: int
+    row_warps: int
+    k_warps: int
+    resident: int
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.tiles * self.row_warps
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.k_warps
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 8 * self.x_tiles, self.rows, CHUNK * self.k_warps
+
+    @property
+    def kind(self) -> Hashable:
+        return self.x_tiles, self.row_warps > 1
+
+    def count_blocks(self, p: Matmul) -> int:
+        return count_blocks(p.n, self.rows) * count_blocks(p.m, 8 * self.x_tiles)
+
+    def stages(self, p: Matmul) -> int:
+        """The depth of the pipeline, or 0 if the sums have no room."""
+        # Registers: block scales need unscaled sums too, and only for sm90 does the compiler fit the largest tiles.
+        most_tiles = (24, 16) if p.device.capability == 90 else (16, 12)
+        if self.tiles * self.x_tiles > most_tiles[p.has_block_scales]:
+            return 0
+        room = compiler.shared_bytes_per_block(p.device, self.resident)
+        if 4 * (self.k_warps * 8 * self.x_tiles * (self.rows + 4) + 2 * self.rows) > room:
+            return 0
+        scales = 4 * self.k_warps * self.rows if p.has_block_scales else 128
+        return min(_MOST_STAGES, room // (CHUNK * self.k_warps * (self.rows + 16 * self.x_tiles) + scales))
+
+    def fits(self, p: Matmul) -> bool:
+        return self.stages(p) >= 2
+
+    def microseconds(self, p: Matmul) -> float:
+        """Fitted to an H200, to rank tilings. It leaves out the wait for memory, which is the same for all."""
+        blocks = count_blocks(self.count_blocks(p), p.device.multiprocessors)  # on the busiest multiprocessor
+        waves = count_blocks(blocks, self.resident)
+        warp_step = self.tiles * (0.0134 + 0.00215 * self.x_tiles) + 0.003 * self.x_tiles + 0.0044
+        # Latency costs each wave as much as a few more warps would.
+        multiplying = count_blocks(p.k, CHUNK * self.k_warps) * warp_step * (blocks * self.warps + 4.7 * waves)
+        return multiplying + (1.29 * waves + 0.00102 * blocks * self.rows * self.x_tiles * self.k_warps)
+
+
+# Of equal costs the first wins. Fewer resident blocks have deeper pipelines.
+_SHAPES_BY_X_TILES = {
+    1: [(1, 1, 8, 2), (1, 1, 8, 3), *((1, 1, 4, resident) for resident in range(3, 8)), (1, 2, 4, 4)],
+    2: [(1, 1, 8, 2), (1, 1, 8, 3), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (2, 1, 8, 1)],
+    4: [(1, 1, 8, 1), (2, 1, 8, 1), (3, 1, 8, 1), (2, 1, 4, 2), (2, 1, 4, 3), (4, 1, 4, 2)],
+    8: [(2, 1, 8, 1), (3, 1, 8, 1), (2, 1, 4, 2), (3, 1, 4, 2), (2, 4, 1, 2)],
+}
+TILINGS = [Tiling(x_tiles, *shape) for x_tiles, shapes in _SHAPES_BY_X_TILES.items() for shape in shapes]
+
+
+def candidates(p: Matmul) -> list[Tiling]:
+    """Those that fit the GPU, and take x in one to four groups with little of them empty."""
+    x_tiles = count_blocks(p.m, 8)
+    return [t for t in TILINGS if x_tiles / 4 <= t.x_tiles < 2 * x_tiles and t.fits(p)]
+
+
+def choose_tiling(p: Matmul) -> Tiling:
+    """Siblings split k as each of them would alone. Nothing else of a tiling changes the order of a sum."""
+    k_warps = choose_tiling(p.apart()[0]).k_warps if len(p.weights) > 1 else None
+    return min((t for t in candidates(p) if k_warps in (None, t.k_warps)), key=lambda t: t.microseconds(p))
+
+
+def refusal(p: Matmul) -> str | None:
+    if reason := compiler.refusal(p.device) or kernel.weight_only_refusal(p):
         return reason
-    if product.must_quantize_activations:
-        return f"does not quantize activations, and the recipe's are {product.activations!r}"
-    if product.m > MOST_ROWS:
-        return f"takes at most {MOST_ROWS} rows, not {product.m}"
-    if product.dtype not in (torch.bfloat16, torch.float16):
-        return f"takes bfloat16 or float16, not {product.dtype}"
-    if product.weight_strides[1] != 1:
+    if p.m > MOST_ROWS:
+        return f"takes at most {MOST_ROWS} rows, not {p.m}"
+    if p.weight.strides[1] != 1:
         return "needs the weight's rows to be contiguous"
-    if product.has_block_scales and product.block[1] % CHUNK:
-        return f"needs blocks to be a multiple of {CHUNK} wide, not {product.block[1]}"
-    if max(product.n, product.k, *product.scale_strides) > _LARGEST_SIZE:
-        return "takes at most 2^30 rows and columns"
-    return None
+    if p.has_block_scales and p.block[1] % CHUNK:
+        return f"needs blocks to be a multiple of {CHUNK} wide, not {p.block[1]}"
+    return matmul.refusal(p)
 
 
-def variant(product: Product, tiling: Tiling, products: int = 1) -> compiler.Variant:
-    return compiler.variant(
+def microseconds(p: Matmul) -> float:
+    """On an H200. It starts soon, and with one tile of x it reads as fast as the memory allows."""
+    if p.m <= 8:
+        return 1.2 + 2.2e-7 * p.n * p.k
+    return 1.2 + 2.7e-7 * p.n * p.k + 1.5e-4 * p.k if p.m <= 16 else kernel.NO_ESTIMATE
+
+
+def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
+    tiling = tiling or choose_tiling(p)
+    return matmul.variant(
         "decode",
-        DENSE=product.dtype,
-        FP8=product.weight_dtype,
-        BLOCK_CHUNKS=product.block[1] // CHUNK if product.has_block_scales else 0,
-        ALIGNED=product.weight_is_aligned and product.k % 16 == 0 and product.weight_strides[0] % 16 == 0,
-        ALL_OF_X=product.m <= 8 * tiling.x_tiles,
-        PRODUCTS=products,
-        STAGES=tiling.stages(product),
-        SHARED_BYTES=compiler.shared_bytes_per_block(product.device, tiling.resident),
-        **{name.upper(): value for name, value in tiling._asdict().items()},
+        p,
+        ALIGNED=p.weight.is_aligned and p.k % 16 == 0 and p.weight.strides[0] % 16 == 0,
+        ALL_OF_X=p.m <= 8 * tiling.x_tiles,
+        PRODUCTS=len(p.weights),
+        STAGES=tiling.stages(p),
+        SHARED_BYTES=compiler.shared_bytes_per_block(p.device, tiling.resident),
+        **{name.upper(): value for name, value in vars(tiling).items()},
     )
 
 
-def _launch(products: Sequence[Product], tiling: Tiling) -> Launch:
-    first, layout = products[0], struct.Struct(_PRODUCT * len(products))
-    shape = sum(map(tiling.count_blocks, products)), 32 * tiling.warps
-    shared_bytes = compiler.shared_bytes_per_block(first.device, tiling.resident)
-    return Launch(variant(first, tiling, len(products)), first.device, layout, *shape, shared_bytes)
+def sharing_key(p: Matmul) -> Hashable:
+    return variant(p, Tiling(x_tiles=1, tiles=1, row_warps=1, k_warps=choose_tiling(p).k_warps, resident=1))
 
 
-def plan(product: Product, tiling: Tiling | None = None) -> Multiply:
-    launch = _launch([product], tiling or choose_tiling(product))
-    sizes, out_shape = (product.weight_strides[0], *product.sizes), product.out_shape
+def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
+    tiling, apart = tiling or choose_tiling(p), p.apart()
+    shared_bytes = compiler.shared_bytes_per_block(p.device, tiling.resident)
+    launch = Launch(variant(p, tiling), p.device, sum(map(tiling.count_blocks, apart)), 32 * tiling.warps, shared_bytes)
+    products = [
+        (each.out_shape, matmul.packer("decode.cu", "Product", each, weight_stride=each.weight.strides[0]))
+        for each in apart
+    ]
 
-    def multiply(x: Tensor, qdata: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-        out = x.new_empty(out_shape)
-        bias_address = 0 if bias is None else bias.data_ptr()
-        launch(x.data_ptr(), qdata.data_ptr(), scale.data_ptr(), bias_address, out.data_ptr(), *sizes)
-        return out
-
-    return multiply
-
-
-def kind(product: Product) -> Hashable:
-    """Products of one x that are of one kind can share a launch, and each still gives the bytes that it gives alone."""
-    # Of a tiling, only the warps that split k change the order of a sum.
-    k_warps = choose_tiling(product).k_warps
-    return variant(product, Tiling(x_tiles=1, tiles=1, row_warps=1, k_warps=k_warps, resident=1))
-
-
-def plan_together(products: Sequence[Product], tiling: Tiling | None = None) -> Callable[..., list[Tensor]]:
-    """For products of one `kind`. The result takes x, and then each product's (qdata, scale, bias)."""
-    stacked = products[0]._replace(n=sum(product.n for product in products))
-    launch = _launch(products, tiling or choose_tiling(stacked, choose_tiling(products[0]).k_warps))
-    sizes = [(product.weight_strides[0], *product.sizes) for product in products]
-
-    def multiply(x: Tensor, *operands: tuple[Tensor, Tensor, Tensor | None]) -> list[Tensor]:
-        outs, fields = [x.new_empty(product.out_shape) for product in products], []
-        for (qdata, scale, bias), out, own_sizes in zip(operands, outs, sizes, strict=True):
-            bias_address = 0 if bias is None else bias.data_ptr()
-            fields += [x.data_ptr(), qdata.data_ptr(), scale.data_ptr(), bias_address, out.data_ptr(), *own_sizes]
-        launch(*fields)
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, outs, arguments = operands.x, [], b""
+        for (shape, pack), weight, bias in zip(products, operands.weights, operands.biases):  # noqa: B905 - it is slow
+            outs.append(out := x.new_empty(shape))
+            arguments += pack(
+                x=x.data_ptr(),
+                weight=weight.qdata.data_ptr(),
+                scale=weight.scale.data_ptr(),
+                bias=0 if bias is None else bias.data_ptr(),
+                out=out.data_ptr(),
+            )
+        launch(arguments)
         return outs
 
     return multiply
 
 
-ENTRY: ProductEntry = Entry("cuda_decode", refusal, plan)
+KERNEL = kernel.MatmulKernel(
+    "cuda_decode",
+    refusal,
+    plan,
+    microseconds=microseconds,
+    sharing_key=sharing_key,
+    variant=variant,
+    tilings=sorted(TILINGS, key=lambda t: (t.x_tiles, -t.tiles)),  # the last of a kind has room for block scales
+    instruction=r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.",
+)

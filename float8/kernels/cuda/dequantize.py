@@ -1,17 +1,15 @@
-"""Launches dequantize.cu."""
-
-import struct
+"""dequantize.cu."""
 
 import torch
 from torch import Tensor
 
 from float8.kernels.cuda import compiler
 from float8.kernels.cuda.runtime import prepared_launch
-from float8.kernels.entry import Entry, bounded, describe
+from float8.kernels.device import describe
+from float8.kernels.kernel import Kernel, bounded
 from float8.recipe import Block, count_blocks
 
 _THREADS, _ROWS = 128, 4
-_ARGUMENTS = struct.Struct("3P 3q 4I")
 
 
 def refusal(qdata: Tensor, dtype: torch.dtype) -> str | None:
@@ -31,10 +29,13 @@ def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -
     block = bounded(block, qdata.shape)
     aligned = (qdata.data_ptr() | qdata.stride(0) | columns | block[1]) % 8 == 0
     blocks = count_blocks(rows, _ROWS) * count_blocks(columns, 8 * _THREADS)
-    launch = prepared_launch(variant(dtype, qdata.dtype, aligned), describe(qdata.device), _ARGUMENTS, blocks, _THREADS)
+    launch = prepared_launch(variant(dtype, qdata.dtype, aligned), describe(qdata.device), blocks, _THREADS)
     out = qdata.new_empty((rows, columns), dtype=dtype)
-    launch(qdata.data_ptr(), scale.data_ptr(), out.data_ptr(), qdata.stride(0), *scale.stride(), rows, columns, *block)
+    addresses = {"codes": qdata.data_ptr(), "scale": scale.data_ptr(), "out": out.data_ptr()}
+    sizes = {"rows": rows, "columns": columns, "block_rows": block[0], "block_columns": block[1]}
+    strides = {"scale_row_stride": scale.stride(0), "scale_column_stride": scale.stride(1)}
+    launch(compiler.struct_of("dequantize.cu").pack(**addresses, **sizes, **strides, codes_stride=qdata.stride(0)))
     return out
 
 
-ENTRY = Entry("cuda_dequantize", refusal, dequantize)
+KERNEL = Kernel("cuda_dequantize", refusal, dequantize)

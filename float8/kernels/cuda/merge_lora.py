@@ -1,7 +1,5 @@
-"""Launches the two passes of a merge: grow_scales.cu and merge_lora.cu."""
+"""The two passes of a merge: grow_scales.cu and merge_lora.cu."""
 
-import functools
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -9,18 +7,14 @@ from torch import Tensor
 
 from float8.kernels.cuda import compiler
 from float8.kernels.cuda.runtime import prepared_launch
-from float8.kernels.entry import Entry, aligned, describe
+from float8.kernels.device import describe
+from float8.kernels.kernel import Kernel, aligned
 from float8.recipe import Block, count_blocks
 from float8.reference import Adapter
 
 _THREADS = 128
 _LARGEST_SIZE = 2**30
 _MOST_ADAPTERS = 64
-
-
-@functools.cache
-def _arguments(adapter_count: int) -> struct.Struct:
-    return struct.Struct("5P q 4I" + "2P i f" * adapter_count)
 
 
 def refusal(qdata: Tensor, adapters: Sequence[Adapter]) -> str | None:
@@ -57,16 +51,19 @@ def merge_lora(
     qdata, scale = aligned(qdata), scale.contiguous()
     new_qdata, new_scale = torch.empty_like(qdata), scale.clone()
 
-    fields: list[float] = [tensor.data_ptr() for tensor in (qdata, scale, new_qdata, new_scale, seed)]
-    fields += [first_index, rows, columns, scale.shape[1], len(adapters)]
+    tensors = {"codes": qdata, "scale": scale, "new_codes": new_qdata, "new_scale": new_scale, "seed": seed}
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    sizes = {"rows": rows, "columns": columns, "grid_columns": scale.shape[1], "adapter_count": len(adapters)}
+    arguments = compiler.struct_of("lora.cuh").pack(**addresses, **sizes, first_index=first_index)
     for up, down, strength in adapters:
-        fields += [up.data_ptr(), down.data_ptr(), len(down), strength]
+        factors = {"up": up.data_ptr(), "down": down.data_ptr()}
+        arguments += compiler.struct_of("lora.cuh", "Adapter").pack(**factors, rank=len(down), strength=strength)
     several, is_aligned = len(adapters) > 1, (columns | block[1] | first_index) % 8 == 0
     tiles = (32, 1024), (8 * _own_rows(several, is_aligned), 128)
     for kernel, tile in zip(variants(dense, qdata.dtype, block, several, is_aligned), tiles, strict=True):
         blocks = count_blocks(rows, tile[0]) * count_blocks(columns, tile[1])
-        prepared_launch(kernel, describe(qdata.device), _arguments(len(adapters)), blocks, _THREADS)(*fields)
+        prepared_launch(kernel, describe(qdata.device), blocks, _THREADS)(arguments)
     return new_qdata, new_scale
 
 
-ENTRY = Entry("cuda_merge_lora", refusal, merge_lora)
+KERNEL = Kernel("cuda_merge_lora", refusal, merge_lora)

@@ -1,66 +1,106 @@
-"""Launches quantize.cu: per row, per group within a row, or with one stored scale."""
+"""quantize.cu: per row, per group within a row, or with one stored scale."""
 
 import functools
 import math
-import struct
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from float8.kernels.cuda import compiler
 from float8.kernels.cuda.runtime import Launch
-from float8.kernels.entry import Entry, describe
+from float8.kernels.device import Device, describe
+from float8.kernels.kernel import Kernel
+from float8.quantized import Quantized
 from float8.recipe import WHOLE, Block, count_blocks
 
 _GROUP_BYTES = 512 * 256  # what a block of threads holds in registers
 _STORED_SCALE_WIDTH = 1024
-_ARGUMENTS = struct.Struct("3P 4q 3I 2f")
 
 
-def _group_width(x: Tensor, block: Block, scale: Tensor | None) -> int:
-    return min(x.shape[1], (block[1] or x.shape[1]) if scale is None else _STORED_SCALE_WIDTH)
+class Job(NamedTuple):
+    """A matrix whose rows are contiguous, and what becomes of it."""
+
+    device: Device
+    rows: int
+    columns: int
+    row_stride: int
+    is_aligned: bool  # it starts on a 16-byte boundary
+    dense: torch.dtype
+    fp8: torch.dtype
+    block: Block
+    has_stored_scale: bool
+
+    @property
+    def width(self) -> int:
+        """Of a group."""
+        return min(self.columns, _STORED_SCALE_WIDTH if self.has_stored_scale else self.block[1] or self.columns)
+
+    @property
+    def team_shape(self) -> tuple[int, int]:
+        """The threads that share a group, and the vectors of eight that each holds."""
+        vectors = count_blocks(self.width, 8)
+        team = min(512, 1 << (count_blocks(vectors, 2 if vectors <= 32 else 4) - 1).bit_length())
+        return team, count_blocks(vectors, team)
 
 
-def holds_group(width: int, dtype: torch.dtype) -> bool:
-    return width * dtype.itemsize <= _GROUP_BYTES
+def _job_of(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -> Job:
+    layout = len(x), x.shape[1], x.stride(0), x.data_ptr() % 16 == 0
+    return Job(describe(x.device), *layout, x.dtype, dtype, block, scale is not None)
 
 
-def refusal(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -> str | None:
-    if reason := compiler.refusal(describe(x.device), x.dtype):
+def job_refusal(job: Job) -> str | None:
+    if reason := compiler.refusal(job.device, job.dense):
         return reason
-    if x.numel() == 0 or x.stride(1) != 1:
-        return "needs rows that are contiguous and not empty"
-    if block[0] != 1 if scale is None else block != (WHOLE, WHOLE):
+    if job.block != (WHOLE, WHOLE) if job.has_stored_scale else job.block[0] != 1:
         return "needs groups that lie within one row, or one stored scale"
-    width = _group_width(x, block, scale)
-    if not holds_group(width, x.dtype) or len(x) * count_blocks(x.shape[1], width) >= 2**31:
-        return f"takes under 2^31 groups, each of at most {_GROUP_BYTES} bytes"
+    groups = job.rows * count_blocks(job.columns, job.width)
+    if not (job.columns and 0 < groups < 2**31 and job.width * job.dense.itemsize <= _GROUP_BYTES):
+        return f"takes between 1 and 2^31 groups, each of at most {_GROUP_BYTES} bytes"
     return None
 
 
-def team_shape(width: int) -> tuple[int, int]:
-    """The threads that share a group, and the vectors of eight that each holds."""
-    vectors = count_blocks(width, 8)
-    per_thread = 2 if vectors <= 32 else 4
-    team = min(512, 1 << (count_blocks(vectors, per_thread) - 1).bit_length())
-    return team, count_blocks(vectors, team)
+def refusal(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -> str | None:
+    reason = compiler.refusal(describe(x.device)) or job_refusal(_job_of(x, block, dtype, scale))
+    return reason or (None if x.stride(1) == 1 else "needs rows that are contiguous")
 
 
-def variant(dense: torch.dtype, fp8: torch.dtype, width: int, stored_scale: bool, aligned: bool) -> compiler.Variant:
-    team, vectors = team_shape(width)
-    return compiler.variant(
-        "quantize", DENSE=dense, FP8=fp8, TEAM=team, VECTORS=vectors, STORED_SCALE=stored_scale, ALIGNED=aligned
-    )
+def variant(job: Job) -> compiler.Variant:
+    team, vectors = job.team_shape
+    is_aligned = job.is_aligned and (job.columns | job.width | job.row_stride) % 8 == 0
+    macros = {"TEAM": team, "VECTORS": vectors, "STORED_SCALE": job.has_stored_scale, "ALIGNED": is_aligned}
+    return compiler.variant("quantize", DENSE=job.dense, FP8=job.fp8, **macros)
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(
-    device: torch.device, groups: int, dense: torch.dtype, fp8: torch.dtype, width: int, stored: bool, aligned: bool
-) -> Launch:
-    team = team_shape(width)[0]
+def plan(job: Job, amax_min: float, amax_max: float) -> Callable[[Tensor, Tensor | None], Quantized]:
+    """The function that takes the matrix and its stored scale, if it has one."""
+    shape, grid = (job.rows, job.columns), (job.rows, count_blocks(job.columns, job.width))
+    grid_strides = 1, job.rows if grid[1] > 1 else 1  # column-major, as cuBLAS wants the scales of activation groups
+    team, fp8, block = job.team_shape[0], job.fp8, job.block
     threads = max(team, 128)
-    blocks = count_blocks(groups, threads // team)
-    return Launch(variant(dense, fp8, width, stored, aligned), describe(device), _ARGUMENTS, blocks, threads)
+    launch = Launch(variant(job), job.device, count_blocks(math.prod(grid), threads // team), threads)
+    pack = compiler.struct_of("quantize.cu").packer(
+        x_stride=job.row_stride,
+        columns=job.columns,
+        scale_row_stride=grid_strides[0],
+        scale_group_stride=grid_strides[1],
+        groups=math.prod(grid),
+        groups_per_row=grid[1],
+        width=job.width,
+        amax_min=amax_min,
+        amax_max=amax_max,
+    )
+
+    def run(x: Tensor, scale: Tensor | None) -> Quantized:
+        qdata = x.new_empty(shape, dtype=fp8)
+        if scale is None:
+            scale = x.new_empty_strided(grid, grid_strides, dtype=torch.float32)
+        launch(pack(x=x.data_ptr(), codes=qdata.data_ptr(), scale=scale.data_ptr()))
+        return Quantized(qdata, scale, block)
+
+    return run
 
 
 def quantize(
@@ -71,19 +111,7 @@ def quantize(
     amax_max: float = math.inf,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    rows, columns = x.shape
-    width = _group_width(x, block, scale)
-    groups_per_row = count_blocks(columns, width)
-    groups = rows * groups_per_row
-    aligned = x.data_ptr() % 16 == 0 and (columns | width | x.stride(0)) % 8 == 0
-    launch = _prepare(x.device, groups, x.dtype, dtype, width, scale is not None, aligned)
-
-    qdata = x.new_empty((rows, columns), dtype=dtype)
-    if scale is None:  # column-major, as cuBLAS wants the scales of activation groups
-        scale = x.new_empty_strided((rows, groups_per_row), (1, rows if groups_per_row > 1 else 1), dtype=torch.float32)
-    addresses = (x.data_ptr(), qdata.data_ptr(), scale.data_ptr())
-    launch(*addresses, x.stride(0), columns, *scale.stride(), groups, groups_per_row, width, amax_min, amax_max)
-    return qdata, scale
+    return plan(_job_of(x, block, dtype, scale), amax_min, amax_max)(x, scale)[:2]
 
 
-ENTRY = Entry("cuda_quantize", refusal, quantize)
+KERNEL = Kernel("cuda_quantize", refusal, quantize)

@@ -6,15 +6,13 @@ Launching is the hot path of eager decoding: whatever does not change from call 
 import contextlib
 import ctypes
 import functools
-import struct
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from float8.kernels.cuda.compiler import Variant, checked, cubin
-from float8.kernels.entry import Device
+from float8 import _torch
+from float8.kernels.cuda.compiler import Variant, checked, compiled
+from float8.kernels.device import Device
 
 
 class _ArgumentBuffer(threading.local):
@@ -30,15 +28,12 @@ _arguments = _ArgumentBuffer()
 
 
 class Launch:
-    """A kernel with its launch shape. Call it with the fields of the kernel's struct, in the order of `layout`."""
+    """A kernel with its launch shape. Call it with the bytes of the kernel's struct."""
 
-    def __init__(
-        self, kernel: Variant, device: Device, layout: struct.Struct, blocks: int, threads: int, shared_bytes: int = 0
-    ) -> None:
+    def __init__(self, kernel: Variant, device: Device, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
-        self._pack = layout.pack_into
         self._index = device.handle.index
         self._context = _primary_context(self._index)
         self._context_address = int(self._context)
@@ -46,13 +41,13 @@ class Launch:
         self._shape = (blocks, threads, shared_bytes, device.capability >= 90)
         self._configs: dict[int, Any] = {}
 
-    def __call__(self, *fields: float | bytes) -> None:
+    def __call__(self, packed: bytes) -> None:
         driver, arguments = self._driver, _arguments
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = _torch.current_raw_stream(self._index)
         config = self._configs.get(stream)
         if config is None:
             config = self._configs[stream] = _config(*self._shape, stream)
-        self._pack(arguments.bytes, 0, *fields)
+        arguments.bytes.raw = packed
         if int(driver.cuCtxGetCurrent()[1]) == self._context_address:
             result = driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)
         else:  # another device is current, or this thread has not used CUDA yet
@@ -104,7 +99,7 @@ def _entered(context: Any) -> Iterator[None]:
 def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
     from cuda.bindings import driver
 
-    image = cubin(kernel, device.capability)
+    image = compiled(kernel, device.capability).cubin
     with _entered(_primary_context(device.handle.index)):
         module = checked(driver.cuModuleLoadData(image))
         function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
@@ -115,7 +110,7 @@ def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
 
 @functools.lru_cache(maxsize=2**14)  # torch's allocator hands out the same addresses again and again
 def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int, box: tuple[int, int]) -> bytes:
-    """The copy engine's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
+    """TMA's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
     from cuda.bindings import driver
 
     with _entered(_primary_context(index)):
@@ -137,6 +132,6 @@ def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int,
 
 @functools.lru_cache(maxsize=2**14)
 def operand_maps(index: int, address: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
-    """The Operand of ring.cuh."""
+    """The Operand of pipeline.cuh."""
     heights = box_rows, rows % box_rows or box_rows
     return b"".join(tensor_map(index, address, rows, row_bytes, stride, (height, 128)) for height in heights)

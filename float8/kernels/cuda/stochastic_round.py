@@ -1,17 +1,15 @@
-"""Launches stochastic_round.cu."""
-
-import struct
+"""stochastic_round.cu."""
 
 import torch
 from torch import Tensor
 
 from float8.kernels.cuda import compiler
 from float8.kernels.cuda.runtime import prepared_launch
-from float8.kernels.entry import Entry, describe
+from float8.kernels.device import describe
+from float8.kernels.kernel import Kernel
 from float8.recipe import count_blocks
 
 _THREADS, _VECTORS = 256, 4
-_ARGUMENTS = struct.Struct("3P 2q")
 
 
 def refusal(x: Tensor) -> str | None:
@@ -27,10 +25,11 @@ def stochastic_round(x: Tensor, dtype: torch.dtype, seed: Tensor, first_index: i
     count = x.numel()
     aligned = x.data_ptr() % 16 == 0 and (count | first_index) % 8 == 0
     blocks = count_blocks(count, 8 * _VECTORS * _THREADS)
-    launch = prepared_launch(variant(x.dtype, dtype, aligned), describe(x.device), _ARGUMENTS, blocks, _THREADS)
+    launch = prepared_launch(variant(x.dtype, dtype, aligned), describe(x.device), blocks, _THREADS)
     qdata = x.new_empty(x.shape, dtype=dtype)
-    launch(x.data_ptr(), qdata.data_ptr(), seed.data_ptr(), count, first_index)
+    addresses = {"x": x.data_ptr(), "codes": qdata.data_ptr(), "seed": seed.data_ptr()}
+    launch(compiler.struct_of("stochastic_round.cu").pack(**addresses, count=count, first_index=first_index))
     return qdata
 
 
-ENTRY = Entry("cuda_stochastic_round", refusal, stochastic_round)
+KERNEL = Kernel("cuda_stochastic_round", refusal, stochastic_round)

@@ -2,19 +2,19 @@
 #pragma once
 #include "ptx.cuh"
 
-// WGMMA's descriptor of rows of 128 bytes, swizzled as the copy engine leaves them. Offsets count 16 bytes.
+// WGMMA's descriptor of rows of 128 bytes, swizzled as TMA leaves them. Offsets count 16 bytes.
 // What changes in a loop belongs in the offset, which then costs one instruction.
 inline u64 describe_operand(const void* rows, u32 offset) {
   constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(8 * 128 / 16) << 32;
   return SWIZZLE_128 | EIGHT_ROWS_APART | ((shared_address(rows) & 0x3ffff) / 16 + offset);
 }
 
-inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Until all but the latest PENDING commits have ended.
 template <int PENDING>
-inline void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 // The compiler does not know that WGMMA reads and writes registers late. This keeps their other uses in their place.
 template <int COUNT>

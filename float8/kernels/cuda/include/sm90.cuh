@@ -1,4 +1,4 @@
-// Thin wrappers around sm90's asynchronous PTX: barriers, clusters and the copy engine (TMA).
+// Thin wrappers around sm90's asynchronous PTX: barriers, clusters and TMA.
 #pragma once
 #include "ptx.cuh"
 
@@ -121,9 +121,9 @@ struct alignas(64) TensorMap {
 
 // Until all but this thread's latest PENDING stores have read their shared memory.
 template <int PENDING>
-inline void wait_for_box_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+inline void wait_for_tma_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
-inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
 inline void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {

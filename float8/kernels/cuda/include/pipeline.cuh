@@ -1,11 +1,11 @@
-// How the copy engine feeds a ring of stages in shared memory. Both of Hopper's products work this way.
+// The pipeline of sm90's products: one thread has TMA fill stages in shared memory, for warps that consume them.
 #pragma once
-#include "hopper.cuh"
+#include "sm90.cuh"
 
 constexpr int STEP = 128;  // of k: what one stage holds
 constexpr int BOX_BYTES = 128;  // of each row, in one copy
 
-// The copy engine is slow to fill rows that do not exist, so an operand's last tile has a shorter box.
+// TMA is slow to fill rows that do not exist, so an operand's last tile has a shorter box.
 struct Operand {
   TensorMap whole, last;
 
@@ -41,12 +41,40 @@ struct Rows {
   }
 };
 
-// A place in the ring.
+// The stage that a thread has reached.
 template <int STAGES>
-struct RingCursor {
+struct PipelineState {
   u32 stage = 0, parity = 0;
 
   void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+template <int STAGES>
+struct Pipeline {
+  Barrier full[STAGES], empty[STAGES];
+
+  void init(u32 consumer_warps) {
+    if (threadIdx.x < STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(consumer_warps);
+  }
+
+  // Waits until the stage is free. The loads that fill it report their bytes to the result.
+  Barrier& acquire(PipelineState<STAGES> at, u32 bytes) {
+    empty[at.stage].wait(at.parity ^ 1);
+    full[at.stage].arrive_expecting(bytes);
+    return full[at.stage];
+  }
+
+  void wait(PipelineState<STAGES> at) { full[at.stage].wait(at.parity); }
+  bool is_full(PipelineState<STAGES> at) { return full[at.stage].has_ended(at.parity); }
+
+  // With multicast, the neighbouring block also writes this stage, and so has to hear of it too.
+  template <bool IS_MULTICAST = false>
+  void release(u32 stage) {
+    const u32 lane = threadIdx.x % 32;
+    __syncwarp();
+    if (IS_MULTICAST && lane < 2) empty[stage].arrive_in_block(lane);
+    if (!IS_MULTICAST && lane == 0) empty[stage].arrive();
   }
 };

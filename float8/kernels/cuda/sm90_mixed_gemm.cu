@@ -1,34 +1,27 @@
 // out [m, n] = x [m, k] @ (weight [n, k] * scale).T + bias, for 16-bit x and an fp8 weight, on sm90.
 //
-// Blocks are persistent, and one thread feeds a ring of stages through the copy engine. Each warpgroup takes 64 rows of
+// Blocks are persistent, and one thread feeds a pipeline of stages through TMA. Each warpgroup takes 64 rows of
 // the weight as WGMMA's left operand, so that a tile can have few rows of x. The tensor cores also widen the weight:
 // its fp8 product with an identity matrix is exact, keeps NaN, and is laid out as the next product wants it. Scales
 // that change along k are applied then, which rounds the weight as `dequantize` would.
 //
-// Macros: DENSE, FP8    the types of x and of the weight
+// Macros, beside those of matmul.cuh:
 //         CONSUMERS     the warpgroups of a block
 //         X_ROWS        a tile's rows of x: a multiple of 16
 //         SPLITS        this many blocks share one tile, each summing a part of k
-//         BLOCK_STEPS   the scales change along k after this many steps, or never if it is 0
-//         RESIDENT      how many blocks a multiprocessor holds
-//         SHARED_BYTES  the block's shared memory
-#include "formats.cuh"
-#include "ring.cuh"
-#include "scale_grid.cuh"
-#include "split_sums.cuh"
+#include "epilogue.cuh"
+#include "pipeline.cuh"
+#include "scheduler.cuh"
+#include "split_k.cuh"
 #include "wgmma.cuh"
 
-struct Arguments {
-  Operand x, weight;
-  const float* scale;
-  const u16* bias;
+struct Arguments : Matmul {
   u16* out;
-  int m, n, k;
-  int block_rows, scale_row_stride, scale_column_stride;
+  Operand x, weight;
 };
 
 constexpr int HALF = STEP / 2;  // of k: one box of x
-constexpr int ROWS = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, TRAYS = count_trays(CONSUMER_WARPS);
+constexpr int ROWS = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, BUFFERS = count_buffers(CONSUMER_WARPS);
 constexpr int THREADS = 32 * CONSUMER_WARPS + 32;
 
 // 32 x 32 in e4m3, as WGMMA reads it without a swizzle: in patches of 8 rows by 16 bytes.
@@ -46,50 +39,36 @@ struct Identity {
 };
 
 using Sums = float[X_ROWS / 2];
-using Outbox = Tray<X_ROWS / 2, 16 * 16 * 2>;
-constexpr int STAGES = (SHARED_BYTES - sizeof(Identity) - TRAYS * (sizeof(Outbox) + sizeof(Barrier))) /
+using Staging = SplitBuffer<X_ROWS / 2, 16 * 16 * 2>;
+constexpr int STAGES = (SHARED_BYTES - sizeof(Identity) - BUFFERS * (sizeof(Staging) + sizeof(Barrier))) /
                        ((2 * X_ROWS + ROWS) * BOX_BYTES + 2 * sizeof(Barrier));
-using Cursor = RingCursor<STAGES>;
+using State = PipelineState<STAGES>;
 
 // Swizzled boxes come first, since they need to start at multiples of 1024 bytes.
 struct Shared {
   u8 x[STAGES][2][X_ROWS * BOX_BYTES], weight[STAGES][ROWS * BOX_BYTES];
   Identity identity;
-  Outbox outboxes[TRAYS];
-  Barrier filled[STAGES], emptied[STAGES], gathered[TRAYS];
+  Staging staging[BUFFERS];
+  Pipeline<STAGES> pipeline;
+  Barrier reduced[BUFFERS];
 };
 static_assert(STAGES >= 3 && STAGES <= 32 && sizeof(Shared) <= SHARED_BYTES);
 
-// Clusters take turns at the tiles. Neighbours take the same weight rows, so that L2 serves all but one of them.
-struct Schedule {
-  u32 rank, first, stride, x_groups, count;
-  int first_step, end_step;
+using Scheduler = TileScheduler<TileOrder<X_ROWS, ROWS>, STEP, SPLITS, (SPLITS > 1)>;
 
-  explicit Schedule(const Arguments& a)
-      : rank(blockIdx.x % SPLITS), first(blockIdx.x / SPLITS), stride(gridDim.x / SPLITS),
-        x_groups((a.m + X_ROWS - 1) / X_ROWS), count(x_groups * ((a.n + ROWS - 1) / ROWS)) {
-    const int steps = (a.k + STEP - 1) / STEP;
-    first_step = steps * rank / SPLITS, end_step = steps * (rank + 1) / SPLITS;
-  }
-
-  int x_row(u32 tile) const { return tile % x_groups * X_ROWS; }
-  int weight_row(u32 tile) const { return tile / x_groups * ROWS; }
-};
-
-inline void produce(Shared& shared, const Arguments& a, const Schedule& work) {
-  if (work.x_row(work.first) == 0)
-    Rows<ROWS>(a.weight, work.weight_row(work.first), a.n).prefetch_start(work.first_step, work.end_step);
+inline void produce(Shared& shared, const Arguments& a, const Scheduler& work) {
+  if (const Tile first = work.tile(work.first); first.row == 0)
+    Rows<ROWS>(a.weight, first.column, a.n).prefetch_start(work.first_step, work.end_step);
   wait_for_previous_kernel();
 
-  Cursor at;
-  for (u32 tile = work.first; tile < work.count; tile += work.stride) {
-    const Rows<X_ROWS> x(a.x, work.x_row(tile), a.m);
-    const Rows<ROWS> weight(a.weight, work.weight_row(tile), a.n);
+  State at;
+  for (u32 index = work.first; index < work.count; index += work.stride) {
+    const Tile tile = work.tile(index);
+    const Rows<X_ROWS> x(a.x, tile.row, a.m);
+    const Rows<ROWS> weight(a.weight, tile.column, a.n);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
-      Barrier& filled = shared.filled[at.stage];
-      shared.emptied[at.stage].wait(at.parity ^ 1);
-      filled.arrive_expecting(2 * x.bytes + weight.bytes);
+      Barrier& filled = shared.pipeline.acquire(at, 2 * x.bytes + weight.bytes);
       weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ a.m <= X_ROWS);
       x.load(shared.x[at.stage][0], 2 * step, filled);
       x.load(shared.x[at.stage][1], 2 * step + 1, filled);
@@ -107,7 +86,7 @@ struct BlockScales {
   }
 
   void request_round(const Arguments& a, u32 first_step) {
-    const u32 block = block_of_step(a, first_step + threadIdx.x % 32);
+    const u32 block = block_of_step<STEP>(a, first_step + threadIdx.x % 32);
     next = row[i64(block) * a.scale_column_stride];
   }
 
@@ -125,7 +104,7 @@ using Narrowed = u64[HALF / 8];
 
 inline void start_widening(Widened& widened, const Shared& shared, u32 stage, int half, int warp) {
   const u8* rows = shared.weight[0] + warp / 4 * 64 * BOX_BYTES;
-  begin_products();
+  wgmma_fence();
 #pragma unroll
   for (int i = 0; i < HALF / 32; ++i) {
     auto& sums = widened[i];
@@ -135,7 +114,7 @@ inline void start_widening(Widened& widened, const Shared& shared, u32 stage, in
     if constexpr (is_same<FP8, E5M2>) WGMMA_FP8(32, "e5m2.e4m3");
     else WGMMA_FP8(32, "e4m3.e4m3");
   }
-  commit_products();
+  wgmma_commit();
 }
 
 inline void narrow(Narrowed& narrowed, Widened& widened, float scale) {
@@ -157,25 +136,20 @@ inline void start_product(Sums& sums, const Narrowed& weight, const Shared& shar
     if constexpr (is_same<DENSE, BF16>) WGMMA_DENSE(X_ROWS, "bf16.bf16");
     else WGMMA_DENSE(X_ROWS, "f16.f16");
   }
-  commit_products();
-}
-
-inline void release(Barrier& emptied) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) emptied.arrive();
+  wgmma_commit();
 }
 
 // While the tensor cores multiply one half of a stage, the threads narrow the next.
-inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Schedule& work, int weight_row, Cursor& at,
+inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Scheduler& work, int weight_row, State& at,
                      int warp) {
   const int steps = work.end_step - work.first_step;
   if (steps == 0) return;
   BlockScales scales(a, weight_row, work.first_step);
   Widened widened;
   Narrowed first_half, second_half;
-  shared.filled[at.stage].wait(at.parity);
+  shared.pipeline.wait(at);
   start_widening(widened, shared, at.stage, 0, warp);
-  wait_for_products<0>();
+  wgmma_wait<0>();
   float scale = scales.take(a, work.first_step, 0);
   narrow(first_half, widened, scale);
   u32 stage, last_stage;
@@ -184,48 +158,35 @@ inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Sched
     stage = at.stage, at.advance();
     start_widening(widened, shared, stage, 1, warp);
     start_product(sums, first_half, shared, stage, 0);
-    wait_for_products<1>();
-    if (step > 1) release(shared.emptied[last_stage]);
+    wgmma_wait<1>();
+    if (step > 1) shared.pipeline.release(last_stage);
     narrow(second_half, widened, scale);
 
     // The last step widens its own stage again, since the compiler would not overlap a conditional WGMMA.
-    if (step < steps) shared.filled[at.stage].wait(at.parity);
+    if (step < steps) shared.pipeline.wait(at);
     start_widening(widened, shared, step < steps ? at.stage : stage, 0, warp);
     start_product(sums, second_half, shared, stage, 1);
     scale = scales.take(a, work.first_step, step);
-    wait_for_products<1>();
+    wgmma_wait<1>();
     narrow(first_half, widened, scale);
   }
-  wait_for_products<0>();
+  wgmma_wait<0>();
   pin(sums);
-  release(shared.emptied[stage]);
+  shared.pipeline.release(stage);
 }
 
-// What finishes the sums of one weight row.
-struct Finish {
-  float scale;
-  u16 bias;
-
-  Finish(const Arguments& a, int weight_row) {
-    const u32 row = min(weight_row, a.n - 1);
-    scale = BLOCK_SCALES ? 1.f : *scales_of_row(a, weight_row);
-    bias = a.bias ? a.bias[row] : 0;
-  }
-
-  u32 pair(const float* sums) const {
-    return DENSE::narrow_pair(fmaf(sums[0], scale, DENSE::widen(bias)), fmaf(sums[1], scale, DENSE::widen(bias)));
-  }
-};
-
 // The sums are the result transposed. A warp turns 16 x 16 of them at a time, so that it can write whole sectors.
-inline void store_tile(const Sums& sums, Finish upper, Finish lower, Outbox& outbox, const Arguments& a, int x_row,
-                       int weight_row) {
+inline void store_tile(const Sums& sums, Epilogue upper, Epilogue lower, Staging& staging, const Arguments& a,
+                       int x_row, int weight_row) {
   const int lane = threadIdx.x % 32, row = x_row + lane / 2, column = weight_row + lane % 2 * 8;
-  uint4* vectors = reinterpret_cast<uint4*>(outbox.result);
+  uint4* vectors = reinterpret_cast<uint4*>(staging.result);
+  const auto pair = [&](Epilogue epilogue, int i) {
+    return DENSE::narrow_pair(epilogue.apply(sums[i]), epilogue.apply(sums[i + 1]));
+  };
 #pragma unroll
   for (int i = 0; i < X_ROWS / 2; i += 8) {
-    store_transposed_matrices(vectors + lane, upper.pair(sums + i), upper.pair(sums + i + 4), lower.pair(sums + i + 2),
-                              lower.pair(sums + i + 6));
+    store_transposed_matrices(vectors + lane, pair(upper, i), pair(upper, i + 4), pair(lower, i + 2),
+                              pair(lower, i + 6));
     __syncwarp();
     const uint4 vector = vectors[lane % 2 * 16 + lane / 2];
     __syncwarp();
@@ -233,18 +194,20 @@ inline void store_tile(const Sums& sums, Finish upper, Finish lower, Outbox& out
   }
 }
 
-inline void consume(Shared& shared, const Arguments& a, const Schedule& work, int warp) {
+inline void consume(Shared& shared, const Arguments& a, const Scheduler& work, int warp) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  Cursor at;
-  for (u32 tile = work.first; tile < work.count; tile += work.stride) {
-    const int weight_row = work.weight_row(tile) + 16 * warp, tray = warp % TRAYS;
-    const Finish upper(a, weight_row + threadIdx.x % 32 / 4), lower(a, weight_row + threadIdx.x % 32 / 4 + 8);
+  State at;
+  for (u32 index = work.first; index < work.count; index += work.stride) {
+    const Tile tile = work.tile(index);
+    const int weight_row = tile.column + 16 * warp, own_row = weight_row + threadIdx.x % 32 / 4;
+    const int buffer = warp % BUFFERS;
+    const Epilogue upper = Epilogue::load(a, own_row), lower = Epilogue::load(a, own_row + 8);
     Sums sums = {};
     sum_tile(sums, shared, a, work, weight_row, at, warp);
     if constexpr (SPLITS > 1)  // this is the block's only tile
-      if (!gather(sums, shared.outboxes[tray], shared.gathered[tray], warp / TRAYS, work.rank)) return;
-    store_tile(sums, upper, lower, shared.outboxes[tray], a, work.x_row(tile), weight_row);
+      if (!reduce_splits(sums, shared.staging[buffer], shared.reduced[buffer], warp / BUFFERS, work.rank)) return;
+    store_tile(sums, upper, lower, shared.staging[buffer], a, tile.row, weight_row);
   }
 }
 
@@ -252,18 +215,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #if SPLITS > 1
 __cluster_dims__(SPLITS, 1, 1)
 #endif
-mixed_gemm(const __grid_constant__ Arguments a) {
+sm90_mixed_gemm(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Schedule work(a);
+  const Scheduler work(a);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch();
-  if (threadIdx.x < STAGES) shared.filled[threadIdx.x].init(1), shared.emptied[threadIdx.x].init(CONSUMER_WARPS);
-  if (SPLITS > 1 && threadIdx.x < TRAYS) shared.gathered[threadIdx.x].init(1);
+  shared.pipeline.init(CONSUMER_WARPS);
+  if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
   if (warp < 4) shared.identity.fill(threadIdx.x);
   Barrier::publish_inits();
-  publish_to_copy_engine();
+  fence_for_tma();
   if constexpr (SPLITS > 1) sync_cluster();
   else __syncthreads();
 

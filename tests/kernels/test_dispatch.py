@@ -1,6 +1,8 @@
 """Which kernel each machine gets. Other machines are faked, since a refusal only reads a description."""
 
 import math
+import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,17 +15,18 @@ from torch.utils._pytree import tree_leaves
 
 import float8
 from float8 import reference
-from float8.kernels import fallback, scaled_mm, table
-from float8.kernels.cuda import compiler, gemm_tiling, mixed_gemm, mixed_gemm_tiling
-from float8.kernels.entry import Device, Product
-from float8.recipe import block_of
+from float8.kernels import casts, dispatch, fallback, problem, scaled_mm
+from float8.kernels.cuda import compiler, precompile, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.device import Device
+from float8.kernels.problem import Matmul, Operands, WeightLayout
+from float8.tensor.matmul import linear_operands
 
 
 @pytest.fixture(autouse=True)
 def fresh_plans():
-    table.plan.cache_clear()
+    dispatch.plan.cache_clear()
     yield
-    table.plan.cache_clear()
+    dispatch.plan.cache_clear()
 
 
 @pytest.fixture
@@ -32,16 +35,16 @@ def every_mode_works(monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: None)
 
 
-def product(capability=90, m=1024, n=4096, k=4096, block=(1, 0), **changes):
+def product(capability=90, m=1024, n=4096, k=4096, block=(1, 0), weight_dtype=E4M3, weight_is_aligned=True, **changes):
+    layout = WeightLayout(n, weight_dtype, (k, 1), weight_is_aligned, (1, 1), has_bias=False)
     device = Device(torch.device("cuda", 0), capability, 132)
-    layout = torch.bfloat16, E4M3, (k, 1), True, block, (1, 1)
-    return Product(device, m, n, k, (m, n), *layout, False, "auto", False, math.inf)._replace(**changes)
+    return replace(Matmul(device, (m,), k, torch.bfloat16, (layout,), block, "auto"), **changes)
 
 
 def test_each_gpu_gets_its_kernels(every_mode_works):
     def row(capability):
         cases = [{"m": 1}, {"m": 100}, {}, {"block": (128, 128)}, {"block": (0, 0), "activations": "static"}]
-        return f"sm{capability}: " + " ".join(table.choose(product(capability, **case)).name for case in cases)
+        return f"sm{capability}: " + " ".join(dispatch.choose(product(capability, **case)).name for case in cases)
 
     assert_expected_inline(
         "\n".join(map(row, (75, 80, 86, 89, 90, 100, 120))),
@@ -50,7 +53,7 @@ sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul de
 sm80: cuda_decode cuda_decode dequantize_matmul dequantize_matmul dequantize_matmul
 sm86: cuda_decode cuda_decode dequantize_matmul dequantize_matmul dequantize_matmul
 sm89: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
-sm90: cuda_decode cuda_gemm cuda_gemm cuda_gemm cuda_gemm
+sm90: cuda_decode sm90_gemm sm90_gemm sm90_gemm sm90_gemm
 sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
 sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor""",
     )
@@ -61,19 +64,19 @@ sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tenso
     [
         ({"m": 16, "activations": "none"}, "cuda_decode"),
         ({"m": 8, "n": 28672}, "cuda_decode"),
-        ({"m": 9, "n": 28672}, "cuda_mixed_gemm"),
-        ({"m": 17, "n": 1024}, "cuda_mixed_gemm"),
+        ({"m": 9, "n": 28672}, "sm90_mixed_gemm"),
+        ({"m": 17, "n": 1024}, "sm90_mixed_gemm"),
         ({"m": 17, "n": 1024, "weight_dtype": FNUZ}, "cuda_decode"),
-        ({"m": 17, "n": 1024, "activations": "dynamic"}, "cuda_gemm"),
-        ({"m": 17, "n": 28672}, "cuda_gemm"),
-        ({"m": 511, "n": 256, "k": 256}, "cuda_mixed_gemm"),
-        ({"m": 512, "n": 256, "k": 256}, "cuda_gemm"),  # as in compiled code
-        ({"m": 1, "activations": "dynamic"}, "cuda_gemm"),
+        ({"m": 17, "n": 1024, "activations": "dynamic"}, "sm90_gemm"),
+        ({"m": 17, "n": 28672}, "sm90_gemm"),
+        ({"m": 511, "n": 256, "k": 256}, "sm90_mixed_gemm"),
+        ({"m": 512, "n": 256, "k": 256}, "sm90_gemm"),  # as in compiled code
+        ({"m": 1, "activations": "dynamic"}, "sm90_gemm"),
         ({"m": 128, "activations": "none", "block": (1, 64)}, "cuda_decode"),
-        ({"activations": "none"}, "cuda_mixed_gemm"),
+        ({"activations": "none"}, "sm90_mixed_gemm"),
         ({"m": 8192, "activations": "none"}, "dequantize_matmul"),
         ({"dtype": torch.float32}, "scaled_mm_row"),
-        ({"fast_accumulation": True}, "cuda_gemm"),
+        ({"fast_accumulation": True}, "sm90_gemm"),
         ({"fast_accumulation": True, "m": 8192}, "scaled_mm_row"),
         ({"n": 13}, "dequantize_matmul"),
         ({"k": 4099, "m": 100}, "cuda_decode"),
@@ -84,12 +87,12 @@ sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tenso
     ],
 )
 def test_hopper_passes_on_what_a_kernel_refuses(every_mode_works, changes, kernel):
-    assert table.choose(product(**changes)).name == kernel
+    assert dispatch.choose(product(**changes)).name == kernel
 
 
 def test_without_nvrtc_torch_answers(every_mode_works, monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: "NVRTC does not load")
-    assert [table.choose(product(m=m)).name for m in (1, 1024)] == ["dequantize_matmul", "scaled_mm_row"]
+    assert [dispatch.choose(product(m=m)).name for m in (1, 1024)] == ["dequantize_matmul", "scaled_mm_row"]
 
 
 def test_a_build_without_row_wise_scaling_is_asked_once(monkeypatch):
@@ -99,29 +102,30 @@ def test_a_build_without_row_wise_scaling_is_asked_once(monkeypatch):
         calls.append(args)
         raise RuntimeError("Rowwise scaling is not currently supported on your device\nmore")
 
-    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    monkeypatch.setattr(float8._torch, "scaled_mm", refuse)
     ada = Device(torch.device("cpu"), 89, 17)
-    row_wise = next(entry for entry in table.PRODUCTS if entry.name == "scaled_mm_row")
-    reasons = {row_wise.refusal(product(m=m, n=n, device=ada)) for m in (500, 900) for n in (1024, 2048)}
+    row_wise = next(entry for entry in dispatch.MATMULS if entry.name == "scaled_mm_row")
+    reasons = {row_wise.trial(product(m=m, n=n, device=ada)) for m in (500, 900) for n in (1024, 2048)}
     assert reasons == {"this torch build refuses it: Rowwise scaling is not currently supported on your device"}
     assert len(calls) == 1
 
 
 def test_explain(every_mode_works, monkeypatch):
-    monkeypatch.setattr(table, "describe", lambda device: Device(torch.device("cuda", 0), 86, 84))
-    monkeypatch.setattr(table, "PRODUCTS", [entry for entry in table.PRODUCTS if not entry.name.startswith("cpu")])
+    monkeypatch.setattr(problem, "describe", lambda device: Device(torch.device("cuda", 0), 86, 84))
+    monkeypatch.setattr(dispatch, "MATMULS", [entry for entry in dispatch.MATMULS if not entry.name.startswith("cpu")])
     explanation = float8.explain(torch.ones(200, 64).bfloat16(), weight(32, 64, dtype=torch.bfloat16))
     assert_expected_inline(
         repr(explanation),
         """\
-  cuda_mixed_gemm    needs sm90, and this GPU is sm86
-  cuda_gemm          needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  sm90_mixed_gemm    needs sm90, and this GPU is sm86
+  sm90_gemm          needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_tensor   needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_row      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_block    needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   cuda_decode        takes at most 128 rows, not 200
 * dequantize_matmul  runs
-  reference          could run, but comes later""",
+  reference          could run, but comes later
+  reference_grouped  takes only groups of experts""",
     )
 
 
@@ -129,7 +133,7 @@ def test_explain(every_mode_works, monkeypatch):
 @pytest.mark.parametrize("capability", [0, 75])
 @pytest.mark.parametrize("activations", ["auto", "dynamic"])
 def test_an_old_gpu_is_answered_correctly(monkeypatch, capability, activations):
-    monkeypatch.setattr(table, "describe", lambda device: Device(device, capability, 40))
+    monkeypatch.setattr(problem, "describe", lambda device: Device(device, capability, 40))
     w = weight(70, 272, granularity="block", activations=activations, dtype=torch.float16, device="cuda")
     x = torch.randn(300, 272, dtype=torch.float16, device="cuda")
     assert float8.explain(x, w).kernel == "dequantize_matmul"
@@ -145,21 +149,63 @@ class NoFp8Arithmetic(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("fp8", FP8_DTYPES)
-@pytest.mark.parametrize("entry", [fallback.DEQUANTIZED, fallback.REFERENCE], ids=repr)
+@pytest.mark.parametrize("entry", [fallback.DEQUANTIZED, fallback.REFERENCE], ids=lambda kernel: kernel.name)
 def test_the_fallbacks_need_no_fp8_support_and_work_in_pieces(monkeypatch, entry, fp8):
     monkeypatch.setattr(fallback, "SCRATCH_BYTES", 4000)
     monkeypatch.setattr(fallback.casts, "dequantize", reference.dequantize)
     w, x, bias = weight(70, 50, granularity=(3, 20), fp8=fp8), torch.randn(33, 50), torch.randn(70)
-    operands = x, w.qdata, w.scale, bias, None
-    multiply = entry.run(table.describe_product(table.signature(*operands), *block_of(w.recipe), "auto", False, None))
+    operand, _, options = linear_operands(w)
+    operands = Operands(x, (operand,), (bias,))
+    multiply = entry.run(problem.matmul_of(operands, options))
     with NoFp8Arithmetic():
-        result = multiply(*operands)
+        (result,) = multiply(operands)
     assert_is_product(result, x, w, bias)
 
 
-@pytest.mark.parametrize(("tilings", "most_rows"), [(gemm_tiling, 8192), (mixed_gemm_tiling, mixed_gemm.MOST_ROWS)])
+@pytest.mark.parametrize(("tilings", "most_rows"), [(sm90_gemm, 8192), (sm90_mixed_gemm, sm90_mixed_gemm.MOST_ROWS)])
 def test_a_new_batch_size_seldom_needs_a_new_kernel(tilings, most_rows):
     assert len({tilings.choose_tiling(product(m=m)) for m in range(17, most_rows + 1, 3)}) <= 16
+
+
+@pytest.mark.parametrize(
+    ("globs", "kernels"),
+    [
+        ("sm90_gemm", ["cuda_decode", "sm90_mixed_gemm", "scaled_mm_row"]),
+        ("sm90_*", ["cuda_decode", "scaled_mm_row", "scaled_mm_row"]),
+        (" sm90_* , scaled_mm*,", ["cuda_decode", "cuda_decode", "dequantize_matmul"]),
+        ("*", ["reference"] * 3),
+    ],
+)
+def test_a_user_can_step_around_kernels(every_mode_works, monkeypatch, globs, kernels):
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", globs)
+    assert [dispatch.choose(product(m=m)).name for m in (1, 100, 1024)] == kernels
+
+
+def test_disabled_kernels_are_explained_and_results_stay_right(device, monkeypatch):
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "*")
+    w, x = weight(48, 64, activations="dynamic", device=device), torch.randn(3, 64, device=device)
+    assert float8.explain(x, w).refusals["cuda_decode"] == "FLOAT8_DISABLED_KERNELS names it"
+    assert casts.choose("dequantize", w.qdata, x.dtype).name == "reference_dequantize"
+    assert_is_product(F.linear(x, w), x, w)
+
+
+def test_a_glob_that_matches_no_kernel_is_pointed_out(every_mode_works, monkeypatch):
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "sm90_gemm,sm90gemm")
+    with pytest.warns(UserWarning, match="has sm90gemm, which no kernel matches. They are sm90_mixed_gemm, "):
+        dispatch.choose(product())
+
+
+@pytest.mark.parametrize(("n", "k"), [(1024, 4096), (4096, 4096), (4096, 14336)])
+def test_what_longer_prompts_need_is_compiled_ahead(every_mode_works, monkeypatch, n, k):
+    compiled = []
+    monkeypatch.setattr(precompile, "MOST_THREADS", 2)
+    monkeypatch.setattr(precompile, "compiled", lambda variant, capability: compiled.append(variant))
+    monkeypatch.setattr(precompile, "_jobs", type(precompile._jobs)())
+    precompile.for_other_row_counts(product(n=n, k=k), dispatch._variants)
+    while workers := [thread for thread in threading.enumerate() if thread.name == "float8-precompile"]:
+        workers[0].join()
+    needed = {variant for m in range(1, 4097, 7) for variant in dispatch._variants(product(m=m, n=n, k=k))}
+    assert needed <= set(compiled) and len(compiled) == len(set(compiled))
 
 
 @pytest.mark.parametrize("resident", range(1, 8))

@@ -1,0 +1,78 @@
+"""When a product's activations are rounded to fp8, and how they reach a kernel in the form that it takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from float8 import reference
+from float8.kernels import casts
+from float8.kernels.cuda import compiler, quantize
+from float8.kernels.kernel import aligned
+from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.quantized import Quantized
+from float8.recipe import WHOLE, activation_dtype
+
+# "auto" gains nothing by quantizing activations for a product that only waits for its weight, or for one so small that
+# the extra launch is most of its time.
+FEW_ROWS = 16
+_SMALL_PRODUCT_ROWS, _SMALL_PRODUCT, _SMALL_PRODUCT_ON_HOPPER = 128, 2**29, 2**28
+MANY_ROWS = 512  # from here on it quantizes wherever the GPU can, so compiled code may do that ahead of the product
+
+
+def objection_to_fp8(p: Matmul) -> str | None:
+    """Why the recipe does not let this product's activations be rounded."""
+    if p.activations == "none":
+        return "quantizes activations, and the recipe's are 'none'"
+    if p.activations == "auto" and p.m <= FEW_ROWS:
+        return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
+    small = _SMALL_PRODUCT_ON_HOPPER if p.device.capability == 90 else _SMALL_PRODUCT
+    if p.activations == "auto" and p.m <= _SMALL_PRODUCT_ROWS and p.m * p.n * p.k < small:
+        return "quantizing activations does not pay for a product this small"
+    return None
+
+
+def quantized(p: Matmul, x: Tensor, input_scale: Tensor | None, quantizer: Any = casts.quantize) -> Quantized:
+    """Some or all of x's rows, as a matrix."""
+    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+    return reference.quantize_activations(rows, p.block, p.weight.dtype, input_scale, p.activation_cap, quantizer)
+
+
+def as_fp8(p: Matmul, multiply: Multiply) -> Multiply:
+    quantize_x = (lambda x, _: x._replace(qdata=x.qdata.view(p.m, p.k))) if p.x_is_fp8 else _plan_quantizer(p)
+
+    def quantize_and_multiply(operands: Operands) -> list[Tensor]:
+        x, weights, (bias,), input_scale, _ = operands
+        return multiply(Operands(quantize_x(x, input_scale), weights, (None if bias is None else aligned(bias),)))
+
+    return quantize_and_multiply
+
+
+def widened(p: Matmul, multiply: Multiply) -> Multiply:
+    def widen_and_multiply(operands: Operands) -> list[Tensor]:
+        qdata, scale, block = operands.x
+        return multiply(operands._replace(x=casts.dequantize(qdata.view(p.m, p.k), scale, block, p.dtype)))
+
+    return widen_and_multiply
+
+
+def _job(p: Matmul) -> quantize.Job:
+    block = (WHOLE, WHOLE) if p.activations == "static" else (1, p.block[1])
+    fp8, has_stored_scale = activation_dtype(p.weight.dtype), p.activations == "static"
+    return quantize.Job(p.device, p.m, p.k, p.k, True, p.dtype, fp8, block, has_stored_scale)
+
+
+def has_cuda_quantizer(p: Matmul) -> bool:
+    is_gpu = p.device.handle.type == "cuda"
+    return is_gpu and not (quantize.KERNEL.disabled_reason() or quantize.job_refusal(_job(p)))
+
+
+def quantizer_variant(p: Matmul) -> compiler.Variant:
+    return quantize.variant(_job(p))
+
+
+def _plan_quantizer(p: Matmul) -> Callable[[Tensor, Tensor | None], Quantized]:
+    """Choosing a kernel on each call would take as long as launching it."""
+    if has_cuda_quantizer(p):
+        return quantize.plan(_job(p), 0.0, p.activation_cap)
+    return lambda x, input_scale: quantized(p, x, input_scale)

@@ -1,0 +1,365 @@
+// out [m, n] = (x [m, k] * x_scale) @ (weight [n, k] * scale).T + bias, for e4m3 x and an fp8 weight, on sm90.
+//
+// Blocks are persistent. One thread feeds a pipeline of stages through TMA, and up to three warpgroups consume
+// the stages with WGMMA. The tensor cores keep only about 14 bits of a sum, so after each stage their sums are
+// promoted: added to float32 totals.
+//
+// Macros, beside those of matmul.cuh:
+//         TILE_M, TILE_N           a block's tile: up to 256 rows in 64s, by up to 192 columns in 32s
+//         SHARES_X, SHARES_WEIGHT  two blocks with neighbouring tiles each load half of that operand for both
+//         SPLITS                   this many blocks share one tile, each summing a part of k
+#include "epilogue.cuh"
+#include "pipeline.cuh"
+#include "scheduler.cuh"
+#include "split_k.cuh"
+#include "wgmma.cuh"
+
+struct Arguments : Matmul {
+  const float* x_scale;
+  int x_scale_row_stride, x_scale_column_stride;
+  Operand x, weight;
+  TensorMap out;
+};
+
+constexpr int CONSUMERS = TILE_M == 256 ? 2 : TILE_M / 64, CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int CONSUMER_ROWS = TILE_M / CONSUMERS, PIECES = CONSUMER_ROWS / 64;  // a piece is one WGMMA's 64 rows
+constexpr int OCTETS = TILE_N / 8;  // of each eight columns, a thread holds two columns of two rows
+constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT;
+constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
+static_assert(SHARES_X + SHARES_WEIGHT + (SPLITS > 1) <= 1);
+
+// Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
+constexpr int SCALE_RUN = (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128, SCALE_RUNS = TILE_N / SCALE_RUN;
+constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16 rows
+constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
+// The largest tile fills each box twice, which leaves room for a fourth stage.
+constexpr int BOXES = PIECES * TILE_N / BOX_COLUMNS / (PIECES * TILE_N == 256 ? 2 : 1);
+
+using Sums = float[PIECES][TILE_N / 2];
+
+// What the epilogue needs for a consumer's rows of a tile.
+struct alignas(8) EpilogueInputs {
+  float x_scale[BLOCK_SCALES ? 2 : CONSUMER_ROWS], scale[BLOCK_SCALES ? 2 : TILE_N];
+  u32 bias[TILE_N / 2];
+};
+
+using Staging = SplitBuffer<TILE_N / 2, BOXES * BOX_SIZE>;
+constexpr int BUFFERS = count_buffers(CONSUMER_WARPS);
+static_assert(SPLITS == 1 || PIECES == 1);
+
+constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP;
+constexpr int OTHER_BYTES = BUFFERS * (sizeof(Staging) + sizeof(Barrier)) + CONSUMERS * sizeof(EpilogueInputs);
+constexpr int STAGES = (SHARED_BYTES - OTHER_BYTES) / (STAGE_BYTES + 2 * sizeof(Barrier));
+using State = PipelineState<STAGES>;
+
+// Swizzled boxes come first, since they need to start at multiples of 1024 bytes.
+struct Shared {
+  u8 x[STAGES][TILE_M * STEP], weight[STAGES][TILE_N * STEP];
+  Staging staging[BUFFERS];
+  EpilogueInputs epilogue[CONSUMERS];
+  Pipeline<STAGES> pipeline;
+  Barrier reduced[BUFFERS];
+};
+static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
+
+// A consumer thread. Of each piece it holds the rows `row` and `row + 8`, counted from its warpgroup's first.
+struct Consumer {
+  int warp, warpgroup, lane, row;
+
+  explicit Consumer(int warp)
+      : warp(warp), warpgroup(warp / 4), lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4) {}
+  int first_row() const { return warpgroup * CONSUMER_ROWS; }
+};
+
+// Bands of this many rows make the tiles that run together cover about a square.
+constexpr int CLUSTER_ROWS = TILE_M << SHARES_WEIGHT, BAND_ROWS = 2048;
+using Scheduler = TileScheduler<TileOrder<CLUSTER_ROWS, (TILE_N << SHARES_X), BAND_ROWS>, STEP, CLUSTER, (SPLITS > 1)>;
+
+inline Tile own_tile(const Scheduler& work, u32 index) {
+  const Tile both = work.tile(index);
+  return {int(both.row + SHARES_WEIGHT * work.rank * TILE_M), int(both.column + SHARES_X * work.rank * TILE_N)};
+}
+
+// The first tile's scales come from far away, and nothing else would hide that.
+inline void prefetch_scales(const Arguments& a, Tile tile, int first_step) {
+  const i64 block = block_of_step<STEP>(a, first_step + threadIdx.x);
+  if (threadIdx.x < TILE_N) prefetch_to_l2(scales_of_row(a, tile.column + threadIdx.x) + block * a.scale_column_stride);
+}
+
+constexpr int FACTORS = 2 * PIECES * SCALE_RUNS;
+
+// The products of x's and the weight's block scales. The four lanes that hold the same rows each load them for one of
+// every four steps, a round ahead. So nothing waits for memory, and the grids may have any layout.
+struct BlockScales {
+  // Narrow tiles have quick steps, and registers to spare.
+  static constexpr int DEPTH = PIECES * TILE_N > 128 ? 1 : PIECES * TILE_N > 64 ? 2 : 4, ROUND = 4 * DEPTH;
+  u32 x_rows[2 * PIECES];  // no GPU holds 2^32 scales of x
+  const float* weight_rows[SCALE_RUNS];
+  float next_x[DEPTH][2 * PIECES], next_weight[DEPTH][SCALE_RUNS], products[DEPTH][FACTORS];
+
+  void start_tile(const Arguments& a, Tile tile, int first_step, const Consumer& me) {
+    if constexpr (!BLOCK_SCALES) return;
+    const int first_row = tile.row + me.first_row() + me.row;
+#pragma unroll
+    for (int r = 0; r < 2 * PIECES; ++r)
+      x_rows[r] = u32(min(first_row + r / 2 * 64 + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride;
+#pragma unroll
+    for (int run = 0; run < SCALE_RUNS; ++run) weight_rows[run] = scales_of_row(a, tile.column + run * SCALE_RUN);
+    request_round(a, first_step, me);
+  }
+
+  void request_round(const Arguments& a, int first_step, const Consumer& me) {
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      const u32 block = block_of_step<STEP>(a, first_step + 4 * d + me.lane % 4);
+#pragma unroll
+      for (int r = 0; r < 2 * PIECES; ++r) next_x[d][r] = a.x_scale[x_rows[r] + block * a.x_scale_column_stride];
+#pragma unroll
+      for (int run = 0; run < SCALE_RUNS; ++run)
+        next_weight[d][run] = weight_rows[run][wide_product(block, a.scale_column_stride)];
+    }
+  }
+
+  // A factor for each of the thread's rows and each run of columns. `step` counts up from 0.
+  void take(float (&factors)[FACTORS], const Arguments& a, int first_step, int step, const Consumer& me) {
+    if (step % 4 == 0) {
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d)
+#pragma unroll
+        for (int i = 0; i < FACTORS; ++i) {
+          if (step % ROUND == 0) products[d][i] = next_x[d][i / SCALE_RUNS] * next_weight[d][i % SCALE_RUNS];
+          else if (d + 1 < DEPTH) products[d][i] = products[d + 1][i];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < FACTORS; ++i) factors[i] = __shfl_sync(ALL_LANES, products[0][i], step, 4);
+    if (step % ROUND == 0) request_round(a, first_step + step + ROUND, me);
+  }
+};
+
+// Starts the copies that `epilogue_of_octet` reads. They have the whole product to arrive in.
+inline void load_epilogue_inputs(EpilogueInputs& inputs, const Arguments& a, Tile tile, const Consumer& me) {
+  const int thread = threadIdx.x % 128;
+  sync_warpgroup(me.warpgroup);  // until everyone has finished the last tile
+  if constexpr (!BLOCK_SCALES) {
+    if (thread < CONSUMER_ROWS) {
+      const i64 row = min(tile.row + me.first_row() + thread, a.m - 1);
+      copy_word(shared_address(&inputs.x_scale[thread]), a.x_scale + row * a.x_scale_row_stride);
+    }
+    for (int i = thread; i < TILE_N; i += 128)
+      copy_word(shared_address(&inputs.scale[i]), scales_of_row(a, tile.column + i));
+  }
+  if (thread < TILE_N / 2) {
+    const bool exists = a.bias && tile.column + 2 * thread < a.n;
+    copy_word(shared_address(&inputs.bias[thread]),
+              exists ? static_cast<const void*>(a.bias + tile.column + 2 * thread) : a.scale, exists);
+  }
+  commit_copies();
+}
+
+// The thread's pair of results in its upper row, and the pair in its lower row.
+inline uint2 epilogue_of_octet(const float* sums, const EpilogueInputs& inputs, int piece, int octet,
+                               const Consumer& me) {
+  const int pair = 4 * octet + me.lane % 4;
+  const float upper = BLOCK_SCALES ? 1.f : inputs.x_scale[64 * piece + me.row];
+  const float lower = BLOCK_SCALES ? 1.f : inputs.x_scale[64 * piece + me.row + 8];
+  const float2 scale = BLOCK_SCALES ? float2{1.f, 1.f} : reinterpret_cast<const float2*>(inputs.scale)[pair];
+  const u32 biases = inputs.bias[pair];
+  const Epilogue left = {scale.x, u16(biases)}, right = {scale.y, u16(biases >> 16)};
+  return {DENSE::narrow_pair(left.apply(sums[0], upper), right.apply(sums[1], upper)),
+          DENSE::narrow_pair(left.apply(sums[2], lower), right.apply(sums[3], lower))};
+}
+
+// Each warp fills its boxes, and TMA writes them out while the next tile is being multiplied.
+inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me) {
+  const EpilogueInputs& inputs = shared.epilogue[me.warpgroup];
+  uint2 results[PIECES][OCTETS];  // all at once, since no read of `inputs` can overtake a store to a box
+#pragma unroll
+  for (int octet = 0; octet < OCTETS; ++octet)
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece)
+      results[piece][octet] = epilogue_of_octet(sums[piece] + 4 * octet, inputs, piece, octet, me);
+
+  u8* boxes = shared.staging[me.warp % BUFFERS].result;
+  const u32 row_start = me.lane % 16 * BOX_COLUMNS * 2, swizzle = row_start / 128 % (BOX_COLUMNS / 8);
+  const u32 first_octet = kept(row_start + (me.lane / 16 ^ swizzle) * 16);
+#pragma unroll
+  for (int piece = 0; piece < PIECES; ++piece)
+#pragma unroll
+    for (int column = 0; column < TILE_N; column += BOX_COLUMNS) {
+      u8* box = boxes + (piece * TILE_N + column) / BOX_COLUMNS % BOXES * BOX_SIZE;
+      if (me.lane == 0) wait_for_tma_stores<BOXES - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < BOX_COLUMNS / 8; i += 2) {
+        const uint2 left = results[piece][column / 8 + i], right = results[piece][column / 8 + i + 1];
+        store_matrices(box + (first_octet ^ 16 * i), left.x, left.y, right.x, right.y);
+      }
+      fence_for_tma();
+      __syncwarp();
+      if (me.lane == 0)
+        a.out.store(box, tile.row + me.first_row() + 64 * piece + me.warp % 4 * 16, 2 * (tile.column + column));
+    }
+}
+
+// Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
+constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && CONSUMERS * (PIECES + 1) * TILE_N >= 512;
+constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32);
+
+inline void produce(Shared& shared, const Arguments& a, const Scheduler& work) {
+  using WeightRows = Rows<TILE_N, SHARES_WEIGHT>;
+  if (const Tile first = own_tile(work, work.first); first.row < CLUSTER_ROWS)
+    WeightRows(a.weight, first.column, a.n, work.rank).prefetch_start(work.first_step, work.end_step);
+  wait_for_previous_kernel();
+
+  State at;
+  for (u32 index = work.first; index < work.count; index += work.stride) {
+    const Tile tile = own_tile(work, index);
+    const Rows<TILE_M, SHARES_X> x(a.x, tile.row, a.m, work.rank);
+    const WeightRows weight(a.weight, tile.column, a.n, work.rank);
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
+      Barrier& filled = shared.pipeline.acquire(at, x.bytes + weight.bytes);
+      weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ a.m <= TILE_M);
+      x.load(shared.x[at.stage], step, filled);
+    }
+  }
+}
+
+// Starts one piece's product for one stage.
+inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 stage, int piece, const Consumer& me) {
+  wgmma_fence();
+#pragma unroll
+  for (int offset = 0; offset < STEP; offset += 32) {
+    u64 left = describe_operand(shared.x[0] + me.first_row() * STEP,
+                                stage * (TILE_M * STEP / 16) + (64 * piece * STEP + offset) / 16);
+    u64 right = describe_operand(shared.weight[0], stage * (TILE_N * STEP / 16) + offset / 16);
+    int keeps = offset > 0;
+    if constexpr (is_same<FP8, E5M2>) WGMMA_FP8(TILE_N, "e4m3.e5m2");
+    else WGMMA_FP8(TILE_N, "e4m3.e4m3");
+  }
+  wgmma_commit();
+}
+
+inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2], const float* factors) {
+#pragma unroll
+  for (int i = 0; i < TILE_N / 2; ++i) {
+    const float factor = BLOCK_SCALES ? factors[i / 2 % 2 * SCALE_RUNS + 2 * i / SCALE_RUN] : 1.f;
+    totals[i] = fmaf(sums[i], factor, totals[i]);
+  }
+  pin(totals);
+}
+
+// A narrow tile's products are too short to cover each other's latency, but it has room for two sets of sums. That
+// pays only if k is split. Otherwise narrow tiles are waiting for L2 anyway.
+constexpr bool OVERLAPS = TILE_M <= 128 && TILE_N <= 64 && SPLITS > 1;
+
+// Four steps, each started before the last is promoted. The compiler lets no such overlap cross the turn of a loop.
+inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, const Scheduler& work, BlockScales& scales,
+                           int first, State& at, const Consumer& me) {
+  float sums[2][TILE_N / 2], factors[FACTORS];
+  State ended = at;
+#pragma unroll
+  for (int i = 0; i <= 4; ++i) {
+    if (i < 4) {
+      shared.pipeline.wait(at);
+      start_product(sums[i % 2], shared, at.stage, 0, me);
+      at.advance();
+    }
+    if (i == 0) continue;
+    if constexpr (BLOCK_SCALES) scales.take(factors, a, work.first_step, first + i - 1, me);
+    if (i < 4) wgmma_wait<1>();
+    else wgmma_wait<0>();
+    pin(sums[(i - 1) % 2]);
+    shared.pipeline.release<IS_PAIRED>(ended.stage), ended.advance();
+    promote(totals[0], sums[(i - 1) % 2], factors);
+  }
+}
+
+inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Scheduler& work, BlockScales& scales,
+                     State& at, const Consumer& me) {
+  const int steps = work.end_step - work.first_step;
+  int step = 0;
+  if constexpr (OVERLAPS) {
+#pragma unroll 1
+    for (; step + 4 <= steps; step += 4) sum_four_steps(totals, shared, a, work, scales, step, at, me);
+  }
+  bool is_filled = false;
+#pragma unroll 1
+  for (; step < steps; ++step) {
+    const u32 stage = at.stage;
+    if (!is_filled) shared.pipeline.wait(at);
+    at.advance();
+    float sums[TILE_N / 2], factors[FACTORS];
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      start_product(sums, shared, stage, piece, me);
+      // All chores wait for this moment. Between two products, they would leave the tensor cores idle.
+      if (BLOCK_SCALES && piece == 0) scales.take(factors, a, work.first_step, step, me);
+      if (piece == PIECES - 1) is_filled = shared.pipeline.is_full(at);
+      wgmma_wait<0>();
+      pin(sums);
+      if (piece == PIECES - 1) shared.pipeline.release<IS_PAIRED>(stage);
+      promote(totals[piece], sums, factors + 2 * piece * SCALE_RUNS);
+    }
+  }
+}
+
+inline void consume(Shared& shared, const Arguments& a, const Scheduler& work, const Consumer& me) {
+  Tile next = own_tile(work, work.first);
+  BlockScales scales;
+  State at;
+  if constexpr (BLOCK_SCALES) prefetch_scales(a, next, work.first_step);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  scales.start_tile(a, next, work.first_step, me);
+  for (u32 index = work.first; index < work.count; index += work.stride) {
+    const Tile tile = next;
+    load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
+    Sums totals = {};
+    sum_tile(totals, shared, a, work, scales, at, me);
+    if (SPLITS == 1 && index + work.stride < work.count)  // its scales arrive while this tile is stored
+      next = own_tile(work, index + work.stride), scales.start_tile(a, next, work.first_step, me);
+    wait_for_copies<0>();
+    sync_warpgroup(me.warpgroup);
+    if constexpr (SPLITS > 1) {  // this is the block's only tile
+      const int buffer = me.warp % BUFFERS, owner = me.warp / BUFFERS;
+      if (tile.row + 16 * me.warp >= a.m) return;
+      if (!reduce_splits(totals[0], shared.staging[buffer], shared.reduced[buffer], owner, work.rank)) return;
+    }
+    store_tile(totals, shared, a, tile, me);
+  }
+  if (me.lane == 0) wait_for_tma_stores<0>();
+  if constexpr (IS_PAIRED) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+#if SHARES_X || SHARES_WEIGHT || SPLITS > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+sm90_gemm(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Scheduler work(a);
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
+
+  if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out.prefetch();
+  if (warp == 0) {
+    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED);
+    if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
+    Barrier::publish_inits();
+    fence_for_tma();
+  }
+  if constexpr (CLUSTER > 1) sync_cluster();
+  else __syncthreads();
+
+  if (warp < CONSUMER_WARPS) {
+    if constexpr (MOVES_REGISTERS) grow_registers<CONSUMERS == 2 ? 232 : 160>();
+    consume(shared, a, work, Consumer(warp));
+  } else {
+    if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS == 2 ? 40 : 32>();
+    if (warp == CONSUMER_WARPS && is_elected()) produce(shared, a, work);
+    __syncwarp();
+    if constexpr (IS_PAIRED) sync_cluster();
+  }
+}

@@ -1,0 +1,148 @@
+"""sm90_gemm.cu: fp8 activations times an fp8 weight on Hopper's tensor cores."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from float8.kernels import kernel
+from float8.kernels.cuda import compiler, matmul, sm90
+from float8.kernels.cuda.runtime import Launch, operand_maps, tensor_map
+from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.recipe import count_blocks
+
+
+@dataclass(frozen=True)
+class Tiling(kernel.Tiling):
+    rows: int
+    columns: int
+    splits: int = 1
+    resident: int = 1  # blocks on each multiprocessor
+    shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
+
+    @property
+    def threads(self) -> int:
+        """THREADS of sm90_gemm.cu."""
+        consumers = 2 if self.rows == 256 else self.rows // 64
+        moves_registers = consumers > 1 and (self.rows // 64 + consumers) * self.columns >= 512
+        return 128 * consumers + (128 if moves_registers else 32)
+
+    @property
+    def cluster_size(self) -> int:
+        return 2 if self.shares else self.splits
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of a cluster's tile."""
+        return self.rows << (self.shares == "weight"), self.columns << (self.shares == "x"), sm90.STEP
+
+    @property
+    def kind(self) -> Hashable:
+        return self.rows, min(self.splits, 3), self.shares
+
+    def count_clusters(self, p: Matmul) -> int:
+        rows, columns, _ = self.shape
+        return count_blocks(p.m, rows) * count_blocks(p.n, columns)
+
+    def tiles_per_multiprocessor(self, p: Matmul) -> int:
+        return sm90.tiles_per_multiprocessor(p, self.count_clusters(p), self.cluster_size)
+
+    def shared_bytes(self, p: Matmul) -> int:
+        """Small tiles leave room for the blocks of quantize.cu, so that each kernel can start while the other runs."""
+        room = 8192 if self.rows * self.columns < 128 * 192 else 0
+        return compiler.shared_bytes_per_block(p.device, self.resident) - room // self.resident
+
+    def microseconds(self, p: Matmul) -> float:
+        """With quantizing x, and fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
+        waves = count_blocks(self.tiles_per_multiprocessor(p), self.resident)
+        steps = count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
+        area = self.resident * self.rows * self.columns  # blocks that start early crowd together, even with room
+        latency = 0.07 + 9.6e-4 * self.columns + 0.04 * (p.has_block_scales and self.columns in (96, 160, 192))
+        multiplying = waves * steps * sm90.soft_max(1.7e-5 * area, latency)
+        rows_read = p.m * count_blocks(p.n, self.columns) + p.n * count_blocks(p.m, self.rows)
+        loading = 1.2e-7 * p.n * p.k + 6.4e-6 * rows_read * self.splits * steps
+        reducing = 7.4e-5 * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
+        quantizing = 2.3 + 8e-7 * p.m * p.k
+        return quantizing + sm90.soft_max(multiplying, loading) + waves * (0.72 + reducing + 7.2e-5 * area)
+
+
+_UNPAIRED = [
+    *(Tiling(64, columns, splits, resident=2) for columns, splits in ((32, 2), (32, 4), (64, 1), (64, 2))),
+    *(Tiling(64, columns, splits) for columns in (64, 96) for splits in (1, 2)),
+    *(Tiling(rows, columns, splits) for rows in (128, 192) for columns in (64, 96, 128) for splits in (1, 2)),
+    Tiling(128, 64, 3),
+    Tiling(128, 160),
+    Tiling(128, 192),
+    Tiling(256, 128),
+]
+_PAIRED = {
+    tiling: replace(tiling, shares="x" if tiling.rows > tiling.columns else "weight")
+    for tiling in _UNPAIRED
+    if tiling.splits == 1 and min(tiling.rows, tiling.columns) >= 128
+}
+TILINGS = [*_UNPAIRED, *_PAIRED.values()]
+
+
+def choose_tiling(p: Matmul) -> Tiling:
+    tiling = min(_UNPAIRED, key=lambda tiling: tiling.microseconds(p))
+    # Pairs read less from L2, which saves power, but they start slower. So they pay only in long runs.
+    paired = _PAIRED.get(tiling, tiling)
+    return paired if 2 < tiling.tiles_per_multiprocessor(p) == paired.tiles_per_multiprocessor(p) else tiling
+
+
+def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
+    tiling = tiling or choose_tiling(p)
+    return matmul.variant(
+        "sm90_gemm",
+        p,
+        TILE_M=tiling.rows,
+        TILE_N=tiling.columns,
+        SHARES_X=tiling.shares == "x",
+        SHARES_WEIGHT=tiling.shares == "weight",
+        SPLITS=tiling.splits,
+        SHARED_BYTES=tiling.shared_bytes(p),
+        RESIDENT=tiling.resident,
+    )
+
+
+def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
+    t = tiling or choose_tiling(p)
+    blocks = sm90.count_launched_blocks(p, t.count_clusters(p), t.cluster_size, t.splits, t.resident)
+    launch = Launch(variant(p, t), p.device, blocks, t.threads, t.shared_bytes(p))
+    pack = matmul.packer("sm90_gemm.cu", "Arguments", p)
+    x_layout = p.m, p.k, p.k, t.rows >> (t.shares == "x")
+    weight_layout = p.n, p.k, p.weight.strides[0], t.columns >> (t.shares == "weight")
+    out_layout = p.m, 2 * p.n, 2 * p.n, (16, 2 * (32 if t.columns % 64 else 64))
+    has_one_x_scale, out_shape, dtype, device = p.activations == "static", p.out_shape, p.dtype, p.device.handle.index
+
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, (weight,), (bias,), _, _ = operands
+        out = x.qdata.new_empty(out_shape, dtype=dtype)
+        row_stride, column_stride = (0, 0) if has_one_x_scale else x.scale.stride()
+        arguments = pack(
+            x=operand_maps(device, x.qdata.data_ptr(), *x_layout),
+            weight=operand_maps(device, weight.qdata.data_ptr(), *weight_layout),
+            out=tensor_map(device, out.data_ptr(), *out_layout),
+            x_scale=x.scale.data_ptr(),
+            x_scale_row_stride=row_stride,
+            x_scale_column_stride=column_stride,
+            scale=weight.scale.data_ptr(),
+            bias=0 if bias is None else bias.data_ptr(),
+        )
+        launch(arguments)
+        return [out]
+
+    return multiply
+
+
+KERNEL = kernel.MatmulKernel(
+    "sm90_gemm",
+    lambda p: kernel.fp8_cores_refusal(p) or sm90.refusal(p),
+    plan,
+    arithmetic=kernel.Arithmetic(fp8_run=sm90.STEP),
+    microseconds=lambda p: choose_tiling(p).microseconds(p),
+    variant=variant,
+    tilings=TILINGS,
+    n_multiple=sm90.N_MULTIPLE,
+    instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32\.e4m3\.",
+)

@@ -1,0 +1,116 @@
+"""sm90_mixed_gemm.cu: 16-bit activations times an fp8 weight on Hopper's tensor cores."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from float8.kernels import kernel
+from float8.kernels.cuda import compiler, matmul, sm90
+from float8.kernels.cuda.runtime import Launch, operand_maps
+from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.recipe import count_blocks
+
+MOST_ROWS = 2048  # it widens the weight again for each tile of rows
+
+
+@dataclass(frozen=True)
+class Tiling(kernel.Tiling):
+    """The macros of sm90_mixed_gemm.cu by these names."""
+
+    consumers: int
+    x_rows: int
+    splits: int = 1
+    resident: int = 1
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.x_rows, self.rows, sm90.STEP
+
+    @property
+    def kind(self) -> Hashable:
+        return self.consumers, self.splits > 1
+
+    def count_tiles(self, p: Matmul) -> int:
+        return count_blocks(p.m, self.x_rows) * count_blocks(p.n, self.rows)
+
+    def microseconds(self, p: Matmul) -> float:
+        """Fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
+        tiles = sm90.tiles_per_multiprocessor(p, self.count_tiles(p), self.splits)
+        waves, steps = count_blocks(tiles, self.resident), count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
+        crowd = 0.8 * tiles + 0.2 * waves * self.resident  # blocks that start early do not always spread evenly
+        multiplying = crowd * self.consumers * (0.065 + 0.02 * p.has_block_scales + 2.1e-3 * self.x_rows)
+        receiving = crowd * 4e-4 * (2 * min(self.x_rows, p.m) + self.rows)
+        reducing = 8.3e-3 * crowd * self.consumers * self.x_rows if self.splits > 1 else 0
+        latency = waves * (0.22 + 0.08 * p.has_block_scales)
+        summing = sm90.soft_max(steps * sm90.soft_max(multiplying, receiving, latency), 2.2e-7 * p.n * p.k)
+        return 0.85 + summing + 1.3 * waves + reducing
+
+
+TILINGS = [
+    Tiling(1, 32, resident=2),
+    *(Tiling(1, x_rows, splits, resident=2) for x_rows in (32, 48, 64) for splits in (2, 4)),
+    *(Tiling(1, x_rows, splits) for x_rows, splits in ((64, 2), (80, 1), (80, 2))),
+    *(Tiling(2, x_rows, splits) for x_rows in (64, 80, 96, 112, 128) for splits in (1, 2)),
+    Tiling(2, 48),
+    Tiling(2, 64, 3),
+    *(Tiling(3, x_rows, splits) for x_rows, splits in ((48, 2), (64, 1), (64, 2))),
+]
+
+
+def choose_tiling(p: Matmul) -> Tiling:
+    return min(TILINGS, key=lambda tiling: tiling.microseconds(p))
+
+
+def refusal(p: Matmul) -> str | None:
+    reason = sm90.refusal(p) or kernel.weight_only_refusal(p) or kernel.fp8_cores_refusal(p)
+    return reason or (f"takes at most {MOST_ROWS} rows, not {p.m}" if p.m > MOST_ROWS else None)
+
+
+def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
+    tiling = tiling or choose_tiling(p)
+    macros = {name.upper(): value for name, value in vars(tiling).items()}
+    shared_bytes = compiler.shared_bytes_per_block(p.device, tiling.resident)
+    return matmul.variant("sm90_mixed_gemm", p, SHARED_BYTES=shared_bytes, **macros)
+
+
+def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
+    t = tiling or choose_tiling(p)
+    blocks = sm90.count_launched_blocks(p, t.count_tiles(p), t.splits, t.splits, t.resident)
+    shared_bytes = compiler.shared_bytes_per_block(p.device, t.resident)
+    launch = Launch(variant(p, t), p.device, blocks, 128 * t.consumers + 32, shared_bytes)
+    pack = matmul.packer("sm90_mixed_gemm.cu", "Arguments", p)
+    x_layout, weight_layout = (p.m, 2 * p.k, 2 * p.k, t.x_rows), (p.n, p.k, p.weight.strides[0], t.rows)
+    out_shape, device = p.out_shape, p.device.handle.index
+
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, (weight,), (bias,), _, _ = operands
+        out = x.new_empty(out_shape)
+        arguments = pack(
+            x=operand_maps(device, x.data_ptr(), *x_layout),
+            weight=operand_maps(device, weight.qdata.data_ptr(), *weight_layout),
+            scale=weight.scale.data_ptr(),
+            bias=0 if bias is None else bias.data_ptr(),
+            out=out.data_ptr(),
+        )
+        launch(arguments)
+        return [out]
+
+    return multiply
+
+
+KERNEL = kernel.MatmulKernel(
+    "sm90_mixed_gemm",
+    refusal,
+    plan,
+    arithmetic=kernel.Arithmetic(rounds_blocks=True),
+    microseconds=lambda p: choose_tiling(p).microseconds(p),
+    variant=variant,
+    tilings=TILINGS,
+    n_multiple=sm90.N_MULTIPLE,
+    instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.",
+)
