@@ -18,7 +18,7 @@ from timing import print_header, print_machine, print_row, wall_time
 
 import float8
 
-PROMPT_TOKENS, NEW_TOKENS, EAGER_NEW_TOKENS, STEPS = 128, 256, 32, 8
+PROMPT_TOKENS, NEW_TOKENS, EAGER_NEW_TOKENS, STEPS = 16, 256, 16, 8
 SIZES_8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 

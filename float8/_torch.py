@@ -31,7 +31,25 @@ may_transform = _true_if_missing(lambda: forward_ad._current_level >= 0 or torch
 may_observe_operators = _true_if_missing(
     lambda: torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or profiler._is_profiler_enabled
 )
+may_profile_or_carry_tangents = _true_if_missing(
+    lambda: profiler._is_profiler_enabled or forward_ad._current_level >= 0
+)
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+empty_on_current_gpu = getattr(_guards, "_empty_strided_cuda", None)  # takes a shape, strides and a dtype
+
+
+def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
+    """One call that says whether other tensors have these types, shapes, strides, dtypes, devices and dispatch keys.
+
+    The keys include the thread's own, and so change under autocast, modes, tracers and torch.func.
+    """
+    try:
+        return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[union-attr]
+    except (AttributeError, TypeError):
+        return None
+
 
 # Importing these takes seconds, so each is found when it is first asked for. It is None if torch lacks it.
 _COMPILER_NAMES = {

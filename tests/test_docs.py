@@ -12,11 +12,16 @@ def examples_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
+def marked(page):
+    downloads = re.search(r'"[A-Z][\w-]+/[\w.-]+"', "".join(examples_of(page)))  # names a model on the hub
+    return pytest.param(page, id=page.name, marks=[pytest.mark.hub] if downloads else [])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples_of(page)])
+def test_the_examples_run(page, tmp_path, request):
+    offline = {} if request.node.get_closest_marker("hub") else {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     program = "\n".join([*examples_of(page), "print('done')"])
-    assert run_python(program, cwd=tmp_path, PYTHONPATH=str(ROOT)).endswith("done")
+    assert run_python(program, cwd=tmp_path, PYTHONPATH=str(ROOT), **offline).endswith("done")
 
 
 def test_the_links_lead_to_files_and_the_readme_lists_every_page():

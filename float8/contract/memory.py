@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 POISON = 0xFF  # NaN in every format but e4m3fnuz
 _GUARD_BYTES = 1024
-_UNFILLED = (torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new_empty_strided)
+_UNFILLED = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
 _FILLED = (Tensor.new_zeros, Tensor.clone)
 
 

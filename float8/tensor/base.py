@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -54,7 +55,7 @@ class Float8Tensor(Wrapper):
     _input_scale: Tensor | None  # [..., 1, 1]
     _layout: Layout
     _inner_names = ("_qdata", "_scale", "_input_scale")
-    _last_product: Any = None  # kept by matmul.py, since a layer usually meets the same shape again
+    _last_product: Any = None  # kept by eager.py, since a layer usually meets the same shape again
 
     def __new__(
         cls,
@@ -128,7 +129,7 @@ class Float8Tensor(Wrapper):
     def _description(self) -> str:
         """A digest of all that a compiled graph assumes of this weight."""
         parts = [(part.shape, part.stride(), part.device) for part in self._inner_tensors()]
-        return hashlib.sha256(repr((self._layout, parts)).encode()).hexdigest()[:32]
+        return sys.intern(hashlib.sha256(repr((self._layout, parts)).encode()).hexdigest()[:32])  # compares at once
 
     @property
     def _block(self) -> Block:

@@ -1,7 +1,7 @@
 """Products with an fp8 weight. They all end in `ops.linear`, or in a form of it for compiled inference."""
 
 import importlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,10 @@ from torch.nn import Parameter
 from float8 import ops
 from float8._torch import current_autograd_node, is_fake, may_autocast, may_observe_operators, may_transform
 from float8.kernels import dispatch
-from float8.kernels.kernel import aligned
-from float8.kernels.problem import Multiply, Operands, Options, matmul_of, signature
+from float8.kernels.problem import Operands, Options, matmul_of
 from float8.quantized import Quantized
 from float8.recipe import block_of
+from float8.tensor import eager
 from float8.tensor.base import UNCUT, Float8Tensor
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 
@@ -53,30 +53,13 @@ def _cast_inputs(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> tuple[Tenso
     return x, bias
 
 
-class _LastProduct(NamedTuple):
-    key: tuple
-    multiply: Multiply
-    weights: tuple[Quantized]
-    input_scale: Tensor | None
-
-
-def _eager_linear(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> Tensor:
-    """`ops.linear` without the dispatcher, whose trip costs more than a launch. The host sets the pace here."""
-    x, biases = aligned(x), (None if bias is None else bias.contiguous(),)
-    bias_type = None if bias is None else (bias.shape, bias.dtype, bias.device)
-    key, last = (x.shape, x.dtype, x.device, bias_type, w._qdata.data_ptr(), w._scale.data_ptr()), w._last_product
-    if last is None or last.key != key:
-        weight, input_scale, options = linear_operands(w)
-        multiply = dispatch.plan(*signature(Operands(x, (weight,), biases, input_scale)), options)
-        last = _LastProduct(key, multiply, (weight,), input_scale)
-        if w._layout.window == UNCUT:  # or the scales may be copies, which a write would not reach
-            w._last_product = last
-    return last.multiply(Operands(x, last.weights, biases, last.input_scale))[0]
-
-
 @handles(FUNCTIONS, F.linear)
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
-    if type(weight) is not Float8Tensor or isinstance(input, Wrapper) or weight._qdata.ndim != 2:
+    if type(weight) is not Float8Tensor:
+        return NotImplemented
+    if weight._last_product is not None and (result := eager.repeat_last(input, weight, bias)) is not None:
+        return result
+    if isinstance(input, Wrapper) or weight._qdata.ndim != 2:
         return NotImplemented
     if bias is not None and (bias.ndim != 1 or bias.shape[0] == 1 or isinstance(bias, Wrapper)):
         return NotImplemented
@@ -87,6 +70,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
         return NotImplemented  # only torch's own formulas give the weight a gradient, carry a tangent or batch
     if may_autocast() or input.dtype != weight._layout.dtype:
         input, bias = _cast_inputs(input, weight, bias)
+    operand, input_scale, options = linear_operands(weight)
     needs_gradient = tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad))
     is_plain = (
         type(input) is type(weight._qdata) is Tensor
@@ -94,8 +78,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
         and (bias is None or (type(bias) in (Tensor, Parameter) and not bias.is_neg()))
     )
     if is_plain and not (needs_gradient or may_observe_operators()):
-        return _eager_linear(input, weight, bias)
-    operand, input_scale, options = linear_operands(weight)
+        return eager.linear(input, weight, bias, operand, input_scale, options)
     if is_fake(operand.qdata) and not (needs_gradient or torch.compiler.is_exporting()):
         return importlib.import_module("float8.compile.linear").linear(input, operand, bias, input_scale, options)
     return ops.linear(input, operand.qdata, operand.scale, bias, input_scale, *operand.block, *options)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from float8.kernels import kernel
 from float8.kernels.cuda import compiler, matmul
-from float8.kernels.cuda.runtime import Launch
+from float8.kernels.cuda.runtime import Launch, allocator
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import count_blocks
 
@@ -134,14 +134,17 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     shared_bytes = compiler.shared_bytes_per_block(p.device, tiling.resident)
     launch = Launch(variant(p, tiling), p.device, sum(map(tiling.count_blocks, apart)), 32 * tiling.warps, shared_bytes)
     products = [
-        (each.out_shape, matmul.packer("decode.cu", "Product", each, weight_stride=each.weight.strides[0]))
+        (
+            allocator(p.device, each.out_shape, p.dtype),
+            matmul.packer("decode.cu", "Product", each, weight_stride=each.weight.strides[0]),
+        )
         for each in apart
     ]
 
     def multiply(operands: Operands) -> list[Tensor]:
         x, outs, arguments = operands.x, [], b""
-        for (shape, pack), weight, bias in zip(products, operands.weights, operands.biases):  # noqa: B905 - it is slow
-            outs.append(out := x.new_empty(shape))
+        for (allocate, pack), weight, bias in zip(products, operands.weights, operands.biases):  # noqa: B905 - it is slow
+            outs.append(out := allocate())
             arguments += pack(
                 x=x.data_ptr(),
                 weight=weight.qdata.data_ptr(),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from float8.kernels.cuda import compiler
-from float8.kernels.cuda.runtime import Launch
+from float8.kernels.cuda.runtime import Launch, allocator
 from float8.kernels.device import Device, describe
 from float8.kernels.kernel import Kernel
 from float8.quantized import Quantized
@@ -78,7 +78,7 @@ def plan(job: Job, amax_min: float, amax_max: float) -> Callable[[Tensor, Tensor
     """The function that takes the matrix and its stored scale, if it has one."""
     shape, grid = (job.rows, job.columns), (job.rows, count_blocks(job.columns, job.width))
     grid_strides = 1, job.rows if grid[1] > 1 else 1  # column-major, as cuBLAS wants the scales of activation groups
-    team, fp8, block = job.team_shape[0], job.fp8, job.block
+    team, block = job.team_shape[0], job.block
     threads = max(team, 128)
     launch = Launch(variant(job), job.device, count_blocks(math.prod(grid), threads // team), threads)
     pack = compiler.struct_of("quantize.cu").packer(
@@ -92,11 +92,13 @@ def plan(job: Job, amax_min: float, amax_max: float) -> Callable[[Tensor, Tensor
         amax_min=amax_min,
         amax_max=amax_max,
     )
+    new_qdata, new_scale = (
+        allocator(job.device, shape, job.fp8),
+        allocator(job.device, grid, torch.float32, grid_strides),
+    )
 
     def run(x: Tensor, scale: Tensor | None) -> Quantized:
-        qdata = x.new_empty(shape, dtype=fp8)
-        if scale is None:
-            scale = x.new_empty_strided(grid, grid_strides, dtype=torch.float32)
+        qdata, scale = new_qdata(), new_scale() if scale is None else scale
         launch(pack(x=x.data_ptr(), codes=qdata.data_ptr(), scale=scale.data_ptr()))
         return Quantized(qdata, scale, block)
 

@@ -7,10 +7,14 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from float8 import _torch
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary
+
+from float8._torch import current_device, current_raw_stream, empty_on_current_gpu
 from float8.kernels.cuda.compiler import Variant, checked, compiled
 from float8.kernels.device import Device
 
@@ -43,7 +47,7 @@ class Launch:
 
     def __call__(self, packed: bytes) -> None:
         driver, arguments = self._driver, _arguments
-        stream = _torch.current_raw_stream(self._index)
+        stream = current_raw_stream(self._index)
         config = self._configs.get(stream)
         if config is None:
             config = self._configs[stream] = _config(*self._shape, stream)
@@ -58,6 +62,20 @@ class Launch:
 
 
 prepared_launch = functools.lru_cache(maxsize=4096)(Launch)
+
+
+def allocator(device: Device, shape: tuple, dtype: torch.dtype, strides: tuple | None = None) -> Callable[[], Tensor]:
+    """Makes empty tensors. `torch.empty` takes as long as a launch, so it serves only where it has to."""
+    handle, index = device.handle, device.handle.index
+    strides = strides or torch.empty(shape, device="meta").stride()
+    is_possible = empty_on_current_gpu is not None and handle.type == "cuda"
+
+    def allocate() -> Tensor:
+        if is_possible and current_device() == index and not has_torch_function_unary(None):  # no function mode is on
+            return empty_on_current_gpu(shape, strides, dtype)  # type: ignore[misc]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=handle)
+
+    return allocate
 
 
 def _config(blocks: int, threads: int, shared_bytes: int, starts_early: bool, stream: int) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from float8.kernels import kernel
 from float8.kernels.cuda import compiler, matmul, sm90
-from float8.kernels.cuda.runtime import Launch, operand_maps, tensor_map
+from float8.kernels.cuda.runtime import Launch, allocator, operand_maps, tensor_map
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import count_blocks
 
@@ -113,11 +113,12 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     x_layout = p.m, p.k, p.k, t.rows >> (t.shares == "x")
     weight_layout = p.n, p.k, p.weight.strides[0], t.columns >> (t.shares == "weight")
     out_layout = p.m, 2 * p.n, 2 * p.n, (16, 2 * (32 if t.columns % 64 else 64))
-    has_one_x_scale, out_shape, dtype, device = p.activations == "static", p.out_shape, p.dtype, p.device.handle.index
+    has_one_x_scale, device = p.activations == "static", p.device.handle.index
+    allocate = allocator(p.device, p.out_shape, p.dtype)
 
     def multiply(operands: Operands) -> list[Tensor]:
         x, (weight,), (bias,), _, _ = operands
-        out = x.qdata.new_empty(out_shape, dtype=dtype)
+        out = allocate()
         row_stride, column_stride = (0, 0) if has_one_x_scale else x.scale.stride()
         arguments = pack(
             x=operand_maps(device, x.qdata.data_ptr(), *x_layout),

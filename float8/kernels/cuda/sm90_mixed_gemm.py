@@ -7,7 +7,7 @@ from torch import Tensor
 
 from float8.kernels import kernel
 from float8.kernels.cuda import compiler, matmul, sm90
-from float8.kernels.cuda.runtime import Launch, operand_maps
+from float8.kernels.cuda.runtime import Launch, allocator, operand_maps
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import count_blocks
 
@@ -85,11 +85,11 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     launch = Launch(variant(p, t), p.device, blocks, 128 * t.consumers + 32, shared_bytes)
     pack = matmul.packer("sm90_mixed_gemm.cu", "Arguments", p)
     x_layout, weight_layout = (p.m, 2 * p.k, 2 * p.k, t.x_rows), (p.n, p.k, p.weight.strides[0], t.rows)
-    out_shape, device = p.out_shape, p.device.handle.index
+    allocate, device = allocator(p.device, p.out_shape, p.dtype), p.device.handle.index
 
     def multiply(operands: Operands) -> list[Tensor]:
         x, (weight,), (bias,), _, _ = operands
-        out = x.new_empty(out_shape)
+        out = allocate()
         arguments = pack(
             x=operand_maps(device, x.data_ptr(), *x_layout),
             weight=operand_maps(device, weight.qdata.data_ptr(), *weight_layout),

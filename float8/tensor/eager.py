@@ -1,0 +1,47 @@
+"""`ops.linear` without the dispatcher, for when nothing would see the operator. Here the host sets the pace."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8._torch import may_autocast, may_profile_or_carry_tangents, tensor_check
+from float8.kernels import dispatch
+from float8.kernels.kernel import aligned
+from float8.kernels.problem import Multiply, Operands, Options, signature
+from float8.quantized import Quantized
+from float8.tensor.base import Float8Tensor
+
+
+class LastProduct(NamedTuple):
+    """Kept on a weight. A layer meets the same shape again and again, and one check then stands for all others."""
+
+    multiply: Multiply
+    weights: tuple[Quantized]
+    has_bias: bool
+    is_alike: Callable[..., bool] | None = None
+
+
+def linear(x: Tensor, w: Float8Tensor, bias: Any, weight: Quantized, input_scale: Any, options: Options) -> Tensor:
+    operands = Operands(aligned(x), (weight,), (None if bias is None else bias.contiguous(),), input_scale)
+    multiply = dispatch.plan(*signature(operands), options)
+    if weight.qdata is w._qdata and operands.x is x and operands.biases[0] is bias:
+        is_repeat = w._last_product is not None and w._last_product.multiply is multiply
+        tensors = (x, weight.qdata, weight.scale) if bias is None else (x, weight.qdata, weight.scale, bias)
+        is_alike = tensor_check(*tensors) if is_repeat and not (torch.is_grad_enabled() or may_autocast()) else None
+        w._last_product = LastProduct(multiply, (weight,), bias is not None, is_alike)
+    return multiply(operands)[0]
+
+
+def repeat_last(x: Any, w: Float8Tensor, bias: Any) -> Tensor | None:
+    """The product, if the call is just like the weight's last one."""
+    multiply, weights, has_bias, is_alike = w._last_product
+    qdata, scale, _ = weights[0]
+    if is_alike is None or has_bias is (bias is None) or qdata is not w._qdata or scale is not w._scale:
+        return None
+    if not (is_alike(x, qdata, scale, bias) if has_bias else is_alike(x, qdata, scale)):
+        return None
+    if x.data_ptr() % 16 or torch.is_grad_enabled() or may_profile_or_carry_tangents():
+        return None
+    return multiply(Operands(x, weights, (bias,), w._input_scale))[0]
