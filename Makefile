@@ -2,16 +2,23 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+PINS ?=
+TESTS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(subst =,,$(TORCH))
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: $(INSTALLED)
 	$(BIN)/python docs/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+
+# The quick tests, on the oldest torch and transformers that pyproject.toml allows. That torch is a CUDA build of 3 GB.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS=transformers==5.17.0 TESTS="tests/tensor tests/model \
+		tests/kernels tests/integrations tests/checkpoint/test_compatibility.py tests/test_compiled_weights.py"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -20,6 +27,6 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[test,lint]"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" $(PINS) --editable ".[test,lint]"
 	rm -f $(VENV)/.installed-*
 	touch $@

@@ -198,6 +198,39 @@ def test_export(device, strict, monkeypatch):
         assert "_quantized_linear" not in str(each.graph)
 
 
+def test_aot_inductor(device, tmp_path):
+    if device == "cuda" and not shutil.which("nvcc"):
+        pytest.skip("AOTInductor needs the CUDA toolkit")
+    model, x = network(device), activations(3, device)
+    program = torch.export.export(model, (x,))
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    assert_equal(torch._inductor.aoti_load_package(package)(x), model(x))
+
+
+def test_without_the_private_names_that_buy_speed_only_speed_is_lost():
+    program = """
+        import torch, torch.nn.functional as F
+        from torch.autograd import forward_ad
+        hidden = [(torch._C, name) for name in ("_len_torch_dispatch_stack", "_is_any_autocast_enabled", "_dynamo")]
+        hidden = [(owner, name, getattr(owner, name)) for owner, name in (*hidden, (forward_ad, "_current_level"))]
+        from torch._subclasses import fake_tensor
+        for owner, name, _ in hidden:
+            delattr(owner, name)
+        import float8
+        for owner, name, value in hidden:  # torch itself still needs them
+            setattr(owner, name, value)
+        float8._torch._COMPILER_NAMES.update(dict.fromkeys(float8._torch._COMPILER_NAMES, "torch._gone:name"))
+        from float8.compile.linear import quantize_rows
+
+        w, x = float8.quantize(torch.eye(16) * 448), torch.ones(2, 16)
+        with torch.no_grad():
+            calls = [F.linear] * 3 + [torch.compile(lambda x, w: F.linear(x, w), backend="aot_eager", fullgraph=True)]
+            print({call(x, w).sum().item() for call in calls}, quantize_rows(x.bfloat16())[0].float().mean().item())
+        print(float8._torch.may_observe_operators(), float8._torch.tensor_check(x))
+    """
+    assert run_python(program) == "{14336.0} 448.0\nTrue None"
+
+
 @pytest.mark.parametrize("rows", [2, 64])
 def test_reduce_overhead(device, rows):
     model = network(device)

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import shutil
 import subprocess
 import sys
@@ -55,6 +56,12 @@ def test_imports_go_one_way():
     imports = imports_by_module()
     assert [(module, other) for module in imports for other in imports[module] if layer(other) > layer(module)] == []
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
+
+
+def test_ci_tries_the_oldest_releases_that_are_declared():
+    declared = re.findall(r'"(torch|transformers)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+    assert len(declared) == 2
+    assert all(f"={name}=={version}.0 " in (ROOT / "Makefile").read_text("utf-8") for name, version in declared)
 
 
 def test_the_public_names():
