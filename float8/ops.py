@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels import casts, dispatch
+from float8.kernels import casts, dispatch, mixture, routing
 from float8.kernels.kernel import aligned
 from float8.kernels.problem import Operands, Options
 from float8.quantized import Quantized
 from float8.recipe import WHOLE, Block, format_of, grid_shape
+from float8.routing import FUNCTIONS, Activation
 
 _library = torch.library.Library("float8", "DEF")
 
@@ -123,19 +124,100 @@ torch.library.register_autograd(linear, _linear_backward, setup_context=_save_we
 
 @_operator(
     f"grouped_linear(Tensor x, Tensor offsets, Tensor qdata, Tensor scale, Tensor? input_scale, "
-    f"{_RECIPE.replace('int ', 'SymInt ')}) -> Tensor",
+    f"{_RECIPE.replace('int ', 'SymInt ')}, Tensor? bias=None) -> Tensor",
     lambda x, offsets, qdata, *args: _fake_linear(x, qdata),
 )
 def grouped_linear(
-    x: Tensor, offsets: Tensor, qdata: Tensor, scale: Tensor, input_scale: Any, rows: int, columns: int, *options: Any
+    x: Tensor,
+    offsets: Tensor,
+    qdata: Tensor,
+    scale: Tensor,
+    input_scale: Tensor | None,
+    rows: int,
+    columns: int,
+    activations: str,
+    fast_accumulation: bool,
+    activation_cap: float | None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Rows of x [M, K] times experts [E, N, K]. Each expert's rows end at its offset; any rows left give zeros."""
-    weight = Quantized(qdata, scale, (rows, columns))
-    operands = Operands(aligned(x), (weight,), input_scale=input_scale, offsets=offsets)
-    return dispatch.multiply(operands, Options(*options))[0]
+    experts = mixture.Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
+    operands = experts.operands(aligned(x), offsets=offsets.to(x.device, torch.int32).contiguous())
+    return dispatch.multiply(operands, Options(activations, fast_accumulation, activation_cap))[0]
 
 
-# Only compiled code calls the next two, and exported programs never name them.
+def _check_choices(x: Tensor, *choices: Tensor) -> None:
+    if x.ndim != 2 or any(each.shape != (len(x), choices[0].shape[-1]) or each.device != x.device for each in choices):
+        found = " and ".join(f"{list(each.shape)} on {each.device}" for each in choices)
+        raise RuntimeError(f"tokens {list(x.shape)} on {x.device} need choices [tokens, top_k] there, not {found}")
+
+
+# Exported programs never name the operators that start with an underscore.
+@_operator(
+    "_mixture(Tensor x, Tensor ids, Tensor weights, Tensor[] qdatas, Tensor[] scales, Tensor?[] biases, "
+    f"Tensor?[] input_scales, str function, bool gated, {_RECIPE}) -> Tensor",
+    lambda x, ids, weights, qdatas, *args: x.new_empty(x.shape[0], qdatas[1].shape[1]),
+)
+def mixture_of_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    qdatas: list[Tensor],
+    scales: list[Tensor],
+    biases: list[Tensor | None],
+    input_scales: list[Tensor | None],
+    function: str,
+    gated: bool,
+    rows: int,
+    columns: int,
+    *options: Any,
+) -> Tensor:
+    """Each token's experts, times their weights and summed. The lists hold the first product's and the second's."""
+    _check_choices(x, ids, weights)
+    if function not in FUNCTIONS or qdatas[0].shape[:2] != (len(qdatas[1]), qdatas[1].shape[-1] << gated):
+        raise RuntimeError(
+            f"{function!r} does not lead from experts {list(qdatas[0].shape)} to {list(qdatas[1].shape)}"
+        )
+    up, down = (
+        mixture.Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
+        for qdata, scale, bias, input_scale in zip(qdatas, scales, biases, input_scales, strict=True)
+    )
+    choices = ids.long().contiguous(), weights.contiguous()
+    return mixture.run(aligned(x), *choices, up, down, Activation(function, gated), Options(*options))
+
+
+# The same two for weights that are whole Float8Tensors, which tensor/experts.py takes apart. Traced code that did so
+# itself would gain a guard for each field that it read.
+_library.define(
+    "_experts(Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
+    "bool transposed, str function, bool gated) -> Tensor"
+)
+_library.define("_grouped_experts(Tensor x, Tensor offsets, Tensor weight, Tensor? bias, bool transposed) -> Tensor")
+
+
+def _fake_sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    indices = (ids.new_empty(shape, dtype=torch.int32) for shape in (ids.shape, (experts,)))
+    return x.new_empty(ids.numel(), x.shape[1]), *indices  # type: ignore[return-value]
+
+
+@_operator("_sort_rows(Tensor x, Tensor ids, int experts) -> (Tensor, Tensor, Tensor)", _fake_sort_rows)
+def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A row for each choice in the order of the experts, each choice's position there, and the experts' offsets."""
+    _check_choices(x, ids)
+    positions, offsets = routing.run("sort_by_expert", ids.long().contiguous(), experts)
+    return routing.run("scatter_rows", aligned(x), None, positions)[0], positions, offsets
+
+
+@_operator(
+    "_weighted_sum(Tensor x, Tensor weights, Tensor positions) -> Tensor",
+    lambda x, weights, positions: x.new_empty(weights.shape[0], x.shape[1]),
+)
+def weighted_sum(x: Tensor, weights: Tensor, positions: Tensor) -> Tensor:
+    """Undoes `sort_rows`, and sums each token's rows."""
+    _check_choices(x[: len(positions)], positions, weights)
+    return routing.run("weighted_sum", aligned(x), weights.contiguous(), positions.int().contiguous())
+
+
 @_operator(
     "_quantized_linear(Tensor x, Tensor x_scale, Tensor qdata, Tensor scale, Tensor? bias, int block_rows, "
     "bool fast_accumulation) -> Tensor",
@@ -146,7 +228,9 @@ def quantized_linear(
 ) -> Tensor:
     """`linear` for x that is already fp8 by rows."""
     fp8_x = Quantized(aligned(x), x_scale.reshape(-1, 1), (1, WHOLE))
-    operands = Operands(fp8_x, (Quantized(qdata, scale, (block_rows, WHOLE)),), (_contiguous(bias),))
+    operands = Operands(
+        fp8_x, (Quantized(qdata, scale, (block_rows, WHOLE)),), (_contiguous(bias),), dtype=torch.bfloat16
+    )
     return dispatch.multiply(operands, Options("dynamic", fast_accumulation))[0]
 
 

@@ -20,6 +20,7 @@ LAYERS = [
     "quantized",
     "reference",
     "stochastic",
+    "routing",
     "kernels",
     "ops",
     "tensor",

@@ -39,7 +39,7 @@ def builds(subject: Subject, control: Control | None, device: Device) -> Iterato
     if control and not isinstance(control.plant, Patch):
         return
     files = control.plant.files() if control and isinstance(control.plant, Patch) else {}
-    if subject.launcher and device.capability:
+    if subject.is_cuda and device.capability:
         for launch in _launches(subject, control, device):
             variant = launch.variant._replace(edited_files=tuple(files.items()))
             yield partial(cuda_compiler.compiled, variant, device.capability)
@@ -52,8 +52,7 @@ def builds(subject: Subject, control: Control | None, device: Device) -> Iterato
 
 
 def _launches(subject: Subject, control: Control | None, device: Device) -> list[PlannedLaunch]:
-    assert subject.launcher
     if not control:
-        return list(planned_launches(subject.launcher, (case for case in subject.cases if not case.zero_rows), device))
-    of_each_case = (planned_launches(subject.launcher, [case], device) for case in control.cases(subject))
+        return list(planned_launches(subject.kernel, (case for case in subject.cases if not case.zero_rows), device))
+    of_each_case = (planned_launches(subject.kernel, [case], device) for case in control.cases(subject))
     return list(next(filter(None, of_each_case), {}))

@@ -24,6 +24,8 @@ NEIGHBOUR = "a scale from the neighbouring block"
 LOST_NAN = "a lost NaN"
 LOST_PARTIAL = "a split-K partial left out"
 EARLY_ROUNDING = "a rounding before the bias"
+WRONG_EXPERT = "a row sent to the wrong expert"
+PAST_GROUP = "a store past a group's end"
 NEAREST = "nearest in place of stochastic rounding"
 
 
@@ -42,8 +44,8 @@ class Patch:
         return {self.file: text.replace(self.old, self.new.replace("{old}", self.old))}
 
     def __call__(self, subject: Subject) -> Kernel:
-        if subject.launcher:
-            return edited_kernel(subject.launcher, self.files())
+        if subject.is_cuda:
+            return edited_kernel(subject.kernel, self.files())
         matmuls, *casts = cpu.kernels(cpu_compiler.PORTABLE, cpu_compiler.read_sources() | self.files())
         return next(kernel for kernel in (*matmuls, *casts) if kernel.name == subject.name)
 
@@ -171,6 +173,40 @@ CONTROLS = [
             NON_FINITE,
             "pin(widened[1]);",
             "{old} for (auto& w : widened) for (float& v : w) v = fminf(v, 448);",
+        ),
+    ),
+    *(
+        Control(name, WRONG_EXPERT, SHAPES, Patch("scheduler.cuh", "own.column, group,", "own.column, group / 2,"))
+        for name in ("sm90_grouped_gemm", "sm90_grouped_mixed_gemm", "cuda_grouped_decode")
+    ),
+    # By one row, into those that no group has: they stay in bounds, and no later store mends them.
+    Control(
+        "sm90_grouped_gemm", PAST_GROUP, SHAPES, Patch("sm90_gemm.cu", "(end_row - row) *", "(end_row + 1 - row) *")
+    ),
+    Control(
+        "sm90_grouped_mixed_gemm", PAST_GROUP, SHAPES, Patch("sm90_mixed_gemm.cu", "i < tile.end", "i <= tile.end")
+    ),
+    Control("cuda_grouped_decode", PAST_GROUP, SHAPES, Patch("decode.cu", "X_ROWS, x_rows)", "X_ROWS, x_rows + 1)")),
+    Control(
+        "cuda_sort_by_expert",
+        WRONG_EXPERT,
+        SHAPES,
+        Patch("sort_by_expert.cu", "= position + own;", "= position + own - 1;"),
+    ),
+    Control(
+        "cuda_activate",
+        LOST_NAN,
+        NON_FINITE,
+        Patch("activation.cuh", "= activation_of(values[i])", "= fmaxf(activation_of(values[i]), -1.f)"),
+    ),
+    Control(
+        "cuda_weighted_sum",
+        LOW_PRECISION,
+        SHAPES,
+        Patch(
+            "weighted_sum.cu",
+            "sums[j] += values[j] * weight",
+            "sums[j] = " + _CUDA_BF16("sums[j] + values[j] * weight"),
         ),
     ),
     Control(

@@ -1,52 +1,92 @@
-"""The cases for products of groups of rows with stacked experts."""
+"""The cases for products of rows with stacked experts."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
-from float8.contract.case import BLOCK, FP32, NON_FINITE, REPEAT, SHAPES, SUMS, Call
+from float8.contract.case import BLOCK, E5M2, FP16, FP32, NON_FINITE, REPEAT, ROW, SHAPES, SUMS, TENSOR, Call
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected
-from float8.contract.products import ProductCase, operands
+from float8.contract.products import SUMS_K, ProductCase, operands
 from float8.kernels.device import Device
-from float8.kernels.kernel import Arithmetic, Kernel
+from float8.kernels.kernel import Arithmetic, Kernel, MatmulKernel, Tiling
 from float8.kernels.problem import Operands
 from float8.quantized import Quantized
+from float8.recipe import Block
+
+_EXPERTS_OF_IDS = 4
 
 
 @dataclass(frozen=True)
 class GroupedCase(ProductCase):
-    """Each expert has a ProductCase of its own, and takes its group's rows of that one's x."""
+    """Each expert has a ProductCase of its own, from whose x it takes its rows."""
 
-    has_bias: bool = False
-    offsets: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()  # of the groups. The rows that are left belong to none
+    ids: tuple[int, ...] = ()  # or else each row's expert
 
-    def experts(self) -> list[tuple[ProductCase, slice]]:
-        spans = map(slice, (0, *self.offsets), self.offsets)
-        return [(replace(self, offsets=(index,)), rows) for index, rows in enumerate(spans)]
+    def experts(self) -> list[tuple["GroupedCase", Tensor]]:
+        """Each one's case, and which rows are its own."""
+        owners = self.ids or [expert for expert, size in enumerate(self.sizes) for _ in range(size)]
+        owned = torch.tensor([*owners, *[-1] * (self.m - len(owners))])
+        return [(replace(self, sizes=(i,)), owned == i) for i in range(len(self.sizes) or _EXPERTS_OF_IDS)]
 
     def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
-        x, inputs = torch.ones(self.m, self.k, dtype=self.dtype), [operands(case) for case, _ in self.experts()]
-        for own, (_, rows) in zip(inputs, self.experts(), strict=True):
-            x[rows] = own.x[rows]
-        qdata, scale = torch.stack([own.qdata for own in inputs]), torch.stack([own.scale for own in inputs])
-        weight = Quantized(memory.place(qdata), memory.place(scale), self.block)
-        placed = Operands(memory.place(x), (weight,), offsets=memory.place(torch.tensor(self.offsets).int()))
+        x, inputs = torch.full((self.m, self.k), torch.nan, dtype=self.dtype), []
+        for case, rows in self.experts():
+            inputs.append(operands(case))
+            x[rows] = inputs[-1].x[rows]
+        _, *stacks = (None if each[0] is None else torch.stack(each) for each in zip(*inputs, strict=True))
+        qdata, scale, bias, input_scale = (None if stack is None else memory.place(stack) for stack in stacks)
+        assert qdata is not None and scale is not None
+        placed = Operands(memory.place(x), (Quantized(qdata, scale, self.block),), (bias,), input_scale)
+        if self.ids:
+            placed = placed._replace(ids=memory.place(torch.tensor(self.ids)[:, None]))
+        else:
+            placed = placed._replace(offsets=memory.place(torch.tensor([*itertools.accumulate(self.sizes)]).int()))
         multiply = self.prepared(kernel, device, placed)
-        return lambda: multiply(placed)
+        return lambda: [multiply(placed)[0].view(self.m, self.n)]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         values, bound = torch.zeros(2, self.m, self.n, dtype=torch.float64)
         for case, rows in self.experts():
-            (own,) = ProductCase.expected(case, arithmetic)
-            values[rows], bound[rows] = own.values[rows], torch.as_tensor(own.bound)[rows]
+            if rows.any():
+                (own,) = ProductCase.expected(case, arithmetic)
+                values[rows], bound[rows] = own.values[rows], torch.as_tensor(own.bound)[rows]
         return [Expected("out", values, bound)]
 
 
-# In float32, and on the hard sums, every kernel that an expert may meet rounds alike.
-_RAGGED = GroupedCase(23, 72, 272, BLOCK, dtype=FP32, offsets=(5, 5, 20))
-CASES = [
-    *(replace(_RAGGED, gate=gate) for gate in (SHAPES, NON_FINITE, REPEAT)),
-    replace(_RAGGED, m=2, offsets=(0, 1, 1, 2), gate=REPEAT),
-    GroupedCase(7, 16, 4096, offsets=(0, 7), gate=SUMS),
+def _at_every_gate(case: GroupedCase) -> list[GroupedCase]:
+    others = replace(case, gate=NON_FINITE), replace(case, gate=REPEAT, has_integers=False)
+    return [case, *others, replace(case, gate=SUMS, k=SUMS_K, has_bias=False)]
+
+
+_RAGGED = GroupedCase(23, 136, 400, sizes=(5, 0, 15))
+_BY_IDS = GroupedCase(7, 136, 400, ids=(2, 0, 4, 2, 3, -1, 0))
+COMMON = [
+    *_at_every_gate(_RAGGED),
+    *_at_every_gate(_BY_IDS),
+    *_at_every_gate(replace(_RAGGED, block=BLOCK, activations="dynamic", has_integers=True)),
+    replace(_RAGGED, block=BLOCK, dtype=FP16, fp8=E5M2),
+    replace(_RAGGED, block=TENSOR, activations="static", has_integers=True, dtype=FP16),
+    replace(_RAGGED, block=BLOCK, activations="static", has_integers=True, has_bias=False),
+    replace(_BY_IDS, n=33, k=193, block=(5, 64), dtype=FP16),
+    *(replace(_RAGGED, activations=mode, sizes=sizes) for mode in ("none", "dynamic") for sizes in ((0, 23), (0, 0))),
 ]
+# In float32, and on the hard sums, every kernel that an expert may meet rounds alike.
+FOR_ANY_KERNELS = [
+    *(replace(case, dtype=FP32, gate=gate) for case in (_RAGGED, _BY_IDS) for gate in (SHAPES, NON_FINITE, REPEAT)),
+    replace(_RAGGED, m=2, sizes=(0, 1, 0, 1), block=BLOCK, dtype=FP32, gate=REPEAT),
+    GroupedCase(7, 16, SUMS_K, ROW, has_bias=False, sizes=(0, 7), gate=SUMS),
+]
+
+
+def edge_cases(kernel: MatmulKernel, tiling: Tiling, block: Block) -> list[GroupedCase]:
+    """Groups of no rows, of one, and just over, at and under a tile's. Some rows are left."""
+    (m, n, k), unit, mode = tiling.shape, kernel.n_multiple, "dynamic" if kernel.multiplies_fp8 else "none"
+    sizes = m + 1, 0, m, 1, m - 1, 3
+    ragged = GroupedCase(sum(sizes) + 5, 128 + n + unit, 9 * k + 16, block, mode, True, sizes=sizes)
+    ragged = replace(ragged, tiling=tiling, multiprocessors=2)
+    short = replace(ragged, n=n, k=144, multiprocessors=None)
+    return [ragged, short, *(replace(short, gate=gate, has_integers=gate != REPEAT) for gate in (NON_FINITE, REPEAT))]

@@ -5,8 +5,8 @@ A copy has its own caches, so the real launchers and other threads never meet wh
 
 import contextlib
 import importlib.util
+import sys
 from collections.abc import Callable, Iterable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,29 +25,29 @@ class PlannedLaunch(NamedTuple):
     shared_bytes: int
 
 
-def _copy(launcher: ModuleType, launch: Callable[..., Any], **names: Any) -> ModuleType:
-    spec = launcher.__spec__
+def _copy(kernel: Kernel, launch: Callable[..., Any], **names: Any) -> Kernel:
+    spec = sys.modules[kernel.run.__module__].__spec__
     assert spec and spec.loader
     copy = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(copy)
     vars(copy).update(Launch=launch, prepared_launch=launch, **names)
-    return copy
+    return next(each for each in vars(copy).values() if isinstance(each, Kernel) and each.name == kernel.name)
 
 
-def edited_kernel(launcher: ModuleType, files: dict[str, str]) -> Kernel:
-    """The launcher's kernel, with these texts in place of the files of their names."""
+def edited_kernel(kernel: Kernel, files: dict[str, str]) -> Kernel:
+    """The kernel, with these texts in place of the files of their names."""
 
     def launch(variant: Variant, *arguments: Any) -> Launch:
         return Launch(variant._replace(edited_files=tuple(files.items())), *arguments)
 
-    return _copy(launcher, launch).KERNEL
+    return _copy(kernel, launch)
 
 
 def _no_map(*_: Any) -> bytes:
     return b""
 
 
-def planned_launches(launcher: ModuleType, cases: Iterable[Case], device: Device) -> dict[PlannedLaunch, Case]:
+def planned_launches(kernel: Kernel, cases: Iterable[Case], device: Device) -> dict[PlannedLaunch, Case]:
     """What the cases would launch on a GPU, which need not exist, each with the first case to do so."""
     noted: list[PlannedLaunch] = []
 
@@ -56,7 +56,7 @@ def planned_launches(launcher: ModuleType, cases: Iterable[Case], device: Device
         return lambda arguments: None
 
     device = device._replace(handle=torch.device("cpu"))  # so that a product's x is quantized without a launch
-    kernel = _copy(launcher, note, describe=lambda _: device, tensor_map=_no_map, operand_maps=_no_map).KERNEL
+    kernel = _copy(kernel, note, describe=lambda _: device, tensor_map=_no_map, operand_maps=_no_map)
     found: dict[PlannedLaunch, Case] = {}
     for case in cases:
         with contextlib.suppress(Refused):

@@ -38,7 +38,7 @@ from float8.kernels.problem import Multiply, Operands, Options, matmul_of
 from float8.quantized import Quantized
 from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
 
-_SUMS_K = 4096
+SUMS_K = 4096
 
 
 class Inputs(NamedTuple):
@@ -163,7 +163,7 @@ def _at_other_gates(case: ProductCase, repeated: ProductCase | None = None) -> l
     return [
         replace(case, gate=NON_FINITE),
         replace(repeated or case, gate=REPEAT, has_integers=False),  # exact sums would hide a varying order
-        replace(case, gate=SUMS, k=_SUMS_K, has_bias=False),
+        replace(case, gate=SUMS, k=SUMS_K, has_bias=False),
     ]
 
 
@@ -211,7 +211,7 @@ COMMON = [
 
 # Large enough for cuBLAS to choose the kernels that it would for a real model.
 WIDE_SUMS = [
-    ProductCase(512, 512, _SUMS_K, ROW, "dynamic", has_bias=False, fast_accumulation=fast, gate=SUMS)
+    ProductCase(512, 512, SUMS_K, ROW, "dynamic", has_bias=False, fast_accumulation=fast, gate=SUMS)
     for fast in (False, True)
 ]
 

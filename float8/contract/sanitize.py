@@ -20,11 +20,11 @@ def chosen_subjects(device: Device, names: Sequence[str] = ()) -> list[registry.
     """Each with the first shapes case of every variant, which for a forced tiling is ragged on all sides."""
     chosen = []
     for subject in registry.subjects():
-        if subject.launcher and (not names or subject.name in names):
+        if subject.is_cuda and (not names or subject.name in names):
             cases: list[Case] = [case for case in subject.cases if case.gate == SHAPES]
             forced = [case for case in cases if getattr(case, "tiling", None)]
             others = [case for case in cases if case not in forced and (not forced or case.layout != "plain")]
-            firsts = planned_launches(subject.launcher, forced + others, device).values()
+            firsts = planned_launches(subject.kernel, forced + others, device).values()
             chosen.append(subject._replace(cases=list(dict.fromkeys(firsts))))
     return chosen
 
@@ -48,7 +48,7 @@ def launch_all(subjects: Sequence[registry.Subject], device: Device) -> int:
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("float8: error: the sanitizer's cases need a CUDA GPU, and torch sees none")
-    known = [subject.name for subject in registry.subjects() if subject.launcher]
+    known = [subject.name for subject in registry.subjects() if subject.is_cuda]
     names = [registry.FORMER_NAMES.get(name, name) for name in sys.argv[1:]]
     if unknown := set(names) - set(known):
         sys.exit(f"float8: error: {', '.join(unknown)} is not one of {', '.join(known)}")

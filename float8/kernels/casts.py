@@ -13,7 +13,7 @@ from float8.kernels.cuda import dequantize as cuda_dequantize
 from float8.kernels.cuda import merge_lora as cuda_merge_lora
 from float8.kernels.cuda import quantize as cuda_quantize
 from float8.kernels.cuda import stochastic_round as cuda_rounding
-from float8.kernels.kernel import Kernel, never_refuses
+from float8.kernels.kernel import Kernel, first_able, never_refuses
 from float8.recipe import Block
 
 
@@ -36,7 +36,7 @@ BY_JOB = {
 
 
 def choose(job: str, *arguments: Any) -> Kernel:
-    return next(kernel for kernel in BY_JOB[job] if not (kernel.disabled_reason() or kernel.refusal(*arguments)))
+    return first_able(BY_JOB[job], *arguments)
 
 
 def quantize(

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.kernels import activations, casts, cpu, fallback, grouped, scaled_mm
+from float8.kernels import activations, casts, cpu, fallback, grouped, routing, scaled_mm
 from float8.kernels.cuda import decode, precompile, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.kernel import DISABLING_VARIABLE, Kernel, MatmulKernel, Tiling, disabling_globs
 from float8.kernels.problem import Matmul, Multiply, Operands, Options, describe_matmul, signature
@@ -29,19 +29,22 @@ MATMULS: list[MatmulKernel] = [
     *cpu.MATMULS,
     fallback.DEQUANTIZED,
     fallback.REFERENCE,
+    sm90_mixed_gemm.GROUPED,
+    sm90_gemm.GROUPED,
+    decode.GROUPED,
     grouped.one_by_one(multiply),
 ]
 
 
 def registry() -> list[Kernel]:
-    return [*MATMULS, *(kernel for kernels in casts.BY_JOB.values() for kernel in kernels)]
+    return [*MATMULS, *(kernel for kernels in (casts.BY_JOB | routing.BY_JOB).values() for kernel in kernels)]
 
 
 def refusal(kernel: MatmulKernel, p: Matmul) -> str | None:
     """Why the kernel cannot do the product of one weight, short of its `trial`."""
-    if (p.groups is not None) != kernel.takes_groups:
-        return "takes only groups of experts" if kernel.takes_groups else "takes no groups of experts"
-    if 0 in (p.m, p.n, p.k) and not kernel.name.startswith("reference"):
+    if p.grouping not in kernel.groupings:
+        return f"takes no experts by {p.grouping}" if p.grouping else "takes only stacked experts"
+    if 0 in (p.m, p.n, p.k, p.groups) and not kernel.name.startswith("reference"):
         return "the product is empty"
     reason = kernel.disabled_reason() or kernel.refusal(p)
     return reason or (activations.objection_to_fp8(p) if kernel.multiplies_fp8 else None)
@@ -50,7 +53,7 @@ def refusal(kernel: MatmulKernel, p: Matmul) -> str | None:
 def ranked(p: Matmul) -> list[MatmulKernel]:
     """The kernels that can do the product, the best first."""
     able = [kernel for kernel in MATMULS if refusal(kernel, p) is None]
-    prefers_fp8 = p.m >= activations.MANY_ROWS
+    prefers_fp8 = p.rows_per_group >= activations.MANY_ROWS
     return sorted(able, key=lambda kernel: (prefers_fp8 and not kernel.multiplies_fp8, kernel.microseconds(p)))
 
 
@@ -76,7 +79,7 @@ def plan(*call: Any) -> Multiply:
     kernels = [choose(alone) for alone in p.apart()]
     for index, (kernel, alone) in enumerate(zip(kernels, p.apart(), strict=True)):
         launches[kernel.name, kernel.sharing_key(alone) if kernel.sharing_key else index].append(index)
-        if kernel.variant:
+        if kernel.variant and p.grouping != "ids":
             precompile.for_other_row_counts(replace(alone, batch_shape=(), x_is_fp8=False), _variants)
     functions = [
         (members, prepare(kernels[members[0]], replace(p, weights=tuple(p.weights[i] for i in members))))

@@ -45,7 +45,7 @@ def _plan_dequantized(p: Matmul) -> Multiply:
     )
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, ((qdata, scale, _),), (bias,), input_scale, _ = operands
+        x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
         x = _activations(x.view(p.m, p.k), input_scale, p, p.dtype)
         result = x.new_empty(p.out_shape)
         out = result.view(p.m, p.n)
@@ -71,7 +71,7 @@ def _plan_reference(p: Matmul) -> Multiply:
     step = max(1, SCRATCH_BYTES // (max(p.n + p.k, 1) * wide.itemsize))
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, ((qdata, scale, _),), (bias,), input_scale, _ = operands
+        x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
         x, out = x.view(p.m, p.k), x.new_empty(p.out_shape)
         for start in range(0, p.m, step):
             rows = _activations(x[start : start + step], input_scale, p, wide)

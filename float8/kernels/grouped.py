@@ -1,5 +1,6 @@
-"""The product of groups of rows with stacked experts, as one product for each expert that has rows."""
+"""The product of rows with stacked experts, as one product for each expert that has rows."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -11,46 +12,66 @@ from float8.kernels.kernel import MatmulKernel, aligned, never_refuses
 from float8.kernels.problem import Matmul, Multiply, Operands, Options
 from float8.quantized import Quantized
 
+# Takes rows and their expert: a number, or a tensor [1] that holds one.
+ByExpert = Callable[[Tensor, Any], Tensor]
 
-def _can_read_offsets(offsets: Tensor) -> bool:
-    return not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())
+
+def _can_read(tensor: Tensor) -> bool:
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def one_by_one(multiply: Callable[[Operands, Options], list[Tensor]]) -> MatmulKernel:
     """`multiply` does each expert's product, with whichever kernel suits it."""
 
+    def by_expert(operands: Operands, options: Options, rows: Tensor, expert: Any) -> Tensor:
+        def own(stack: Any) -> Any:
+            return None if stack is None else stack[expert].view(stack.shape[1:])
+
+        (qdata, scale, block), (bias,) = operands.weights[0], operands.biases
+        weight = Quantized(own(qdata.view(torch.uint8)).view(qdata.dtype), own(scale), block)
+        return multiply(Operands(aligned(rows), (weight,), (own(bias),), own(operands.input_scale)), options)[0]
+
     def plan(p: Matmul) -> Multiply:
         options = Options(p.activations, p.fast_accumulation, p.activation_cap)
+        loop = _by_ids if p.grouping == "ids" else _by_offsets
+        return lambda operands: [loop(p, operands, functools.partial(by_expert, operands, options))]
 
-        def by_expert(rows: Tensor, operands: Operands, expert: Any) -> Tensor:
-            """`expert` is a number, or a tensor [1] that holds one."""
-            (qdata, scale, block), input_scale = operands.weights[0], operands.input_scale
-            codes, scale = qdata.view(torch.uint8)[expert].view(p.n, p.k), scale[expert].view(scale.shape[1:])
-            input_scale = None if input_scale is None else input_scale[expert].view(1, 1)
-            weight = Quantized(codes.view(qdata.dtype), scale, block)
-            return multiply(Operands(aligned(rows), (weight,), input_scale=input_scale), options)[0]
-
-        return lambda operands: [_loop(p, operands, by_expert)]
-
-    return MatmulKernel("reference_grouped", never_refuses, plan, takes_groups=True)
+    return MatmulKernel("reference_grouped", never_refuses, plan, groupings=("offsets", "ids"))
 
 
-def _loop(p: Matmul, operands: Operands, by_expert: Callable[[Tensor, Operands, Any], Tensor]) -> Tensor:
+def _by_offsets(p: Matmul, operands: Any, by_expert: ByExpert) -> Tensor:
     x, offsets = operands.x, operands.offsets
-    assert offsets is not None
-    out, experts = x.new_zeros(p.out_shape), len(offsets)
-    if _can_read_offsets(offsets):
-        for expert, (start, stop) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
-            if start < stop:
-                out[start:stop] = by_expert(x[start:stop], operands, expert)
-        return out
-
-    # A CUDA graph must do the same work whatever the routing: a product for each row, or else for each expert.
-    owners = torch.searchsorted(offsets, torch.arange(p.m, device=x.device), right=True)
-    if p.m < experts:
-        for row, expert_index in enumerate(owners.clamp(max=experts - 1)[:, None]):
-            out[row] = by_expert(x[row], operands, expert_index)
-        return out.masked_fill_(owners[:, None] == experts, 0)
-    for expert in range(experts):
-        torch.where(owners[:, None] == expert, by_expert(x, operands, expert), out, out=out)
+    if not _can_read(offsets):
+        owners = torch.searchsorted(offsets, torch.arange(p.m, device=x.device), right=True)
+        return _whatever_the_routing(p, x, owners, by_expert)
+    out = x.new_zeros(p.out_shape)
+    for expert, (start, stop) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if start < stop:
+            out[start:stop] = by_expert(x[start:stop], expert)
     return out
+
+
+def _by_ids(p: Matmul, operands: Any, by_expert: ByExpert) -> Tensor:
+    x, ids = operands.x, operands.ids
+    if not _can_read(ids):
+        return _whatever_the_routing(p, x.repeat_interleave(ids.shape[1], 0), ids.flatten(), by_expert)
+    out = x.new_zeros(p.out_shape)
+    for row, experts in enumerate(ids.tolist()):
+        for choice, expert in enumerate(experts):
+            if 0 <= expert < p.groups:
+                out[row, choice] = by_expert(x[row], expert)
+    return out
+
+
+def _whatever_the_routing(p: Matmul, x: Tensor, owners: Tensor, by_expert: ByExpert) -> Tensor:
+    """A CUDA graph must do the same work each time: a product for each row, or else for each expert."""
+    result = x.new_zeros(p.out_shape)
+    out, existing = result.view(p.m, p.n), owners.clamp(0, p.groups - 1)
+    if p.m < p.groups:
+        for row, expert_index in enumerate(existing[:, None]):
+            out[row] = by_expert(x[row], expert_index)
+        out.masked_fill_((owners != existing)[:, None], 0)
+    else:
+        for expert in range(p.groups):
+            torch.where(owners[:, None] == expert, by_expert(x, expert), out, out=out)
+    return result

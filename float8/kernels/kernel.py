@@ -34,6 +34,10 @@ class Kernel:
         return f"{DISABLING_VARIABLE} names it" if is_named and not self.name.startswith("reference") else None
 
 
+def first_able(kernels: Sequence[Kernel], *job: Any) -> Kernel:
+    return next(kernel for kernel in kernels if not (kernel.disabled_reason() or kernel.refusal(*job)))
+
+
 def disabling_globs() -> list[str]:
     return os.environ.get(DISABLING_VARIABLE, "").replace(",", " ").split()
 
@@ -72,7 +76,7 @@ class MatmulKernel(Kernel):
     arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009
     microseconds: Callable[[Matmul], float] = lambda p: NO_ESTIMATE
     trial: Callable[[Matmul], str | None] = never_refuses  # a slow refusal, such as a build, that only a winner needs
-    takes_groups: bool = False
+    groupings: tuple[str | None, ...] = (None,)  # those of a Matmul that it takes
     # Siblings with equal keys go to `run` together. Each must still give the bytes that it gives alone.
     sharing_key: Callable[[Matmul], Hashable] | None = None
     # Of the package's CUDA kernels:

@@ -1,14 +1,16 @@
-"""Grouped products with stacked experts."""
+"""Products with stacked experts: grouped rows, and a whole mixture from routed tokens to summed outputs."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from float8 import ops
+from float8 import ops, routing
+from float8.kernels.problem import Options
+from float8.quantized import Quantized
 from float8.tensor.base import Float8Tensor
 from float8.tensor.matmul import linear_operands
-from float8.tensor.wrapper import OPERATORS, Wrapper, handles
+from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 
 aten = torch.ops.aten
 
@@ -23,5 +25,42 @@ def _grouped_mm(x: Tensor, w: Any, offs: Any = None, bias: Any = None, out_dtype
         return torch.bmm(x, w) if x.ndim == 3 else NotImplemented
     if x.ndim != 2 or x.shape[1] != w.shape[1] or offs.shape != w.shape[:1]:
         return NotImplemented
-    (qdata, scale, block), input_scale, options = linear_operands(w.mT)
-    return ops.grouped_linear(x, offs, qdata, scale, input_scale, *block, *options)
+    return _grouped_experts(x, offs, w, None, transposed=True)
+
+
+def _operands(w: Float8Tensor, transposed: bool) -> tuple[Quantized, Tensor | None, Options]:
+    """A transposed stack is [experts, in, out]."""
+    return linear_operands(w._with(transposed=not w._layout.transposed) if transposed else w)
+
+
+@handles(FUNCTIONS, torch.ops.float8._grouped_experts.default)
+@handles(OPERATORS, torch.ops.float8._grouped_experts.default)
+def _grouped_experts(x: Tensor, offsets: Tensor, w: Float8Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    (qdata, scale, block), input_scale, options = _operands(w, transposed)
+    return ops.grouped_linear(x, offsets, qdata, scale, input_scale, *block, *options, bias)
+
+
+@handles(FUNCTIONS, torch.ops.float8._experts.default)
+@handles(OPERATORS, torch.ops.float8._experts.default)
+def _experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Float8Tensor,
+    down: Float8Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    transposed: bool,
+    function: str,
+    gated: bool,
+) -> Tensor:
+    (first, first_scale, options), (second, second_scale, others) = (_operands(w, transposed) for w in (up, down))
+    if (first.block, options) == (second.block, others):
+        stacks = [first.qdata, second.qdata], [first.scale, second.scale], [up_bias, down_bias]
+        input_scales = [first_scale, second_scale]
+        return ops.mixture_of_experts(x, ids, weights, *stacks, input_scales, function, gated, *first.block, *options)
+    rows, positions, offsets = ops.sort_rows(x, ids, len(first.qdata))
+    rows = routing.activate(
+        _grouped_experts(rows, offsets, up, up_bias, transposed), routing.Activation(function, gated)
+    )
+    return ops.weighted_sum(_grouped_experts(rows, offsets, down, down_bias, transposed), weights, positions)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from float8 import _torch
-from float8.contract import gates, oracle, products, registry, runner
+from float8.contract import casts, gates, oracle, products, registry, runner
 from float8.contract.case import SHAPES, SUMS
 from float8.contract.controls import CONTROLS, EARLY_ROUNDING
 from float8.contract.memory import Memory
@@ -16,6 +16,7 @@ from float8.kernels.kernel import MatmulKernel, never_refuses
 
 CPU = describe(torch.device("cpu"))
 KERNELS = {kernel.name: kernel for kernel in registry.subjects()}
+REFERENCE_CASTS = [f"reference_{job}" for job in casts.BY_JOB]
 HARD_SUMS = [case for case in products.COMMON if case.gate == SUMS]
 
 
@@ -134,7 +135,7 @@ def test_the_accelerators_fallback_on_a_cpu():
     assert verdict == "pass", text
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("reference") and "grouped" not in name])
+@pytest.mark.parametrize("name", [name for name in KERNELS if name == "reference" or name in REFERENCE_CASTS])
 def test_the_large_cases_at_a_small_size(name):
     kernel = next(kernel for kernel in registry.subjects(large=True) if kernel.name == name)
     large = [case for case in kernel.cases if case.zero_rows]

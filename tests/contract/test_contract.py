@@ -61,7 +61,7 @@ def test_the_cases_for_the_sanitizer():
 
 def test_the_contract_covers_the_registry():
     assert [subject.kernel for subject in KERNELS.values()] == dispatch.registry()
-    assert all(bool(each.launcher) == name.startswith(("cuda_", "sm90_")) for name, each in KERNELS.items())
+    assert all(each.is_cuda == name.startswith(("cuda_", "sm90_")) for name, each in KERNELS.items())
     assert {control.kernel for control in CONTROLS} <= set(KERNELS)
 
 

@@ -15,7 +15,7 @@ from float8.contract.controls import CONTROLS, Patch
 from float8.contract.launchers import planned_launches
 from float8.kernels.cuda import compiler, decode, quantize, sm90_gemm
 
-KERNELS = {kernel.name: kernel for kernel in registry.subjects() if kernel.launcher}
+KERNELS = {kernel.name: kernel for kernel in registry.subjects() if kernel.is_cuda}
 HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
 
 
@@ -29,8 +29,8 @@ def test_resources(name, target):
     kernel = next(kernel for kernel in registry.subjects(every_tiling=True) if kernel.name == name)
     first_of_each_tiling = {(case.tiling, case.block): case for case in kernel.cases[::-1] if is_forced(case)}
     cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
-    launches = planned_launches(kernel.launcher, cases, target)
-    assert bool(launches) == (not name.endswith("gemm") or target == HOPPER)
+    launches = planned_launches(kernel.kernel, cases, target)
+    assert bool(launches) == (not name.startswith("sm90") or target == HOPPER)
     assert_no_faults(launches, target, getattr(kernel.kernel, "instruction", ""))
 
 
@@ -48,7 +48,7 @@ def decode_launches_with_all_of_x(target, **macros):
     cases = [
         products.edge_cases(decode.KERNEL, tiling, block)[1] for tiling in decode.TILINGS for block in (ROW, BLOCK)
     ]
-    for launch in planned_launches(decode, cases, target):
+    for launch in planned_launches(decode.KERNEL, cases, target):
         changed = dict(launch.variant.macros) | {macro: str(value) for macro, value in macros.items()}
         yield launch._replace(variant=launch.variant._replace(macros=tuple(changed.items())))
 
@@ -78,7 +78,7 @@ def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
 
 def decode_launch(*patch):
     case = products.edge_cases(decode.KERNEL, decode.TILINGS[-1], ROW)[1]
-    (launch,) = planned_launches(decode, [case], HOPPER)
+    (launch,) = planned_launches(decode.KERNEL, [case], HOPPER)
     files = Patch("decode.cu", *patch).files() if patch else {}
     return launch._replace(variant=launch.variant._replace(edited_files=tuple(files.items())))
 
@@ -110,27 +110,27 @@ def test_every_patch_applies_compiles_and_changes_the_code(control):
 
 def test_planning_leaves_the_real_launchers_alone():
     before = quantize.plan.cache_info()
-    assert planned_launches(sm90_gemm, products.COMMON, HOPPER)
-    assert planned_launches(quantize, KERNELS["cuda_quantize"].cases, HOPPER)
+    assert planned_launches(sm90_gemm.KERNEL, products.COMMON, HOPPER)
+    assert planned_launches(quantize.KERNEL, KERNELS["cuda_quantize"].cases, HOPPER)
     assert quantize.plan.cache_info() == before
 
 
-@pytest.mark.parametrize("name", ["sm90_mixed_gemm", "sm90_gemm", "cuda_decode"])
+@pytest.mark.parametrize("name", [name for name in KERNELS if name.endswith(("gemm", "decode"))])
 def test_hopper_accepts_every_forced_tiling(name):
-    forced = [case for case in KERNELS[name].cases if case.tiling and case.m <= 128]
-    assert all(planned_launches(KERNELS[name].launcher, [case], HOPPER) for case in forced)
+    forced = [case for case in KERNELS[name].cases if case.tiling and (case.m <= 128 or "grouped" in name)]
+    assert all(planned_launches(KERNELS[name].kernel, [case], HOPPER) for case in forced)
 
 
 @pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
 def test_each_kernel_that_a_target_runs_has_cases_at_every_gate(target):
     for kernel in KERNELS.values():
         by_gate = ([case for case in kernel.cases if case.gate == gate] for gate in GATES)
-        assert len({bool(planned_launches(kernel.launcher, cases, target)) for cases in by_gate if cases}) == 1
+        assert len({bool(planned_launches(kernel.kernel, cases, target)) for cases in by_gate if cases}) == 1
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_compiler_lays_out_the_arguments_as_the_launcher_does(name):
-    variant = next(iter(planned_launches(KERNELS[name].launcher, KERNELS[name].cases, HOPPER))).variant
+    variant = next(iter(planned_launches(KERNELS[name].kernel, KERNELS[name].cases, HOPPER))).variant
     file = f"{variant.name}.cu"
     checks = ""
     for struct in {"decode": ["Product"], "grow_scales": ["Arguments", "Adapter"]}.get(variant.name, ["Arguments"]):

@@ -1,6 +1,7 @@
 """Which kernel each machine gets. Other machines are faked, since a refusal only reads a description."""
 
 import math
+import re
 import threading
 from dataclasses import replace
 
@@ -112,7 +113,11 @@ def test_a_build_without_row_wise_scaling_is_asked_once(monkeypatch):
 
 def test_explain(every_mode_works, monkeypatch):
     monkeypatch.setattr(problem, "describe", lambda device: Device(torch.device("cuda", 0), 86, 84))
-    monkeypatch.setattr(dispatch, "MATMULS", [entry for entry in dispatch.MATMULS if not entry.name.startswith("cpu")])
+    monkeypatch.setattr(
+        dispatch,
+        "MATMULS",
+        [entry for entry in dispatch.MATMULS if not re.search("cpu|sm90_grouped|cuda_grouped", entry.name)],
+    )
     explanation = float8.explain(torch.ones(200, 64).bfloat16(), weight(32, 64, dtype=torch.bfloat16))
     assert_expected_inline(
         repr(explanation),
@@ -122,10 +127,10 @@ def test_explain(every_mode_works, monkeypatch):
   scaled_mm_tensor   needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_row      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_block    needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
-  cuda_decode        takes at most 128 rows, not 200
+  cuda_decode        takes at most 128 rows for each weight, not 200
 * dequantize_matmul  runs
   reference          could run, but comes later
-  reference_grouped  takes only groups of experts""",
+  reference_grouped  takes only stacked experts""",
     )
 
 

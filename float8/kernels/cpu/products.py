@@ -63,7 +63,7 @@ def plan_decode(functions: Functions, p: Matmul) -> Multiply:
     pack_grid = casts.grid_packer(p.weight.scale_strides, p.block, (p.n, p.k))
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, ((qdata, scale, _),), (bias,), input_scale, _ = operands
+        x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
         out = x.new_empty(out_shape)
         if rounds:
             x = _rounded(functions, x.view(p.m, p.k), input_scale, p, torch.float32)
@@ -103,7 +103,7 @@ def plan_matmul(functions: Functions, p: Matmul, dtype: torch.dtype = torch.floa
         return fill(buffer[: rows * p.k].view(p.k, rows), qdata.T, scale.T, p.block[::-1], (0, first_row))
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, ((qdata, scale, _),), (bias,), input_scale, _ = operands
+        x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
         out, buffer = x.new_empty(p.out_shape), x.new_empty(tile_rows * p.k, dtype=dtype)
         bias = None if bias is None else bias.to(dtype)
         with _torch.DisableAutocast():

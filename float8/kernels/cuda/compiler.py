@@ -43,9 +43,11 @@ class Compiled(NamedTuple):
     ptx: str
 
 
-def variant(name: str, **macros: int | torch.dtype) -> Variant:
-    def spell(value: int | torch.dtype) -> str:
-        return CUDA_TYPES[value] if isinstance(value, torch.dtype) else str(int(value))
+def variant(name: str, **macros: int | str | torch.dtype) -> Variant:
+    def spell(value: int | str | torch.dtype) -> str:
+        if isinstance(value, torch.dtype):
+            return CUDA_TYPES[value]
+        return value if isinstance(value, str) else str(int(value))
 
     return Variant(name, tuple((macro, spell(value)) for macro, value in macros.items()))
 

@@ -9,8 +9,9 @@
 //         ROW_WARPS, K_WARPS  how the block's warps divide the weight rows, and each stage's columns
 //         STAGES              the depth of the pipeline
 //         ALIGNED             every row of x and of the weight starts and ends on a 16-byte boundary
-//         ALL_OF_X            m is at most X_ROWS, so no two blocks read the same weights
+//         ALL_OF_X            m is at most X_ROWS, or a group's rows usually are, so one block reads each weight
 //         PRODUCTS            how many products share the launch
+//         BY_IDS              there are no offsets: each row of the result is a group, and names its expert
 #include "epilogue.cuh"
 #include "scheduler.cuh"
 #include "vectors.cuh"
@@ -18,8 +19,9 @@
 struct Product : Matmul {
   const u16* x;
   const u8* weight;
-  u16* out;
-  i64 weight_stride;
+  const i64* ids;  // an id that no expert has gives zeros
+  i64 weight_stride, weight_group_stride;
+  int ids_per_row;  // of x
 };
 
 struct Arguments {
@@ -98,10 +100,10 @@ struct ScaleStream {
   const float* sources[PASSES];
   u32 chunk = threadIdx.x % K_WARPS;
 
-  ScaleStream(const Product& a, int first_row) {
+  ScaleStream(const Product& a, int group, int first_row) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
-      sources[pass] = kept(scales_of_row(a, first_row + (pass * THREADS + threadIdx.x) / K_WARPS));
+      sources[pass] = kept(scales_of_row(a, group, first_row + (pass * THREADS + threadIdx.x) / K_WARPS));
   }
 
   void fill_next(u32 stage, const Product& a) {
@@ -204,27 +206,47 @@ struct Place {
   int product = 0;
   Tile tile;
 
-  Place(const Arguments& arguments) {
-    const int m = ALL_OF_X ? 1 : arguments.products[0].m;
-    const auto tiles_of = [&](int i) { return TileOrder<X_ROWS, ROWS>(m, arguments.products[i].n); };
-    u32 index = blockIdx.x;
+  // Whether the block has a tile to multiply. Without groups it always does.
+  bool find(const Arguments& arguments) {
+    const Product& a = arguments.products[0];
+    if constexpr (GROUPED) wait_for_previous_kernel();
+    if constexpr (BY_IDS) {
+      tile = TileOrder<1, ROWS>(a.m, a.n).tile(blockIdx.x);
+      const u64 id = a.ids[tile.row];
+      tile.group = id, tile.end_row = tile.row + 1;
+      if (id >= a.groups && threadIdx.x < min(ROWS, a.n - tile.column))
+        a.out[i64(tile.row) * a.n + tile.column + threadIdx.x] = 0;
+      return id < a.groups;
+    } else if constexpr (GROUPED) {
+      zero_leftover_rows(a, THREADS);
+      GroupOrder<TileOrder<X_ROWS, ROWS>> order(a.m, a.n);
+      if (!order.reaches(a, blockIdx.x)) return false;
+      tile = order.tile(blockIdx.x);
+    } else {
+      const auto tiles_of = [&](int i) { return TileOrder<X_ROWS, ROWS>(ALL_OF_X ? 1 : a.m, arguments.products[i].n); };
+      u32 index = blockIdx.x;
 #pragma unroll
-    for (int i = 0; i < PRODUCTS - 1; ++i)
-      if (const u32 count = tiles_of(i).count; product == i && index >= count) ++product, index -= count;
-    tile = tiles_of(product).tile(index);
+      for (int i = 0; i < PRODUCTS - 1; ++i)
+        if (const u32 count = tiles_of(i).count; product == i && index >= count) ++product, index -= count;
+      tile = tiles_of(product).tile(index), tile.end_row = a.m;
+    }
+    return true;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __grid_constant__ Arguments arguments) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Place place(arguments);
+  Place place;
+  if (!place.find(arguments)) return;
   const Product& a = arguments.products[place.product];
-  const int first_row = place.tile.column, first_x_row = place.tile.row;
-  Stream<ROWS, STEP, ALL_OF_X> weights(a.weight + first_row * a.weight_stride, a.weight_stride, a.n - first_row, a.k,
-                                       weight_offset);
-  Stream<X_ROWS, 2 * STEP, false> xs(a.x + i64(first_x_row) * a.k, 2ll * a.k, a.m - first_x_row, 2u * a.k, x_offset);
-  ScaleStream scales(a, first_row);
+  const int group = place.tile.group, first_row = place.tile.column, first_x_row = place.tile.row;
+  const int x_rows = place.tile.end_row - first_x_row;
+  Stream<ROWS, STEP, ALL_OF_X> weights(a.weight + group * a.weight_group_stride + first_row * a.weight_stride,
+                                       a.weight_stride, a.n - first_row, a.k, weight_offset);
+  Stream<X_ROWS, 2 * STEP, false> xs(a.x + i64(BY_IDS ? first_x_row / a.ids_per_row : first_x_row) * a.k, 2ll * a.k,
+                                     x_rows, 2u * a.k, x_offset);
+  ScaleStream scales(a, group, first_row);
   const u32 first_stage = kept(shared_address(memory)), end_stage = first_stage + sizeof(shared.stages);
   const auto fill = [&](u32 stage, bool is_needed) {
     if (is_needed) weights.fill_next(stage), xs.fill_next(stage), scales.fill_next(stage, a);
@@ -233,7 +255,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
 
   // This gets the memory up to speed while the previous kernel ends. More lines cost time if it has already ended.
   constexpr int LINES = ROWS * RESIDENT <= 64 ? 4 : 2;
-  for (u32 i = threadIdx.x; i < ROWS * LINES; i += THREADS)
+  for (u32 i = threadIdx.x; !GROUPED && i < ROWS * LINES; i += THREADS)
     if (first_row + i / LINES < a.n && i % LINES * 128 < a.k && first_x_row == 0)
       prefetch_to_l2(a.weight + (first_row + i / LINES) * a.weight_stride + i % LINES * 128);
   wait_for_previous_kernel();
@@ -241,7 +263,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
 
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) fill(first_stage + stage * STAGE_BYTES, stage * STEP < a.k);
-  const Epilogue epilogue = threadIdx.x < ROWS ? Epilogue::load(a, first_row + threadIdx.x) : Epilogue{};
+  const Epilogue epilogue = threadIdx.x < ROWS ? Epilogue::load(a, group, first_row + threadIdx.x) : Epilogue{};
 
   Multiplier product;
   u32 stage = first_stage, spare = end_stage - STAGE_BYTES;
@@ -260,7 +282,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
   if (threadIdx.x < ROWS) results.epilogues[threadIdx.x] = epilogue;
   __syncthreads();
 #pragma unroll 4
-  for (u32 index = threadIdx.x; index < min(X_ROWS, a.m - first_x_row) * ROWS; index += THREADS) {
+  for (u32 index = threadIdx.x; index < min(X_ROWS, x_rows) * ROWS; index += THREADS) {
     const int x_row = index / ROWS, row = index % ROWS;
     float total = results.sums[0][x_row][row];
 #pragma unroll

@@ -1,7 +1,7 @@
 """decode.cu: a few rows of 16-bit activations times an fp8 weight."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -43,7 +43,7 @@ class Tiling(kernel.Tiling):
         return self.x_tiles, self.row_warps > 1
 
     def count_blocks(self, p: Matmul) -> int:
-        return count_blocks(p.n, self.rows) * count_blocks(p.m, 8 * self.x_tiles)
+        return count_blocks(p.n, self.rows) * matmul.most_row_tiles(p, 8 * self.x_tiles)
 
     def stages(self, p: Matmul) -> int:
         """The depth of the pipeline, or 0 if the sums have no room."""
@@ -62,7 +62,8 @@ class Tiling(kernel.Tiling):
 
     def microseconds(self, p: Matmul) -> float:
         """Fitted to an H200, to rank tilings. It leaves out the wait for memory, which is the same for all."""
-        blocks = count_blocks(self.count_blocks(p), p.device.multiprocessors)  # on the busiest multiprocessor
+        tiles = round(p.count_row_tiles(8 * self.x_tiles)) * count_blocks(p.n, self.rows)
+        blocks = count_blocks(tiles, p.device.multiprocessors)  # on the busiest multiprocessor
         waves = count_blocks(blocks, self.resident)
         warp_step = self.tiles * (0.0134 + 0.00215 * self.x_tiles) + 0.003 * self.x_tiles + 0.0044
         # Latency costs each wave as much as a few more warps would.
@@ -78,12 +79,17 @@ _SHAPES_BY_X_TILES = {
     8: [(2, 1, 8, 1), (3, 1, 8, 1), (2, 1, 4, 2), (3, 1, 4, 2), (2, 4, 1, 2)],
 }
 TILINGS = [Tiling(x_tiles, *shape) for x_tiles, shapes in _SHAPES_BY_X_TILES.items() for shape in shapes]
+GROUPED_TILINGS = [
+    *(t for t in TILINGS if t.x_tiles <= 4),
+    *(Tiling(1, *shape) for shape in ((2, 1, 4, 4), (1, 2, 2, 6), (1, 4, 2, 3), (2, 2, 2, 4))),
+]
 
 
 def candidates(p: Matmul) -> list[Tiling]:
     """Those that fit the GPU, and take x in one to four groups with little of them empty."""
-    x_tiles = count_blocks(p.m, 8)
-    return [t for t in TILINGS if x_tiles / 4 <= t.x_tiles < 2 * x_tiles and t.fits(p)]
+    x_tiles = 1 if p.grouping == "ids" else count_blocks(round(p.rows_per_group), 8)
+    tilings = GROUPED_TILINGS if p.grouping else TILINGS
+    return [t for t in tilings if x_tiles / 4 <= t.x_tiles < 2 * x_tiles and t.fits(p)]
 
 
 def choose_tiling(p: Matmul) -> Tiling:
@@ -95,8 +101,8 @@ def choose_tiling(p: Matmul) -> Tiling:
 def refusal(p: Matmul) -> str | None:
     if reason := compiler.refusal(p.device) or kernel.weight_only_refusal(p):
         return reason
-    if p.m > MOST_ROWS:
-        return f"takes at most {MOST_ROWS} rows, not {p.m}"
+    if p.rows_per_group > MOST_ROWS:
+        return f"takes at most {MOST_ROWS} rows for each weight, not {p.rows_per_group:.0f}"
     if p.weight.strides[1] != 1:
         return "needs the weight's rows to be contiguous"
     if p.has_block_scales and p.block[1] % CHUNK:
@@ -116,8 +122,9 @@ def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
     return matmul.variant(
         "decode",
         p,
-        ALIGNED=p.weight.is_aligned and p.k % 16 == 0 and p.weight.strides[0] % 16 == 0,
-        ALL_OF_X=p.m <= 8 * tiling.x_tiles,
+        ALIGNED=p.weight.is_aligned and (p.k | p.weight.strides[0] | p.weight.group_stride) % 16 == 0,
+        ALL_OF_X=p.rows_per_group <= 8 * tiling.x_tiles,
+        BY_IDS=p.grouping == "ids",
         PRODUCTS=len(p.weights),
         STAGES=tiling.stages(p),
         SHARED_BYTES=compiler.shared_bytes_per_block(p.device, tiling.resident),
@@ -129,21 +136,21 @@ def sharing_key(p: Matmul) -> Hashable:
     return variant(p, Tiling(x_tiles=1, tiles=1, row_warps=1, k_warps=choose_tiling(p).k_warps, resident=1))
 
 
+def _packer(p: Matmul) -> Callable[..., bytes]:
+    strides = {"weight_stride": p.weight.strides[0], "weight_group_stride": p.weight.group_stride}
+    return matmul.packer("decode.cu", "Product", p, **strides, ids_per_row=p.batch_shape[-1] if p.grouping else 1)
+
+
 def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     tiling, apart = tiling or choose_tiling(p), p.apart()
     shared_bytes = compiler.shared_bytes_per_block(p.device, tiling.resident)
     launch = Launch(variant(p, tiling), p.device, sum(map(tiling.count_blocks, apart)), 32 * tiling.warps, shared_bytes)
-    products = [
-        (
-            allocator(p.device, each.out_shape, p.dtype),
-            matmul.packer("decode.cu", "Product", each, weight_stride=each.weight.strides[0]),
-        )
-        for each in apart
-    ]
+    products = [(allocator(p.device, each.out_shape, p.dtype), _packer(each)) for each in apart]
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, outs, arguments = operands.x, [], b""
-        for (allocate, pack), weight, bias in zip(products, operands.weights, operands.biases):  # noqa: B905 - it is slow
+        x, weights, biases, _, offsets, ids, _ = operands
+        outs, arguments = [], b""
+        for (allocate, pack), weight, bias in zip(products, weights, biases):  # noqa: B905 - it is slow
             outs.append(out := allocate())
             arguments += pack(
                 x=x.data_ptr(),
@@ -151,11 +158,18 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
                 scale=weight.scale.data_ptr(),
                 bias=0 if bias is None else bias.data_ptr(),
                 out=out.data_ptr(),
+                offsets=0 if offsets is None else offsets.data_ptr(),
+                ids=0 if ids is None else ids.data_ptr(),
             )
         launch(arguments)
         return outs
 
     return multiply
+
+
+def _smallest_last(tilings: list[Tiling]) -> list[Tiling]:
+    """The contract takes the last of each kind, which then has room for block scales."""
+    return sorted(tilings, key=lambda t: (t.x_tiles, -t.tiles))
 
 
 KERNEL = kernel.MatmulKernel(
@@ -165,6 +179,14 @@ KERNEL = kernel.MatmulKernel(
     microseconds=microseconds,
     sharing_key=sharing_key,
     variant=variant,
-    tilings=sorted(TILINGS, key=lambda t: (t.x_tiles, -t.tiles)),  # the last of a kind has room for block scales
+    tilings=_smallest_last(TILINGS),
     instruction=r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.",
+)
+GROUPED = replace(
+    KERNEL,
+    name="cuda_grouped_decode",
+    groupings=("offsets", "ids"),
+    microseconds=lambda p: kernel.NO_ESTIMATE,
+    sharing_key=None,
+    tilings=_smallest_last(GROUPED_TILINGS),
 )

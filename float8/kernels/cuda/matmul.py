@@ -15,18 +15,24 @@ _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 6
 def refusal(p: Matmul) -> str | None:
     if p.dtype not in (torch.bfloat16, torch.float16):
         return f"takes bfloat16 or float16, not {p.dtype}"
-    is_small_enough = max(p.m, p.n, p.k, *p.weight.scale_strides) <= _LARGEST_SIZE
+    is_small_enough = max(p.m, p.n, p.k, *p.weight.scale_strides, p.weight.scale_group_stride) <= _LARGEST_SIZE
     return None if is_small_enough else "takes at most 2^30 rows and columns"
 
 
 def variant(name: str, p: Matmul, **macros: int) -> compiler.Variant:
     """`macros` include RESIDENT and SHARED_BYTES."""
-    columns = p.block[1] if p.has_block_scales else 0
-    return compiler.variant(name, DENSE=p.dtype, FP8=p.weight.dtype, BLOCK_COLUMNS=columns, **macros)
+    macros |= {"BLOCK_COLUMNS": p.block[1] if p.has_block_scales else 0, "GROUPED": bool(p.grouping)}
+    return compiler.variant(name, DENSE=p.dtype, FP8=p.weight.dtype, **macros)
 
 
 def packer(file: str, struct: str, p: Matmul, **constants: Any) -> Callable[..., bytes]:
-    """For a struct that extends Matmul. Its `scale` and `bias` are left to each call."""
-    sizes = {"m": p.m, "n": p.n, "k": p.k, "block_rows": bounded(p.block, (p.n, p.k))[0]}
+    """For a struct that extends Matmul. Its addresses are left to each call."""
+    sizes = {"m": p.m, "n": p.n, "k": p.k, "groups": p.groups, "block_rows": bounded(p.block, (p.n, p.k))[0]}
     strides = dict(zip(("scale_row_stride", "scale_column_stride"), p.weight.scale_strides, strict=True))
+    strides["scale_group_stride"] = p.weight.scale_group_stride
     return compiler.struct_of(file, struct).packer(**sizes, **strides, **constants)
+
+
+def most_row_tiles(p: Matmul, height: int) -> int:
+    """Whatever the offsets are. Each group that has rows may leave all but one row of a tile empty."""
+    return p.m if p.grouping == "ids" else (p.m + min(p.groups, p.m) * (height - 1)) // height

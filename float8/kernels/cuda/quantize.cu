@@ -4,9 +4,10 @@
 // Macros: DENSE, FP8   the types of x and of the result
 //         TEAM         threads per group: a power of two
 //         VECTORS      how many vectors of eight each thread holds; TEAM x VECTORS x 8 >= width
-//         STORED_SCALE scale[0] is given and serves every group
+//         STORED_SCALE each row's scale is given
 //         ALIGNED      every group starts and ends on a whole vector
-#include "vectors.cuh"
+//         and those of activation.cuh, which then gives the values to quantize
+#include "activation.cuh"
 
 struct Arguments {
   const DENSE::Bits* x;
@@ -49,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
     const int offset = (v * TEAM + member) * 8;
-    held[v] = DenseEight<DENSE>::load<ALIGNED>(x + offset, length - offset);
+    held[v] = load_activated<ALIGNED>(x + offset, a.columns, length - offset);
   }
 
   float values[8], amax = 0.f;
@@ -61,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
 
   float scale;
   if constexpr (STORED_SCALE) {
-    scale = a.scale[0];
+    scale = length > 0 ? a.scale[row * a.scale_row_stride] : 1.f;
   } else {
     amax = team_max(amax);
     scale = scale_for<FP8>(amax, a.amax_min, a.amax_max);

@@ -14,6 +14,7 @@ from float8.kernels.device import Device, describe
 from float8.kernels.kernel import Kernel
 from float8.quantized import Quantized
 from float8.recipe import WHOLE, Block, count_blocks
+from float8.routing import Activation
 
 _GROUP_BYTES = 512 * 256  # what a block of threads holds in registers
 _STORED_SCALE_WIDTH = 1024
@@ -30,7 +31,8 @@ class Job(NamedTuple):
     dense: torch.dtype
     fp8: torch.dtype
     block: Block
-    has_stored_scale: bool
+    has_stored_scale: bool  # one for all, or one for each row
+    activation: Activation = Activation()  # gives the values to quantize, of which a row has `columns`
 
     @property
     def width(self) -> int:
@@ -53,8 +55,8 @@ def _job_of(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -
 def job_refusal(job: Job) -> str | None:
     if reason := compiler.refusal(job.device, job.dense):
         return reason
-    if job.block != (WHOLE, WHOLE) if job.has_stored_scale else job.block[0] != 1:
-        return "needs groups that lie within one row, or one stored scale"
+    if job.block not in ((WHOLE, WHOLE), (1, WHOLE)) if job.has_stored_scale else job.block[0] != 1:
+        return "needs groups that lie within one row, or stored scales for whole rows"
     groups = job.rows * count_blocks(job.columns, job.width)
     if not (job.columns and 0 < groups < 2**31 and job.width * job.dense.itemsize <= _GROUP_BYTES):
         return f"takes between 1 and 2^31 groups, each of at most {_GROUP_BYTES} bytes"
@@ -63,14 +65,16 @@ def job_refusal(job: Job) -> str | None:
 
 def refusal(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None) -> str | None:
     reason = compiler.refusal(describe(x.device)) or job_refusal(_job_of(x, block, dtype, scale))
-    return reason or (None if x.stride(1) == 1 else "needs rows that are contiguous")
+    is_contiguous = x.stride(1) == 1 and (scale is None or scale.is_contiguous())
+    return reason or (None if is_contiguous else "needs rows, and stored scales, that are contiguous")
 
 
 def variant(job: Job) -> compiler.Variant:
     team, vectors = job.team_shape
     is_aligned = job.is_aligned and (job.columns | job.width | job.row_stride) % 8 == 0
     macros = {"TEAM": team, "VECTORS": vectors, "STORED_SCALE": job.has_stored_scale, "ALIGNED": is_aligned}
-    return compiler.variant("quantize", DENSE=job.dense, FP8=job.fp8, **macros)
+    function, gated = job.activation
+    return compiler.variant("quantize", DENSE=job.dense, FP8=job.fp8, ACTIVATION=function, GATED=gated, **macros)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,7 +88,7 @@ def plan(job: Job, amax_min: float, amax_max: float) -> Callable[[Tensor, Tensor
     pack = compiler.struct_of("quantize.cu").packer(
         x_stride=job.row_stride,
         columns=job.columns,
-        scale_row_stride=grid_strides[0],
+        scale_row_stride=0 if block == (WHOLE, WHOLE) else grid_strides[0],
         scale_group_stride=grid_strides[1],
         groups=math.prod(grid),
         groups_per_row=grid[1],
@@ -116,4 +120,15 @@ def quantize(
     return plan(_job_of(x, block, dtype, scale), amax_min, amax_max)(x, scale)[:2]
 
 
+def _activating_job(x: Tensor, activation: Activation, block: Block, dtype: torch.dtype) -> Job:
+    return _job_of(x, block, dtype, None)._replace(columns=x.shape[1] >> activation.gated, activation=activation)
+
+
+def activate_quantize(
+    x: Tensor, activation: Activation, block: Block, dtype: torch.dtype, cap: float
+) -> tuple[Tensor, Tensor]:
+    return plan(_activating_job(x, activation, block, dtype), 0.0, cap)(x, None)[:2]
+
+
 KERNEL = Kernel("cuda_quantize", refusal, quantize)
+ACTIVATING = Kernel("cuda_activate_quantize", lambda *job: job_refusal(_activating_job(*job[:-1])), activate_quantize)

@@ -6,6 +6,7 @@ Launching is the hot path of eager decoding: whatever does not change from call 
 import contextlib
 import ctypes
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -67,7 +68,7 @@ prepared_launch = functools.lru_cache(maxsize=4096)(Launch)
 def allocator(device: Device, shape: tuple, dtype: torch.dtype, strides: tuple | None = None) -> Callable[[], Tensor]:
     """Makes empty tensors. `torch.empty` takes as long as a launch, so it serves only where it has to."""
     handle, index = device.handle, device.handle.index
-    strides = strides or torch.empty(shape, device="meta").stride()
+    strides = strides or tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     is_possible = empty_on_current_gpu is not None and handle.type == "cuda"
 
     def allocate() -> Tensor:

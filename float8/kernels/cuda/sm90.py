@@ -1,5 +1,7 @@
 """What the products that pipeline.cuh feeds have in common: their limits, and how their tiles spread over the GPU."""
 
+from typing import NamedTuple
+
 from float8.kernels.cuda import compiler, matmul
 from float8.kernels.problem import Matmul
 from float8.recipe import count_blocks
@@ -20,11 +22,24 @@ def refusal(p: Matmul) -> str | None:
         return "needs each row of the weight to be contiguous and to start on a 16-byte boundary"
     if p.has_block_scales and (p.block[1] % STEP or (p.block[0] % 128 and p.block[0] < p.n)):
         return f"needs blocks whose sides are multiples of 128, not {p.block[0]} x {p.block[1]}"
+    if p.weight.group_stride % row_stride or stacked_rows(p) > 2**30:
+        return "needs the experts to lie whole rows apart, and at most 2^30 rows in all"
     return matmul.refusal(p)
+
+
+def group_rows(p: Matmul) -> int:
+    """TMA sees the experts as one matrix, in which each starts this many rows after the last."""
+    return p.weight.group_stride // p.weight.strides[0]
+
+
+def stacked_rows(p: Matmul) -> int:
+    return (p.groups - 1) * group_rows(p) + p.n
 
 
 def count_launched_blocks(p: Matmul, tiles: int, cluster_size: int, splits: int, resident: int) -> int:
     """Clusters that split k take one tile each. Others take turns, and no more start than the last turn needs."""
+    if p.grouping:  # `tiles` is only a bound
+        return min(tiles, max(1, p.device.multiprocessors * resident // cluster_size)) * cluster_size
     turns = 1 if splits > 1 else count_blocks(tiles, max(1, p.device.multiprocessors * resident // cluster_size))
     return count_blocks(tiles, turns) * cluster_size
 
@@ -33,6 +48,29 @@ def tiles_per_multiprocessor(p: Matmul, clusters: int, cluster_size: int) -> int
     """On the busiest. A cluster lies within one group of multiprocessors, so large ones leave some of them unused."""
     usable = p.device.multiprocessors * (7 if cluster_size > 2 else 8) // 8
     return count_blocks(clusters * cluster_size, usable)
+
+
+class GroupedCosts(NamedTuple):
+    """A kernel's constants for groups, in microseconds on an H200. benchmarks/grouped_tilings.py fits them."""
+
+    start: float
+    step: float  # its latency, which resident blocks hide from each other
+    step_per_column: float
+    step_per_result: float
+    block_scales: float  # the factor by which they lengthen a step
+    tile: float
+    tile_per_result: float
+    memory_byte: float
+    l2_byte: float
+
+    def microseconds(self, p: Matmul, rows: float, columns: int, tiles: float, resident: int, l2_bytes: int) -> float:
+        """For tiles of `rows` busy rows, whose steps each load `l2_bytes`. The pipeline runs on from tile to tile."""
+        turns, steps = max(1, tiles / (p.device.multiprocessors * resident) + 0.5), count_blocks(p.k, STEP)
+        step = soft_max(self.step, resident * columns * (self.step_per_column + self.step_per_result * rows))
+        step *= self.block_scales if p.has_block_scales else 1
+        computing = turns * (steps * step + self.tile + self.tile_per_result * resident * rows * columns)
+        loading = self.memory_byte * (p.active_groups * p.n * p.k + p.m * (2 * p.n + p.k))
+        return self.start + (computing**6 + loading**6) ** (1 / 6) + self.l2_byte * tiles * steps * l2_bytes
 
 
 def soft_max(*times: float) -> float:

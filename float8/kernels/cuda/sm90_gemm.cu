@@ -17,8 +17,9 @@
 struct Arguments : Matmul {
   const float* x_scale;
   int x_scale_row_stride, x_scale_column_stride;
+  int weight_group_rows;  // from one expert to the next
   Operand x, weight;
-  TensorMap out;
+  TensorMap out_map;
 };
 
 constexpr int CONSUMERS = TILE_M == 256 ? 2 : TILE_M / 64, CONSUMER_WARPS = 4 * CONSUMERS;
@@ -26,7 +27,7 @@ constexpr int CONSUMER_ROWS = TILE_M / CONSUMERS, PIECES = CONSUMER_ROWS / 64;  
 constexpr int OCTETS = TILE_N / 8;  // of each eight columns, a thread holds two columns of two rows
 constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT;
 constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
-static_assert(SHARES_X + SHARES_WEIGHT + (SPLITS > 1) <= 1);
+static_assert((SHARES_X || GROUPED) + SHARES_WEIGHT + (SPLITS > 1) <= 1);
 
 // Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
 constexpr int SCALE_RUN = (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128, SCALE_RUNS = TILE_N / SCALE_RUN;
@@ -71,19 +72,22 @@ struct Consumer {
   int first_row() const { return warpgroup * CONSUMER_ROWS; }
 };
 
-// Bands of this many rows make the tiles that run together cover about a square.
-constexpr int CLUSTER_ROWS = TILE_M << SHARES_WEIGHT, BAND_ROWS = 2048;
-using Scheduler = TileScheduler<TileOrder<CLUSTER_ROWS, (TILE_N << SHARES_X), BAND_ROWS>, STEP, CLUSTER, (SPLITS > 1)>;
+// Bands of this many rows make the tiles that run together cover about a square. Groups are seldom that tall.
+constexpr int CLUSTER_ROWS = TILE_M << SHARES_WEIGHT, BAND_ROWS = GROUPED ? 0 : 2048;
+using Order = OrderOfTiles<CLUSTER_ROWS, (TILE_N << SHARES_X), BAND_ROWS>;
+using Scheduler = TileScheduler<Order, STEP, CLUSTER, (SPLITS > 1)>;
 
 inline Tile own_tile(const Scheduler& work, u32 index) {
-  const Tile both = work.tile(index);
-  return {int(both.row + SHARES_WEIGHT * work.rank * TILE_M), int(both.column + SHARES_X * work.rank * TILE_N)};
+  Tile tile = work.tile(index);
+  tile.row += SHARES_WEIGHT * work.rank * TILE_M, tile.column += SHARES_X * work.rank * TILE_N;
+  return tile;
 }
 
 // The first tile's scales come from far away, and nothing else would hide that.
 inline void prefetch_scales(const Arguments& a, Tile tile, int first_step) {
   const i64 block = block_of_step<STEP>(a, first_step + threadIdx.x);
-  if (threadIdx.x < TILE_N) prefetch_to_l2(scales_of_row(a, tile.column + threadIdx.x) + block * a.scale_column_stride);
+  if (threadIdx.x < TILE_N)
+    prefetch_to_l2(scales_of_row(a, tile.group, tile.column + threadIdx.x) + block * a.scale_column_stride);
 }
 
 constexpr int FACTORS = 2 * PIECES * SCALE_RUNS;
@@ -104,7 +108,8 @@ struct BlockScales {
     for (int r = 0; r < 2 * PIECES; ++r)
       x_rows[r] = u32(min(first_row + r / 2 * 64 + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride;
 #pragma unroll
-    for (int run = 0; run < SCALE_RUNS; ++run) weight_rows[run] = scales_of_row(a, tile.column + run * SCALE_RUN);
+    for (int run = 0; run < SCALE_RUNS; ++run)
+      weight_rows[run] = scales_of_row(a, tile.group, tile.column + run * SCALE_RUN);
     request_round(a, first_step, me);
   }
 
@@ -147,12 +152,12 @@ inline void load_epilogue_inputs(EpilogueInputs& inputs, const Arguments& a, Til
       copy_word(shared_address(&inputs.x_scale[thread]), a.x_scale + row * a.x_scale_row_stride);
     }
     for (int i = thread; i < TILE_N; i += 128)
-      copy_word(shared_address(&inputs.scale[i]), scales_of_row(a, tile.column + i));
+      copy_word(shared_address(&inputs.scale[i]), scales_of_row(a, tile.group, tile.column + i));
   }
   if (thread < TILE_N / 2) {
     const bool exists = a.bias && tile.column + 2 * thread < a.n;
-    copy_word(shared_address(&inputs.bias[thread]),
-              exists ? static_cast<const void*>(a.bias + tile.column + 2 * thread) : a.scale, exists);
+    const void* pair = a.bias + i64(tile.group) * a.n + tile.column + 2 * thread;
+    copy_word(shared_address(&inputs.bias[thread]), exists ? pair : a.scale, exists);
   }
   commit_copies();
 }
@@ -168,6 +173,17 @@ inline uint2 epilogue_of_octet(const float* sums, const EpilogueInputs& inputs, 
   const Epilogue left = {scale.x, u16(biases)}, right = {scale.y, u16(biases >> 16)};
   return {DENSE::narrow_pair(left.apply(sums[0], upper), right.apply(sums[1], upper)),
           DENSE::narrow_pair(left.apply(sums[2], lower), right.apply(sums[3], lower))};
+}
+
+// TMA clips a box only at the matrix's end, so the lanes store one that crosses a group's.
+inline void store_rows(const u8* box, const Arguments& a, int row, int end_row, int column, const Consumer& me) {
+  constexpr int VECTORS = BOX_COLUMNS / 8;
+#pragma unroll 1
+  for (int i = me.lane; i < (end_row - row) * VECTORS; i += 32) {
+    const int own_column = column + i % VECTORS * 8;
+    const uint4 vector = reinterpret_cast<const uint4*>(box)[i ^ i / 8 % VECTORS];
+    if (own_column < a.n) *reinterpret_cast<uint4*>(a.out + i64(row + i / VECTORS) * a.n + own_column) = vector;
+  }
 }
 
 // Each warp fills its boxes, and TMA writes them out while the next tile is being multiplied.
@@ -197,8 +213,10 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
       }
       fence_for_tma();
       __syncwarp();
-      if (me.lane == 0)
-        a.out.store(box, tile.row + me.first_row() + 64 * piece + me.warp % 4 * 16, 2 * (tile.column + column));
+      const int row = tile.row + me.first_row() + 64 * piece + me.warp % 4 * 16;
+      if (GROUPED && row + 16 > tile.end_row) store_rows(box, a, row, tile.end_row, tile.column + column, me);
+      else if (me.lane == 0) a.out_map.store(box, row, 2 * (tile.column + column));
+      if (me.lane == 0) commit_tma_stores();
     }
 }
 
@@ -206,23 +224,23 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
 constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && CONSUMERS * (PIECES + 1) * TILE_N >= 512;
 constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32);
 
-inline void produce(Shared& shared, const Arguments& a, const Scheduler& work) {
+inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   using WeightRows = Rows<TILE_N, SHARES_WEIGHT>;
-  if (const Tile first = own_tile(work, work.first); first.row < CLUSTER_ROWS)
-    WeightRows(a.weight, first.column, a.n, work.rank).prefetch_start(work.first_step, work.end_step);
+  if constexpr (!GROUPED)
+    if (const Tile first = own_tile(work, work.first); first.row < CLUSTER_ROWS)
+      WeightRows(a.weight, first.column, a.n, work.rank).prefetch_start(work.first_step, work.end_step);
   wait_for_previous_kernel();
 
   State at;
-  for (u32 index = work.first; index < work.count; index += work.stride) {
+  for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
     const Tile tile = own_tile(work, index);
     const Rows<TILE_M, SHARES_X> x(a.x, tile.row, a.m, work.rank);
-    const WeightRows weight(a.weight, tile.column, a.n, work.rank);
-#pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
+    const WeightRows weight(a.weight, tile.group * a.weight_group_rows + tile.column, a.n, work.rank);
+    for_each_step(at, work.first_step, work.end_step, [&](int step) {
       Barrier& filled = shared.pipeline.acquire(at, x.bytes + weight.bytes);
-      weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ a.m <= TILE_M);
+      weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ tile.has_all_rows);
       x.load(shared.x[at.stage], step, filled);
-    }
+    });
   }
 }
 
@@ -305,21 +323,35 @@ inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Sch
   }
 }
 
-inline void consume(Shared& shared, const Arguments& a, const Scheduler& work, const Consumer& me) {
-  Tile next = own_tile(work, work.first);
+// For a warpgroup whose rows all lie past its group's end. It leaves the tensor cores to the others.
+inline void skip_tile(Shared& shared, const Scheduler& work, State& at) {
+#pragma unroll 1
+  for (int step = work.first_step; step < work.end_step; ++step, at.advance())
+    shared.pipeline.wait(at), shared.pipeline.release<IS_PAIRED>(at.stage);
+}
+
+inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Consumer& me) {
+  Tile next;
   BlockScales scales;
   State at;
-  if constexpr (BLOCK_SCALES) prefetch_scales(a, next, work.first_step);
+  const auto start_tile = [&](u32 index) {
+    next = own_tile(work, index), scales.start_tile(a, next, work.first_step, me);
+  };
+  if constexpr (BLOCK_SCALES && !GROUPED) prefetch_scales(a, own_tile(work, work.first), work.first_step);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  scales.start_tile(a, next, work.first_step, me);
-  for (u32 index = work.first; index < work.count; index += work.stride) {
+  if constexpr (GROUPED) zero_leftover_rows(a, 32 * CONSUMER_WARPS);
+  else start_tile(work.first);
+  for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
+    if constexpr (GROUPED) start_tile(index);  // any sooner, the registers would spill
     const Tile tile = next;
+    const bool is_idle = GROUPED && tile.row + me.first_row() >= tile.end_row;
     load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
     Sums totals = {};
-    sum_tile(totals, shared, a, work, scales, at, me);
-    if (SPLITS == 1 && index + work.stride < work.count)  // its scales arrive while this tile is stored
-      next = own_tile(work, index + work.stride), scales.start_tile(a, next, work.first_step, me);
+    if (is_idle) skip_tile(shared, work, at);
+    else sum_tile(totals, shared, a, work, scales, at, me);
+    if (!GROUPED && SPLITS == 1 && work.reaches(a, index + work.stride))
+      start_tile(index + work.stride);  // its scales arrive while this tile is stored
     wait_for_copies<0>();
     sync_warpgroup(me.warpgroup);
     if constexpr (SPLITS > 1) {  // this is the block's only tile
@@ -327,7 +359,7 @@ inline void consume(Shared& shared, const Arguments& a, const Scheduler& work, c
       if (tile.row + 16 * me.warp >= a.m) return;
       if (!reduce_splits(totals[0], shared.staging[buffer], shared.reduced[buffer], owner, work.rank)) return;
     }
-    store_tile(totals, shared, a, tile, me);
+    if (!is_idle) store_tile(totals, shared, a, tile, me);
   }
   if (me.lane == 0) wait_for_tma_stores<0>();
   if constexpr (IS_PAIRED) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
@@ -343,7 +375,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
   const Scheduler work(a);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
-  if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out.prefetch();
+  if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out_map.prefetch();
   if (warp == 0) {
     shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED);
     if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
@@ -358,7 +390,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
     consume(shared, a, work, Consumer(warp));
   } else {
     if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS == 2 ? 40 : 32>();
-    if (warp == CONSUMER_WARPS && is_elected()) produce(shared, a, work);
+    if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
     __syncwarp();
     if constexpr (IS_PAIRED) sync_cluster();
   }

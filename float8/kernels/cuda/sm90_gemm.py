@@ -42,7 +42,7 @@ class Tiling(kernel.Tiling):
 
     def count_clusters(self, p: Matmul) -> int:
         rows, columns, _ = self.shape
-        return count_blocks(p.m, rows) * count_blocks(p.n, columns)
+        return matmul.most_row_tiles(p, rows) * count_blocks(p.n, columns)
 
     def tiles_per_multiprocessor(self, p: Matmul) -> int:
         return sm90.tiles_per_multiprocessor(p, self.count_clusters(p), self.cluster_size)
@@ -52,8 +52,19 @@ class Tiling(kernel.Tiling):
         room = 8192 if self.rows * self.columns < 128 * 192 else 0
         return compiler.shared_bytes_per_block(p.device, self.resident) - room // self.resident
 
+    def grouped_microseconds(self, p: Matmul, costs: sm90.GroupedCosts) -> float:
+        """A warpgroup whose rows lie past its group's end is idle."""
+        own_rows, row_tiles = 128 if self.rows == 256 else 64, p.count_row_tiles(self.rows)
+        busy_rows = own_rows * p.count_row_tiles(own_rows) / row_tiles
+        tiles = row_tiles * count_blocks(p.n, self.shape[1]) * self.cluster_size
+        l2_bytes = sm90.STEP * (self.rows // self.cluster_size + self.columns)
+        return costs.microseconds(p, busy_rows, self.columns, tiles, self.resident, l2_bytes)
+
     def microseconds(self, p: Matmul) -> float:
         """With quantizing x, and fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
+        quantizing = 2.3 + 8e-7 * p.m * p.k
+        if p.grouping:
+            return quantizing + self.grouped_microseconds(p, GROUPED_COSTS)
         waves = count_blocks(self.tiles_per_multiprocessor(p), self.resident)
         steps = count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
         area = self.resident * self.rows * self.columns  # blocks that start early crowd together, even with room
@@ -62,7 +73,6 @@ class Tiling(kernel.Tiling):
         rows_read = p.m * count_blocks(p.n, self.columns) + p.n * count_blocks(p.m, self.rows)
         loading = 1.2e-7 * p.n * p.k + 6.4e-6 * rows_read * self.splits * steps
         reducing = 7.4e-5 * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
-        quantizing = 2.3 + 8e-7 * p.m * p.k
         return quantizing + sm90.soft_max(multiplying, loading) + waves * (0.72 + reducing + 7.2e-5 * area)
 
 
@@ -81,12 +91,19 @@ _PAIRED = {
     if tiling.splits == 1 and min(tiling.rows, tiling.columns) >= 128
 }
 TILINGS = [*_UNPAIRED, *_PAIRED.values()]
+GROUPED_TILINGS = [
+    Tiling(64, 128, resident=2),
+    Tiling(64, 128),
+    *(Tiling(rows, 128, shares=shares) for rows in (128, 192, 256) for shares in (None, "x")),
+    *(Tiling(128, 192, shares=shares) for shares in (None, "x")),
+]
+GROUPED_COSTS = sm90.GroupedCosts(4, 0.05, 2e-5, 1.42e-5, 1.1, 0.564, 6.38e-5, 1.68e-7, 4.73e-8)
 
 
 def choose_tiling(p: Matmul) -> Tiling:
-    tiling = min(_UNPAIRED, key=lambda tiling: tiling.microseconds(p))
+    tiling = min(GROUPED_TILINGS if p.grouping else _UNPAIRED, key=lambda tiling: tiling.microseconds(p))
     # Pairs read less from L2, which saves power, but they start slower. So they pay only in long runs.
-    paired = _PAIRED.get(tiling, tiling)
+    paired = tiling if p.grouping else _PAIRED.get(tiling, tiling)
     return paired if 2 < tiling.tiles_per_multiprocessor(p) == paired.tiles_per_multiprocessor(p) else tiling
 
 
@@ -109,21 +126,23 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     t = tiling or choose_tiling(p)
     blocks = sm90.count_launched_blocks(p, t.count_clusters(p), t.cluster_size, t.splits, t.resident)
     launch = Launch(variant(p, t), p.device, blocks, t.threads, t.shared_bytes(p))
-    pack = matmul.packer("sm90_gemm.cu", "Arguments", p)
+    pack = matmul.packer("sm90_gemm.cu", "Arguments", p, weight_group_rows=sm90.group_rows(p))
     x_layout = p.m, p.k, p.k, t.rows >> (t.shares == "x")
-    weight_layout = p.n, p.k, p.weight.strides[0], t.columns >> (t.shares == "weight")
+    weight_layout = sm90.stacked_rows(p), p.k, p.weight.strides[0], t.columns >> (t.shares == "weight")
     out_layout = p.m, 2 * p.n, 2 * p.n, (16, 2 * (32 if t.columns % 64 else 64))
-    has_one_x_scale, device = p.activations == "static", p.device.handle.index
+    static_strides, device = (bool(p.grouping), 0) if p.activations == "static" else None, p.device.handle.index
     allocate = allocator(p.device, p.out_shape, p.dtype)
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, (weight,), (bias,), _, _ = operands
+        x, (weight,), (bias,), _, offsets, _, _ = operands
         out = allocate()
-        row_stride, column_stride = (0, 0) if has_one_x_scale else x.scale.stride()
+        row_stride, column_stride = static_strides or x.scale.stride()
         arguments = pack(
             x=operand_maps(device, x.qdata.data_ptr(), *x_layout),
             weight=operand_maps(device, weight.qdata.data_ptr(), *weight_layout),
-            out=tensor_map(device, out.data_ptr(), *out_layout),
+            out=out.data_ptr(),
+            offsets=0 if offsets is None else offsets.data_ptr(),
+            out_map=tensor_map(device, out.data_ptr(), *out_layout),
             x_scale=x.scale.data_ptr(),
             x_scale_row_stride=row_stride,
             x_scale_column_stride=column_stride,
@@ -147,3 +166,4 @@ KERNEL = kernel.MatmulKernel(
     n_multiple=sm90.N_MULTIPLE,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32\.e4m3\.",
 )
+GROUPED = replace(KERNEL, name="sm90_grouped_gemm", groupings=("offsets",), tilings=GROUPED_TILINGS)

@@ -16,7 +16,7 @@
 #include "wgmma.cuh"
 
 struct Arguments : Matmul {
-  u16* out;
+  int weight_group_rows;  // from one expert to the next
   Operand x, weight;
 };
 
@@ -54,25 +54,25 @@ struct Shared {
 };
 static_assert(STAGES >= 3 && STAGES <= 32 && sizeof(Shared) <= SHARED_BYTES);
 
-using Scheduler = TileScheduler<TileOrder<X_ROWS, ROWS>, STEP, SPLITS, (SPLITS > 1)>;
+using Scheduler = TileScheduler<OrderOfTiles<X_ROWS, ROWS>, STEP, SPLITS, (SPLITS > 1)>;
 
-inline void produce(Shared& shared, const Arguments& a, const Scheduler& work) {
-  if (const Tile first = work.tile(work.first); first.row == 0)
-    Rows<ROWS>(a.weight, first.column, a.n).prefetch_start(work.first_step, work.end_step);
+inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
+  if constexpr (!GROUPED)
+    if (const Tile first = work.tile(work.first); first.row == 0)
+      Rows<ROWS>(a.weight, first.column, a.n).prefetch_start(work.first_step, work.end_step);
   wait_for_previous_kernel();
 
   State at;
-  for (u32 index = work.first; index < work.count; index += work.stride) {
+  for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
     const Tile tile = work.tile(index);
     const Rows<X_ROWS> x(a.x, tile.row, a.m);
-    const Rows<ROWS> weight(a.weight, tile.column, a.n);
-#pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
+    const Rows<ROWS> weight(a.weight, tile.group * a.weight_group_rows + tile.column, a.n);
+    for_each_step(at, work.first_step, work.end_step, [&](int step) {
       Barrier& filled = shared.pipeline.acquire(at, 2 * x.bytes + weight.bytes);
-      weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ a.m <= X_ROWS);
+      weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ tile.has_all_rows);
       x.load(shared.x[at.stage][0], 2 * step, filled);
       x.load(shared.x[at.stage][1], 2 * step + 1, filled);
-    }
+    });
   }
 }
 
@@ -81,7 +81,7 @@ struct BlockScales {
   const float* row;
   float current, next;
 
-  BlockScales(const Arguments& a, int weight_row, int first_step) : row(scales_of_row(a, weight_row)) {
+  BlockScales(const Arguments& a, const float* row, int first_step) : row(row) {
     if constexpr (BLOCK_SCALES) request_round(a, first_step);
   }
 
@@ -140,11 +140,11 @@ inline void start_product(Sums& sums, const Narrowed& weight, const Shared& shar
 }
 
 // While the tensor cores multiply one half of a stage, the threads narrow the next.
-inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Scheduler& work, int weight_row, State& at,
-                     int warp) {
+inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Scheduler& work, const float* scale_row,
+                     State& at, int warp) {
   const int steps = work.end_step - work.first_step;
   if (steps == 0) return;
-  BlockScales scales(a, weight_row, work.first_step);
+  BlockScales scales(a, scale_row, work.first_step);
   Widened widened;
   Narrowed first_half, second_half;
   shared.pipeline.wait(at);
@@ -177,8 +177,8 @@ inline void sum_tile(Sums& sums, Shared& shared, const Arguments& a, const Sched
 
 // The sums are the result transposed. A warp turns 16 x 16 of them at a time, so that it can write whole sectors.
 inline void store_tile(const Sums& sums, Epilogue upper, Epilogue lower, Staging& staging, const Arguments& a,
-                       int x_row, int weight_row) {
-  const int lane = threadIdx.x % 32, row = x_row + lane / 2, column = weight_row + lane % 2 * 8;
+                       Tile tile, int weight_row) {
+  const int lane = threadIdx.x % 32, row = tile.row + lane / 2, column = weight_row + lane % 2 * 8;
   uint4* vectors = reinterpret_cast<uint4*>(staging.result);
   const auto pair = [&](Epilogue epilogue, int i) {
     return DENSE::narrow_pair(epilogue.apply(sums[i]), epilogue.apply(sums[i + 1]));
@@ -190,24 +190,26 @@ inline void store_tile(const Sums& sums, Epilogue upper, Epilogue lower, Staging
     __syncwarp();
     const uint4 vector = vectors[lane % 2 * 16 + lane / 2];
     __syncwarp();
-    if (row + 2 * i < a.m && column < a.n) *reinterpret_cast<uint4*>(a.out + i64(row + 2 * i) * a.n + column) = vector;
+    if (row + 2 * i < tile.end_row && column < a.n)
+      *reinterpret_cast<uint4*>(a.out + i64(row + 2 * i) * a.n + column) = vector;
   }
 }
 
-inline void consume(Shared& shared, const Arguments& a, const Scheduler& work, int warp) {
+inline void consume(Shared& shared, const Arguments& a, Scheduler work, int warp) {
   wait_for_previous_kernel();
   let_next_kernel_start();
+  if constexpr (GROUPED) zero_leftover_rows(a, 32 * CONSUMER_WARPS);
   State at;
-  for (u32 index = work.first; index < work.count; index += work.stride) {
+  for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
     const Tile tile = work.tile(index);
     const int weight_row = tile.column + 16 * warp, own_row = weight_row + threadIdx.x % 32 / 4;
     const int buffer = warp % BUFFERS;
-    const Epilogue upper = Epilogue::load(a, own_row), lower = Epilogue::load(a, own_row + 8);
+    const Epilogue upper = Epilogue::load(a, tile.group, own_row), lower = Epilogue::load(a, tile.group, own_row + 8);
     Sums sums = {};
-    sum_tile(sums, shared, a, work, weight_row, at, warp);
+    sum_tile(sums, shared, a, work, scales_of_row(a, tile.group, weight_row), at, warp);
     if constexpr (SPLITS > 1)  // this is the block's only tile
       if (!reduce_splits(sums, shared.staging[buffer], shared.reduced[buffer], warp / BUFFERS, work.rank)) return;
-    store_tile(sums, upper, lower, shared.staging[buffer], a, tile.row, weight_row);
+    store_tile(sums, upper, lower, shared.staging[buffer], a, tile, weight_row);
   }
 }
 
@@ -231,5 +233,5 @@ sm90_mixed_gemm(const __grid_constant__ Arguments a) {
   else __syncthreads();
 
   if (warp < CONSUMER_WARPS) consume(shared, a, work, warp);
-  else if (is_elected()) produce(shared, a, work);
+  else if (is_producer()) produce(shared, a, work);
 }

@@ -1,7 +1,7 @@
 """sm90_mixed_gemm.cu: 16-bit activations times an fp8 weight on Hopper's tensor cores."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -36,10 +36,17 @@ class Tiling(kernel.Tiling):
         return self.consumers, self.splits > 1
 
     def count_tiles(self, p: Matmul) -> int:
-        return count_blocks(p.m, self.x_rows) * count_blocks(p.n, self.rows)
+        return matmul.most_row_tiles(p, self.x_rows) * count_blocks(p.n, self.rows)
+
+    def grouped_microseconds(self, p: Matmul, costs: sm90.GroupedCosts) -> float:
+        tiles = p.count_row_tiles(self.x_rows) * count_blocks(p.n, self.rows)
+        l2_bytes = sm90.STEP * (2 * self.x_rows + self.rows)
+        return costs.microseconds(p, self.x_rows, self.rows, tiles, self.resident, l2_bytes)
 
     def microseconds(self, p: Matmul) -> float:
         """Fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
+        if p.grouping:
+            return self.grouped_microseconds(p, GROUPED_COSTS)
         tiles = sm90.tiles_per_multiprocessor(p, self.count_tiles(p), self.splits)
         waves, steps = count_blocks(tiles, self.resident), count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
         crowd = 0.8 * tiles + 0.2 * waves * self.resident  # blocks that start early do not always spread evenly
@@ -60,15 +67,21 @@ TILINGS = [
     Tiling(2, 64, 3),
     *(Tiling(3, x_rows, splits) for x_rows, splits in ((48, 2), (64, 1), (64, 2))),
 ]
+GROUPED_TILINGS = [
+    *(Tiling(1, x_rows, resident=resident) for x_rows, resident in ((16, 2), (16, 3), (32, 2))),
+    *(Tiling(consumers, x_rows) for consumers in (2, 3) for x_rows in (16, 32, 48, 64)),
+    *(Tiling(2, x_rows) for x_rows in (96, 128)),
+]
+GROUPED_COSTS = sm90.GroupedCosts(5, 0.236, 1.54e-3, 2.28e-5, 1.27, 0.379, 9.08e-5, 2.07e-7, 6.51e-9)
 
 
 def choose_tiling(p: Matmul) -> Tiling:
-    return min(TILINGS, key=lambda tiling: tiling.microseconds(p))
+    return min(GROUPED_TILINGS if p.grouping else TILINGS, key=lambda tiling: tiling.microseconds(p))
 
 
 def refusal(p: Matmul) -> str | None:
     reason = sm90.refusal(p) or kernel.weight_only_refusal(p) or kernel.fp8_cores_refusal(p)
-    return reason or (f"takes at most {MOST_ROWS} rows, not {p.m}" if p.m > MOST_ROWS else None)
+    return reason or (f"takes at most {MOST_ROWS} rows for each weight" if p.rows_per_group > MOST_ROWS else None)
 
 
 def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
@@ -83,12 +96,13 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     blocks = sm90.count_launched_blocks(p, t.count_tiles(p), t.splits, t.splits, t.resident)
     shared_bytes = compiler.shared_bytes_per_block(p.device, t.resident)
     launch = Launch(variant(p, t), p.device, blocks, 128 * t.consumers + 32, shared_bytes)
-    pack = matmul.packer("sm90_mixed_gemm.cu", "Arguments", p)
-    x_layout, weight_layout = (p.m, 2 * p.k, 2 * p.k, t.x_rows), (p.n, p.k, p.weight.strides[0], t.rows)
+    pack = matmul.packer("sm90_mixed_gemm.cu", "Arguments", p, weight_group_rows=sm90.group_rows(p))
+    x_layout = p.m, 2 * p.k, 2 * p.k, t.x_rows
+    weight_layout = sm90.stacked_rows(p), p.k, p.weight.strides[0], t.rows
     allocate, device = allocator(p.device, p.out_shape, p.dtype), p.device.handle.index
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, (weight,), (bias,), _, _ = operands
+        x, (weight,), (bias,), _, offsets, _, _ = operands
         out = allocate()
         arguments = pack(
             x=operand_maps(device, x.data_ptr(), *x_layout),
@@ -96,6 +110,7 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
             scale=weight.scale.data_ptr(),
             bias=0 if bias is None else bias.data_ptr(),
             out=out.data_ptr(),
+            offsets=0 if offsets is None else offsets.data_ptr(),
         )
         launch(arguments)
         return [out]
@@ -114,3 +129,4 @@ KERNEL = kernel.MatmulKernel(
     n_multiple=sm90.N_MULTIPLE,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.",
 )
+GROUPED = replace(KERNEL, name="sm90_grouped_mixed_gemm", groupings=("offsets",), tilings=GROUPED_TILINGS)

@@ -21,6 +21,7 @@ struct Rows {
   bool exists;
 
   Rows(const Operand& operand, int tile_start, int size, u32 rank = 0) {
+    if constexpr (GROUPED) size = 0x7fffffff;  // a group ends anywhere, so boxes are whole and reach into the next one
     first = tile_start + IS_SHARED * rank * BOX_ROWS, offset = (first - tile_start) * BOX_BYTES;
     map = size - first < BOX_ROWS ? &operand.last : &operand.whole, exists = first < size;
     bytes = max(0, min(size - tile_start, ROWS)) * BOX_BYTES;
@@ -78,3 +79,20 @@ struct Pipeline {
     if (!IS_MULTICAST && lane == 0) empty[stage].arrive();
   }
 };
+
+// One lane of the producer's warp runs its loop over tiles. With groups all do, since they find the tiles together.
+inline bool is_producer() { return GROUPED || is_elected(); }
+
+// One lane issues a tile's loads.
+template <int STAGES, class Load>
+inline void for_each_step(PipelineState<STAGES>& at, int first_step, int end_step, Load load) {
+  const bool issues = !GROUPED || is_elected();
+  if (issues) {
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step, at.advance()) load(step);
+  }
+  if constexpr (GROUPED) {
+    const int lane = __ffs(__ballot_sync(ALL_LANES, issues)) - 1;
+    at = {__shfl_sync(ALL_LANES, at.stage, lane), __shfl_sync(ALL_LANES, at.parity, lane)};
+  }
+}

@@ -35,6 +35,16 @@ inline Value kept(Value value) {
   return Value(__shfl_xor_sync(ALL_LANES, u64(value), 0));
 }
 
+// This lane's value, and those of the lanes before it.
+inline u32 sum_up_to_lane(u32 value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(ALL_LANES, value, distance);
+    if (threadIdx.x % 32 >= distance) value += earlier;
+  }
+  return value;
+}
+
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 inline uint4 load_shared(u32 address) {

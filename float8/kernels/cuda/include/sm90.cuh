@@ -112,14 +112,15 @@ struct alignas(64) TensorMap {
         : "memory");
   }
   void store(const void* source, int row, int column) const {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-                 "cp.async.bulk.commit_group;"
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  ::"l"(this), "r"(column), "r"(row), "r"(shared_address(source))
                  : "memory");
   }
 };
 
-// Until all but this thread's latest PENDING stores have read their shared memory.
+inline void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until all but this thread's latest PENDING commits have read their shared memory.
 template <int PENDING>
 inline void wait_for_tma_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 

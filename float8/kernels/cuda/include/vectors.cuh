@@ -43,6 +43,14 @@ struct DenseEight {
       }
     }
   }
+
+  void narrow(const float (&values)[8]) {
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      if constexpr (WORDS == 8) words[i] = __float_as_uint(values[i]);
+      else words[i] = Dense::narrow_pair(values[2 * i], values[2 * i + 1]);
+    }
+  }
 };
 
 template <class Dense, bool WIDE>

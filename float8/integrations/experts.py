@@ -1,0 +1,67 @@
+"""transformers' experts implementation "float8". Importing this registers it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations import moe
+
+from float8 import ops
+from float8.tensor import Float8Tensor
+
+NAME = "float8"
+# By the name of the class. Any other function runs as it is, between the two products.
+_FUNCTIONS = {
+    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
+    **dict.fromkeys(("GELUTanh", "NewGELUActivation"), "gelu_tanh"),
+    "GELUActivation": "gelu",
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
+}
+
+
+def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    up_name = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down = getattr(module, up_name), module.down_proj
+    biases = (getattr(module, f"{up_name}_bias"), module.down_proj_bias) if module.has_bias else ()
+    tensors = hidden_states, top_k_weights, up, down, *biases
+    if (
+        not (type(up) is Float8Tensor and type(down) is Float8Tensor)
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or getattr(module, "has_post_expert_norm", False)
+        or torch.compiler.is_exporting()
+    ):
+        return moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
+
+    x = hidden_states.to(dtype := up.dtype)
+    up_bias, down_bias = (bias.to(dtype) for bias in biases) if biases else (None, None)
+    has_own_gate = module.has_gate and not _has_default_gate(module)
+    if not has_own_gate and (function := _FUNCTIONS.get(type(module.act_fn).__name__)):
+        layout = module.is_transposed, function, module.has_gate
+        out = torch.ops.float8._experts.default(x, top_k_index, top_k_weights, up, down, up_bias, down_bias, *layout)
+        return out.to(hidden_states.dtype)
+
+    rows, positions, offsets = ops.sort_rows(x, top_k_index, up.shape[0])
+    rows = torch.ops.float8._grouped_experts.default(rows, offsets, up, up_bias, module.is_transposed)
+    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = torch.ops.float8._grouped_experts.default(rows.to(dtype), offsets, down, down_bias, module.is_transposed)
+    return ops.weighted_sum(rows, top_k_weights, positions).to(hidden_states.dtype)
+
+
+def _has_default_gate(module: Any) -> bool:
+    return getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
+
+
+moe.ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
+
+
+def update_implementation(model: Any) -> None:
+    """A model takes this implementation in place of its default exactly while it has fp8 experts."""
+    experts = [
+        each for each in model.modules() if hasattr(each, "has_gate") and vars(each).get("config") is model.config
+    ]
+    if experts:
+        has_fp8 = any(isinstance(getattr(each, "down_proj", None), Float8Tensor) for each in experts)
+        current, default = model.get_experts_implementation()[""], model.get_correct_experts_implementation(None)
+        if current == (default if has_fp8 else NAME):
+            model.set_experts_implementation(NAME if has_fp8 else default)
