@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from float8 import ops
 from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of
-from float8.tensor import cuts
+from float8.tensor.block_slicing import Span, as_slice, indices, refined_size, regrid
 from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, is_tracing, make_wrapper
 
 UNCUT = (None, None)
@@ -31,8 +31,8 @@ class Layout(NamedTuple):
     recipe: Recipe
     dtype: torch.dtype
     transposed: bool = False
-    window: tuple[cuts.Span, cuts.Span] = UNCUT
-    columns: tuple[int, ...] = ()  # for a convolution's filters: the dimensions that K appears as
+    window: tuple[Span, Span] = UNCUT
+    columns: tuple[int, ...] = ()  # for a convolution's weight: the dimensions that K appears as
 
     def __deepcopy__(self, memo: dict) -> "Layout":
         return self  # Dynamo compares it with a copy on each call, which is quick only if they are one object
@@ -105,7 +105,7 @@ class Float8Tensor(Wrapper):
 
     @property
     def recipe(self) -> Recipe:
-        """A transposed tensor keeps its recipe. A cut through blocks has finer ones."""
+        """A transposed tensor keeps its recipe. A slice through blocks has finer ones."""
         return self._recipe_with(self._block)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -135,7 +135,7 @@ class Float8Tensor(Wrapper):
     def _block(self) -> Block:
         """The block of what the window shows, in the stored orientation."""
         (rows, columns), block = self._layout.window, block_of(self._layout.recipe)
-        return cuts.refined_size(rows, block[0]), cuts.refined_size(columns, block[1])
+        return refined_size(rows, block[0]), refined_size(columns, block[1])
 
     def _recipe_with(self, block: Block, shape: Any = None) -> Recipe:
         recipe = self._layout.recipe
@@ -145,7 +145,7 @@ class Float8Tensor(Wrapper):
 
     def _shown(self, stored: Tensor) -> Tensor:
         rows, columns = self._layout.window
-        return stored if rows is None and columns is None else stored[..., cuts.as_slice(rows), cuts.as_slice(columns)]
+        return stored if rows is None and columns is None else stored[..., as_slice(rows), as_slice(columns)]
 
     def _oriented(self, stored: Tensor) -> Tensor:
         return stored.mT if self._layout.transposed else stored
@@ -161,8 +161,8 @@ class Float8Tensor(Wrapper):
         scale, stored_block = self._scale, block_of(self._layout.recipe)
         for dim in (-2, -1):
             if block[dim] != stored_block[dim]:
-                shown = cuts.indices(self._layout.window[dim], self._qdata.shape[dim])
-                scale = cuts.regrid(scale, dim, shown, stored_block[dim], block[dim])
+                shown = indices(self._layout.window[dim], self._qdata.shape[dim])
+                scale = regrid(scale, dim, shown, stored_block[dim], block[dim])
         return scale
 
     def _map(self, function: Callable[[Tensor], Tensor], **layout: Any) -> "Float8Tensor":
@@ -211,16 +211,15 @@ class Float8Tensor(Wrapper):
         return duplicate  # type: ignore[return-value]
 
     def _reduce(self, protocol: Any) -> tuple:
-        whole = self if self._layout.window == UNCUT else self.detach().clone()
-        recipe, dtype, transposed, *_ = whole._layout  # type: ignore[attr-defined]
+        whole: Any = self if self._layout.window == UNCUT else self.detach().clone()
+        recipe = whole._layout.recipe
         fields = {
             "recipe": {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)},
-            # fp8 tensors do not survive pickle.
-            "codes": self._unflattened(whole._qdata.view(torch.uint8)),  # type: ignore[attr-defined]
-            "scale": whole._scale,  # type: ignore[attr-defined]
+            "codes": self._unflattened(whole._qdata.view(torch.uint8)),  # fp8 tensors do not survive pickle
+            "scale": whole._scale,
             "input_scale": self._input_scale,
-            "dtype": dtype,
-            "transposed": transposed,
+            "dtype": self._layout.dtype,
+            "transposed": self._layout.transposed,
             "is_parameter": isinstance(self, torch.nn.Parameter),
             "requires_grad": self.requires_grad,
         }
@@ -237,7 +236,7 @@ class Float8Tensor(Wrapper):
         return f"Float8Tensor({', '.join(details)})"
 
 
-class Float8Filters(Float8Tensor):
+class Float8ConvWeight(Float8Tensor):
     """A Float8Tensor with `columns` in its layout. The handlers for matrices must not see it, so it has its own."""
 
     _operators: ClassVar[dict[Any, Any]] = {}
@@ -253,12 +252,11 @@ def wrap(qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layou
         shape = (qdata.shape[0], *layout.columns)
     elif shape is None:
         *experts, rows, columns = qdata.shape
-        rows, columns = (
-            size if span is None else len(range(*span))
-            for size, span in zip((rows, columns), layout.window, strict=True)
-        )
+        row_span, column_span = layout.window
+        rows = rows if row_span is None else len(row_span)
+        columns = columns if column_span is None else len(column_span)
         shape = (*experts, columns, rows) if layout.transposed else (*experts, rows, columns)
-    tensor = make_wrapper(Float8Filters if layout.columns else Float8Tensor, shape, layout.dtype, qdata.device)
+    tensor = make_wrapper(Float8ConvWeight if layout.columns else Float8Tensor, shape, layout.dtype, qdata.device)
     tensor._qdata, tensor._scale, tensor._input_scale, tensor._layout = qdata, scale, input_scale, layout
     return tensor
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,6 +81,13 @@ def _already_waited_for(w: Float8Tensor) -> Any:
     return w._with()
 
 
+class _GatherMetadata(NamedTuple):
+    dim: int
+    shape: torch.Size
+    layout: Layout
+    own_scales: Sequence[Tensor] = ()  # those that FSDP's all-gather does not carry
+
+
 def _fsdp_pre_all_gather(
     self: Float8Tensor, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
 ) -> tuple[Sequence[Tensor], Any]:
@@ -94,22 +101,21 @@ def _fsdp_pre_all_gather(
     shard = with_block(shard, (block[0], block[1]))
     codes = shard.qdata.view(torch.uint8).contiguous()
     scales = [part.contiguous() for part in (shard.scale, *shard._inner_tensors()[2:])]
-    metadata = (dim, outer_size, shard._layout)
+    metadata = _GatherMetadata(dim, outer_size, shard._layout)
     if world_size == 1:  # FSDP then copies only the first tensor
-        return [codes], (*metadata, [part.clone() for part in scales])
+        return [codes], metadata._replace(own_scales=[part.clone() for part in scales])
     if dim == 0 and outer_size[0] % world_size == 0:
-        return [codes, *scales], (*metadata, [])
+        return [codes, *scales], metadata
     # Here FSDP only takes tensors of the shard's shape, so the scales need a small collective of their own.
-    group = mesh.get_group().group_name
-    return [codes], (*metadata, [torch.cat(_gathered(part, world_size, group).unbind(), dim) for part in scales])
+    stacks = [_gathered(part, world_size, mesh.get_group().group_name) for part in scales]
+    return [codes], metadata._replace(own_scales=[torch.cat(stack.unbind(), dim) for stack in stacks])
 
 
 def _fsdp_post_all_gather(
-    self: Float8Tensor, outputs: Sequence[Tensor], metadata: Any, param_dtype: torch.dtype, *, out: Any = None
+    self: Float8Tensor, outputs: Sequence[Tensor], metadata: _GatherMetadata, param_dtype: Any, *, out: Any = None
 ) -> Any:
     """The whole weight, as views of FSDP's own buffers, which it frees and fills again."""
-    dim, shape, layout = metadata[:3]
-    own_scales: list[Tensor] = metadata[3]
+    dim, shape, layout, own_scales = metadata
     codes, scale, *input_scales = [*outputs, *own_scales]
     codes = self._oriented(codes.view(*shape[:dim], -1, *shape[dim + 1 :]).narrow(dim, 0, shape[dim]))
     scales = [self._oriented(scale)[tuple(map(slice, grid_shape(codes.shape, block_of(layout.recipe))))]]

@@ -1,6 +1,7 @@
 """Ops that make a new Float8Tensor out of the bytes of others, and ops on where those bytes live."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,10 +27,7 @@ def _clone(w: Float8Tensor, memory_format: Any = None) -> Any:
 def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
     if dtype not in (None, *DENSE_DTYPES):
         return NotImplemented
-
-    def move(inner: Tensor) -> Tensor:
-        return aten._to_copy(inner, memory_format=torch.contiguous_format, **placement)
-
+    move = functools.partial(aten._to_copy, memory_format=torch.contiguous_format, **placement)
     return w._without_window()._map(move, dtype=dtype or w.dtype)
 
 
@@ -38,10 +36,7 @@ def _empty_like(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, *
     """Zeros, in fact: a write to part of a block reads the rest of it."""
     if dtype not in (None, *DENSE_DTYPES):
         return NotImplemented
-
-    def blank(inner: Tensor) -> Tensor:
-        return torch.empty_like(inner, memory_format=torch.contiguous_format, **placement)
-
+    blank = functools.partial(torch.empty_like, memory_format=torch.contiguous_format, **placement)
     result = w._without_window()._map(blank, dtype=dtype or w.dtype)
     result._qdata.view(torch.uint8).zero_()
     result._scale.fill_(SMALLEST_SCALE)
@@ -70,7 +65,7 @@ def _record_stream(w: Float8Tensor, stream: Any) -> None:
 @handles_fp8(aten.index_select.default)
 def _select_experts(w: Float8Tensor, dim: int, index: Tensor) -> Any:
     if from_end(w, dim) >= -2:
-        return gather_lines(w, dim, index)
+        return _gather_dense(w, dim, index)
     return w._without_window()._map(lambda inner: inner.index_select(dim, index))
 
 
@@ -86,10 +81,10 @@ def _index(w: Float8Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 @handles_fp8(aten.embedding.default)
 def _embedding(w: Float8Tensor, indices: Tensor, *gradient_options: Any) -> Any:
-    return gather_lines(w, 0, indices.flatten()).view(*indices.shape, w.shape[1]) if w.ndim == 2 else NotImplemented
+    return _gather_dense(w, 0, indices.flatten()).view(*indices.shape, w.shape[1]) if w.ndim == 2 else NotImplemented
 
 
-def gather_lines(w: Float8Tensor, dim: int, index: Tensor) -> Tensor:
+def _gather_dense(w: Float8Tensor, dim: int, index: Tensor) -> Tensor:
     """Dequantizes just these rows or columns."""
     w, dim = w._without_window(), stored_dim(w, dim)
     block = list(w._block)
@@ -102,7 +97,7 @@ def gather_lines(w: Float8Tensor, dim: int, index: Tensor) -> Tensor:
 
 @handles(OPERATORS, aten.cat.default)
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
-    """Keeps every byte. Where a seam falls inside a block, the result has finer blocks."""
+    """Keeps every byte. Where a boundary falls inside a block, the result has finer blocks."""
     first = tensors[0]
     if not all(isinstance(w, Float8Tensor) and _kind(w) == _kind(first) for w in tensors):
         return NotImplemented

@@ -4,7 +4,7 @@ A dequantized copy would read the same, but a write to it would be lost without 
 their base: they dequantize when they are read, and writes go back into the fp8 data.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +12,20 @@ from torch import Tensor
 from float8.tensor.base import Float8Tensor
 from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, is_tracing, make_wrapper
 
-# An aten view's name and overload, its arguments after the tensor, and which of its results this is, if it has several.
-Step = tuple[str, str, tuple, tuple, int | None]
+
+class ViewOp(NamedTuple):
+    name: str
+    overload: str
+    args: tuple  # those after the tensor
+    kwargs: tuple
+    output: int | None  # which of its results this is, if it has several
 
 
 class DenseView(Wrapper):
     _source: Float8Tensor
-    _steps: tuple[Step, ...]
+    _steps: tuple[ViewOp, ...]
 
-    def __new__(cls, source: Float8Tensor, steps: tuple[Step, ...], shape: Any, dtype: torch.dtype) -> "DenseView":
+    def __new__(cls, source: Float8Tensor, steps: tuple[ViewOp, ...], shape: Any, dtype: torch.dtype) -> "DenseView":
         view = make_wrapper(cls, shape, dtype, source.device)
         view._source, view._steps = source, steps
         return view
@@ -35,15 +40,15 @@ class DenseView(Wrapper):
 
     @property
     def _reinterprets_bits(self) -> bool:
-        return any(step[:2] == ("view", "dtype") for step in self._steps)
+        return any((step.name, step.overload) == ("view", "dtype") for step in self._steps)
 
     def _replay(self, dense: Tensor) -> Tensor:
         """This view of a plain tensor that has the source's shape."""
-        for name, overload, args, kwargs, position in self._steps:
+        for name, overload, args, kwargs, output in self._steps:
             # Each step has to meet the layout that its wrapper claimed.
             dense = dense.clone(memory_format=torch.contiguous_format) if name == "as_strided" else dense.contiguous()
             result = getattr(getattr(torch.ops.aten, name), overload)(dense, *args, **dict(kwargs))
-            dense = result if position is None else result[position]
+            dense = result if output is None else result[output]
         return dense.contiguous()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -70,8 +75,8 @@ def dense_view(op: Any, tensor: Float8Tensor | DenseView, *args: Any, **kwargs: 
         shapes = op(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), *args, **kwargs)
     frozen_args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
 
-    def view(result: Tensor, position: int | None) -> DenseView:
-        step = (op._opname, op._overloadname, frozen_args, tuple(kwargs.items()), position)
+    def view(result: Tensor, output: int | None) -> DenseView:
+        step = ViewOp(op._opname, op._overloadname, frozen_args, tuple(kwargs.items()), output)
         return DenseView(source, (*steps, step), result.shape, result.dtype)
 
     return view(shapes, None) if isinstance(shapes, Tensor) else [view(part, i) for i, part in enumerate(shapes)]

@@ -1,6 +1,6 @@
 """How FSDP2, DTensor and torch.distributed.checkpoint cut a weight into shards, with every byte kept.
 
-Where the seams fall inside blocks, all shards get the same finer blocks, so that every rank holds the same layout.
+Where shard boundaries fall inside blocks, all shards get the same finer blocks, so that every rank has one layout.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch import Tensor
 from float8.recipe import WHOLE, Block, grid_shape
 from float8.reference import SMALLEST_SCALE
 from float8.tensor import reads, views  # noqa: F401  # they register the handlers that are extended here
-from float8.tensor.base import UNCUT, Float8Filters, Float8Tensor, wrap
+from float8.tensor.base import UNCUT, Float8ConvWeight, Float8Tensor, wrap
 from float8.tensor.views import handles_fp8, stored_dim
 from float8.tensor.wrapper import OPERATORS, handles
 
@@ -30,7 +30,7 @@ def _is_being_sharded() -> bool:
 
 
 def shard_block(w: Float8Tensor, dim: int, length: int) -> Block:
-    """The largest block, in the stored orientation, that no seam between shards of this length runs through."""
+    """The largest block, in the stored orientation, that no boundary between shards of this length runs through."""
     block, axis = list(w._block), stored_dim(w, dim)
     if axis >= -2 and block[axis] != WHOLE and length < w.shape[dim]:
         block[axis] = math.gcd(block[axis], length)
@@ -93,8 +93,8 @@ def _new_zeros(w: Any, shape: list[int], **options: Any) -> Any:
     return zeros(w, shape, shard_block(w, dim, shape[dim]) if shape[dim] else w._block)
 
 
-@handles(Float8Filters._operators, aten.split.Tensor)
-def _refuse_to_shard(w: Float8Filters, *args: Any) -> Any:
+@handles(Float8ConvWeight._operators, aten.split.Tensor)
+def _refuse_to_shard(w: Float8ConvWeight, *args: Any) -> Any:
     if _is_being_sharded():
         raise ValueError(f"fp8 convolution weights such as this {list(w.shape)} cannot be sharded; leave them dense")
     return NotImplemented
@@ -150,7 +150,7 @@ class _CheckpointTarget(Float8Tensor):
 
 
 def _get_tensor_shard(w: Float8Tensor, index: Any) -> Tensor:
-    return w if isinstance(w, Float8Filters) else _CheckpointTarget.of(w._with(), w, (0,) * w.ndim)
+    return w if isinstance(w, Float8ConvWeight) else _CheckpointTarget.of(w._with(), w, (0,) * w.ndim)
 
 
 Float8Tensor.__get_tensor_shard__ = _get_tensor_shard  # type: ignore[attr-defined]

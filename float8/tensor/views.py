@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from float8.recipe import block_of
-from float8.tensor import cuts
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
+from float8.tensor.block_slicing import cover, indices
 from float8.tensor.dense_view import DenseView, dense_view
 from float8.tensor.wrapper import OPERATORS, Handler, handles
 
@@ -74,8 +74,8 @@ def slice_(w: Float8Tensor, dim: int = 0, start: int | None = None, end: int | N
     if dim < -2:
         return w._map(lambda inner: aten.slice(inner, dim, start, end, step))
     size, window = int(w._qdata.shape[dim]), list(w._layout.window)
-    wanted = cuts.indices(window[dim], size)[start:end:step]
-    data, scales, window[dim] = cuts.cover(wanted, size, block_of(w._layout.recipe)[dim])
+    wanted = indices(window[dim], size)[start:end:step]
+    data, scales, window[dim] = cover(wanted, size, block_of(w._layout.recipe)[dim])
     qdata = aten.slice(w._qdata, dim, data.start, data.stop, data.step or 1)
     scale = aten.slice(w._scale, dim, scales.start, scales.stop, scales.step or 1)
     return wrap(qdata, scale, w._input_scale, w._layout._replace(window=(window[0], window[1])))
@@ -135,7 +135,7 @@ def _view(w: Float8Tensor, shape: list[int]) -> Any:
     if tuple(shape) == w.shape:
         return w._with()
     if list(shape[-2:]) != list(w.shape[-2:]) or 0 in shape:
-        return regroup_columns(w, shape)
+        return view_columns(w, shape)
     stacked = [dim for dim in range(w.ndim - 2) if w.shape[dim] > 1]
     for inner, (outer_dim, next_dim) in itertools.product(w._inner_tensors(), itertools.pairwise(stacked)):
         if inner.stride(outer_dim) != inner.stride(next_dim) * w.shape[next_dim]:
@@ -145,8 +145,8 @@ def _view(w: Float8Tensor, shape: list[int]) -> Any:
     return w._map(lambda inner: inner.view(*shape[:-2], *inner.shape[-2:]))
 
 
-def regroup_columns(w: Float8Tensor, shape: list[int]) -> Any:
-    """Views a matrix as a convolution's filters, and back."""
+def view_columns(w: Float8Tensor, shape: list[int]) -> Any:
+    """Views a matrix as a convolution's weight, and back."""
     if w._qdata.ndim != 2 or w._layout.transposed or w._layout.window != UNCUT or len(shape) < 2 or not w.numel():
         return NotImplemented
     rows, *columns = (size if size != -1 else w.numel() // (-math.prod(shape) or 1) for size in shape)

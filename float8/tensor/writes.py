@@ -29,7 +29,7 @@ _REPLACE_SOME = {aten.masked_fill_, aten.index_fill_, aten.index_copy_, aten.cla
 _PUT = {aten.index_put_, aten._index_put_impl_}
 
 
-class _Draft:
+class _StagingBuffer:
     """The float32 values of a tensor that is being written to, and the way back into its fp8 data."""
 
     def __init__(self, target: Wrapper) -> None:
@@ -76,22 +76,22 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
             return _write_one_at_a_time(op, len(args[0]), args, kwargs)
         raise RuntimeError(f"{op} cannot write to several Float8Tensors at once")
 
-    target, draft = targets[0], _Draft(targets[0])
+    target, staging = targets[0], _StagingBuffer(targets[0])
 
     def prepare(name: str) -> Any:
         if name in written:
-            return tree_map_only(Wrapper, lambda _: draft.values, named[name])
+            return tree_map_only(Wrapper, lambda _: staging.values, named[name])
         return tree_map_only(Tensor, _widened, dequantized(named[name], torch.float32))
 
     names = list(named)
     result = op(*map(prepare, names[: len(args)]), **{name: prepare(name) for name in kwargs})
-    if draft.values.shape != target.shape:
-        raise RuntimeError(f"{op} gives a result of shape {list(draft.values.shape)}, not {list(target.shape)}")
+    if staging.values.shape != target.shape:
+        raise RuntimeError(f"{op} gives a result of shape {list(staging.values.shape)}, not {list(target.shape)}")
 
     packet = op.overloadpacket
     replaces = packet in _REPLACE_ALL or packet in _REPLACE_SOME or (packet in _PUT and not named.get("accumulate"))
-    _store(draft.weight, *draft.quantize(packet in _REPLACE_ALL, not replaces))
-    return tree_map_only(Tensor, lambda tensor: target if tensor is draft.values else tensor, result)
+    _store(staging.weight, *staging.quantize(packet in _REPLACE_ALL, not replaces))
+    return tree_map_only(Tensor, lambda tensor: target if tensor is staging.values else tensor, result)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _write_one_at_a_time(op: Callable[..., Any], count: int, args: tuple, kwargs: dict) -> None:
-    """Tensors in a list may share blocks, and one draft would overwrite the other."""
+    """Tensors in a list may share blocks, and one staging buffer would overwrite the other."""
     for i in range(count):
         op(*(arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
 
@@ -195,9 +195,8 @@ def _set_data(w: Float8Tensor, value: Tensor) -> None:
         input_scale = None if w._input_scale is None else w._input_scale.flatten()
         columns = tuple(value.shape[1:]) if w._layout.columns and value.ndim > 2 else ()
         matrix = value.flatten(1) if columns else w._oriented(value) if value.ndim > 1 else value
-        value = quantize(matrix, w.recipe, input_scale=input_scale)._with(
-            transposed=w._layout.transposed, columns=columns
-        )
+        stored = quantize(matrix, w.recipe, input_scale=input_scale)
+        value = stored._with(transposed=w._layout.transposed, columns=columns)
     with torch._C.DisableTorchFunctionSubclass():
         w.data = value
     w.__class__ = type(value)

@@ -7,43 +7,39 @@ from torch import Tensor
 
 from float8.recipe import WHOLE, count_blocks
 
-# The part of a dimension that a view shows: start, stop and step. None shows all of it.
-Span = tuple[int, int, int] | None
+Span = range | None  # the part of a dimension that a view shows; None shows all of it
 
 
 def indices(span: Span, size: int) -> range:
-    return range(size) if span is None else range(*span)
+    return range(size) if span is None else span
 
 
 def as_slice(span: Span) -> slice:
-    return slice(None) if span is None else slice(*span)
+    return slice(None) if span is None else slice(span.start, span.stop, span.step)
 
 
 def cover(wanted: range, size: int, block_size: int) -> tuple[slice, slice, Span]:
     """The fewest whole blocks around the wanted indices: their data, their scales, and the indices' place in them."""
     if block_size == 1:
-        exact = slice(wanted.start, wanted.stop, wanted.step)
-        return exact, exact, None
+        return as_slice(wanted), as_slice(wanted), None
     if block_size == WHOLE:
         start, stop, scales = 0, size, slice(None)
     else:
         scales = slice(wanted[0] // block_size, wanted[-1] // block_size + 1) if wanted else slice(0, 0)
         start, stop = scales.start * block_size, min(scales.stop * block_size, size)
-    span = (wanted[0] - start, wanted[-1] + 1 - start, wanted.step) if wanted else (0, 0, 1)
+    span = range(wanted[0] - start, wanted[-1] + 1 - start, wanted.step) if wanted else range(0)
     return slice(start, stop), scales, None if len(wanted) == stop - start else span
 
 
 def refined_size(span: Span, block_size: int) -> int:
     """The largest block size that, counted from the span's start, never straddles two of the original blocks."""
-    if span is None or block_size == WHOLE or span[1] <= block_size:
+    if span is None or block_size == WHOLE or span.stop <= block_size:
         return block_size
-    return math.gcd(span[0], block_size) if span[2] == 1 else 1
+    return math.gcd(span.start, block_size) if span.step == 1 else 1
 
 
 def regrid(scale: Tensor, dim: int, shown: range, block_size: int, new_size: int) -> Tensor:
     """The scales of the `shown` indices along `dim`, for blocks of `new_size`, none of which straddles an old one."""
-    if new_size == block_size:
-        return scale
     first_indices = torch.arange(count_blocks(len(shown), new_size), device=scale.device) * (new_size * shown.step)
     owners = first_indices * 0 if block_size == WHOLE else (first_indices + shown.start) // block_size
     return scale.index_select(dim, owners)
