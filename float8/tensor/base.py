@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import is_fake
 from float8 import ops
 from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of
 from float8.tensor.block_slicing import Span, as_slice, indices, refined_size, regrid
+from float8.tensor.callers import RUNNING_FUNCTION
+from float8.tensor.strides import Strides
 from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, is_tracing, make_wrapper
 
 UNCUT = (None, None)
@@ -109,12 +111,15 @@ class Float8Tensor(Wrapper):
         return self._recipe_with(self._block)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain tensor of these values, in `dtype` or else in this tensor's own."""
+        """A plain, contiguous tensor of these values, in `dtype` or else in this tensor's own."""
+        return super().dequantize(dtype)
+
+    def _values(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = self._layout.dtype if dtype is None else dtype
         require_dense_dtype(dtype)
         block = self._block
         dense = ops.dequantize(self._shown(self._qdata), self._regridded(block), *block, dtype)
-        return self._unflattened(self._oriented(dense).contiguous())
+        return self._unflattened(self._oriented(dense))
 
     def data_ptr(self) -> int:
         """Libraries find ties by it. The high bit makes it no address, so nothing can read the bytes as dense."""
@@ -124,6 +129,14 @@ class Float8Tensor(Wrapper):
     def element_size(self) -> int:
         """Libraries add up a model's memory by it. That leaves out the scales."""
         return 1
+
+    def share_memory_(self) -> "Float8Tensor":
+        for part in self._inner_tensors():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._inner_tensors())
 
     @functools.cached_property
     def _description(self) -> str:
@@ -165,14 +178,14 @@ class Float8Tensor(Wrapper):
                 scale = regrid(scale, dim, shown, stored_block[dim], block[dim])
         return scale
 
-    def _map(self, function: Callable[[Tensor], Tensor], **layout: Any) -> "Float8Tensor":
+    def _map(self, function: Callable[[Tensor], Tensor], strides: Strides = None, **layout: Any) -> "Float8Tensor":
         """Applies `function` to each inner tensor. It sees the data as uint8, which every device can move around."""
         qdata = function(self._qdata.view(torch.uint8)).view(self._qdata.dtype)
         input_scale = None if self._input_scale is None else function(self._input_scale)
-        return wrap(qdata, function(self._scale), input_scale, self._layout._replace(**layout))
+        return wrap(qdata, function(self._scale), input_scale, self._layout._replace(**layout), strides=strides)
 
-    def _with(self, **layout: Any) -> "Float8Tensor":
-        return wrap(self._qdata, self._scale, self._input_scale, self._layout._replace(**layout))
+    def _with(self, strides: Strides = None, **layout: Any) -> "Float8Tensor":
+        return wrap(self._qdata, self._scale, self._input_scale, self._layout._replace(**layout), strides=strides)
 
     def _without_window(self) -> "Float8Tensor":
         """The same values, holding only what they need. Its scales may be copies, so it must not be written to."""
@@ -191,8 +204,12 @@ class Float8Tensor(Wrapper):
             result = FUNCTIONS[function](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs)
+        outer = RUNNING_FUNCTION.set(function)
+        try:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        finally:
+            RUNNING_FUNCTION.reset(outer)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Layout, str]]:
         return [*self._inner_names[: 2 if self._input_scale is None else 3]], (self._layout, FINGERPRINT)
@@ -202,7 +219,7 @@ class Float8Tensor(Wrapper):
         if is_tracing():  # this is how Dynamo meets a weight
             importlib.import_module("float8.compile.dynamo").unwrap_weights_after_tracing()
         parts = {name.lstrip("_"): tensor for name, tensor in inner.items()}
-        return wrap(parts["qdata"], parts["scale"], parts.get("input_scale"), metadata[0], size)
+        return wrap(parts["qdata"], parts["scale"], parts.get("input_scale"), metadata[0], size, stride)
 
     def __deepcopy__(self, memo: dict) -> "Float8Tensor":
         duplicate = self.detach().clone().requires_grad_(self.requires_grad)
@@ -246,7 +263,9 @@ class Float8ConvWeight(Float8Tensor):
 STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_description", "_last_product")
 
 
-def wrap(qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layout, shape: Any = None) -> Float8Tensor:
+def wrap(
+    qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layout, shape: Any = None, strides: Strides = None
+) -> Float8Tensor:
     """A Float8Tensor of parts that are known to fit each other."""
     if layout.columns:
         shape = (qdata.shape[0], *layout.columns)
@@ -256,7 +275,9 @@ def wrap(qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layou
         rows = rows if row_span is None else len(row_span)
         columns = columns if column_span is None else len(column_span)
         shape = (*experts, columns, rows) if layout.transposed else (*experts, rows, columns)
-    tensor = make_wrapper(Float8ConvWeight if layout.columns else Float8Tensor, shape, layout.dtype, qdata.device)
+    tensor = make_wrapper(
+        Float8ConvWeight if layout.columns else Float8Tensor, shape, strides, layout.dtype, qdata.device
+    )
     tensor._qdata, tensor._scale, tensor._input_scale, tensor._layout = qdata, scale, input_scale, layout
     return tensor
 
@@ -292,7 +313,8 @@ def _rebuild(version: int, fields: dict[str, Any]) -> Float8Tensor:
     recipe = Recipe(**fields["recipe"])
     qdata = fields["codes"].view(recipe.dtype)
     tensor = Float8Tensor(qdata, fields["scale"], recipe, fields["dtype"], fields["input_scale"])
-    tensor = tensor._with(transposed=fields["transposed"]).requires_grad_(fields["requires_grad"])  # type: ignore[assignment]
+    tensor = tensor._with(transposed=fields["transposed"])
+    tensor.requires_grad_(fields["requires_grad"])
     if fields["is_parameter"]:
         tensor._is_param = True  # type: ignore[attr-defined]
     return tensor

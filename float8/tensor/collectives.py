@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from float8.recipe import WHOLE, block_of, grid_shape
 from float8.tensor.base import Float8Tensor, Layout, wrap
+from float8.tensor.copies import blank_like, concatenate
 from float8.tensor.reads import dequantized
 from float8.tensor.sharding import padded, with_block
 from float8.tensor.views import handles_fp8, stored_dim
@@ -59,9 +60,9 @@ def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], *args: Any) -> A
     (out,) = outputs
     if type(out) is not Float8Tensor:
         return NotImplemented
-    template: Any = torch.empty_like(out)
+    template = blank_like(out)
     received = [torch.empty_like(part) for part in _parts(template)]
-    sent = [_parts(template.clone().copy_(shard)) for shard in (inputs[0] if inputs else ())]
+    sent = [_parts(blank_like(out).copy_(shard)) for shard in (inputs[0] if inputs else ())]  # type: ignore[arg-type]
     for index, part in enumerate(received):
         _, work = torch.ops.c10d.scatter_([part], [[parts[index] for parts in sent]] if inputs else [], *args)
         _wait_for(work)
@@ -73,12 +74,12 @@ def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], *args: Any) -> A
 def _all_gather(w: Float8Tensor, world_size: int, group: Any) -> Any:
     w = w._without_window()
     stacks = [_gathered(part, world_size, group) for part in _parts(w)]
-    return torch.cat([_from_parts(w._layout, *parts) for parts in zip(*stacks, strict=True)])
+    return concatenate([_from_parts(w._layout, *parts) for parts in zip(*stacks, strict=True)])
 
 
 @handles_fp8("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 def _already_waited_for(w: Float8Tensor) -> Any:
-    return w._with()
+    return w._with(w.stride())
 
 
 class _GatherMetadata(NamedTuple):

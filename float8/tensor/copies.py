@@ -1,4 +1,7 @@
-"""Ops that make a new Float8Tensor out of the bytes of others, and ops on where those bytes live."""
+"""Ops that make a new Float8Tensor out of the bytes of others, and ops on where those bytes live.
+
+A copy that is only scratch memory for one of torch's formulas is dense.
+"""
 
 import dataclasses
 import functools
@@ -12,6 +15,8 @@ from torch import Tensor
 from float8.recipe import DENSE_DTYPES, WHOLE
 from float8.reference import SMALLEST_SCALE
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
+from float8.tensor.callers import is_scratch
+from float8.tensor.strides import strides_of_copy
 from float8.tensor.views import from_end, handles_fp8, stored_dim
 from float8.tensor.wrapper import OPERATORS, handles
 
@@ -20,24 +25,32 @@ aten = torch.ops.aten
 
 @handles_fp8(aten.clone.default)
 def _clone(w: Float8Tensor, memory_format: Any = None) -> Any:
-    return w._without_window()._map(lambda inner: inner.clone(memory_format=torch.contiguous_format))
+    if is_scratch():
+        return NotImplemented
+    clone = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    return w._without_window()._map(clone, strides_of_copy(w, memory_format))
 
 
 @handles_fp8(aten._to_copy.default)
 def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
-    if dtype not in (None, *DENSE_DTYPES):
+    # Autocast narrows a product's weight, and that has to stay fp8. Formulas widen what they write to.
+    narrows = dtype != w.dtype and dtype in (torch.bfloat16, torch.float16)
+    moves = placement.get("device") not in (None, w.device)
+    if dtype not in (None, *DENSE_DTYPES) or (is_scratch() and not (narrows or moves)):
         return NotImplemented
     move = functools.partial(aten._to_copy, memory_format=torch.contiguous_format, **placement)
-    return w._without_window()._map(move, dtype=dtype or w.dtype)
+    return w._without_window()._map(move, strides_of_copy(w, memory_format), dtype=dtype or w.dtype)
 
 
 @handles_fp8(aten.empty_like.default)
-def _empty_like(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
-    """Zeros, in fact: a write to part of a block reads the rest of it."""
-    if dtype not in (None, *DENSE_DTYPES):
-        return NotImplemented
+def _empty_like(w: Float8Tensor, dtype: Any = None, **options: Any) -> Any:
+    return NotImplemented if dtype not in (None, *DENSE_DTYPES) or is_scratch() else blank_like(w, dtype, **options)
+
+
+def blank_like(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Float8Tensor:
+    """Zeros, since a write to part of a block reads the rest of it."""
     blank = functools.partial(torch.empty_like, memory_format=torch.contiguous_format, **placement)
-    result = w._without_window()._map(blank, dtype=dtype or w.dtype)
+    result = w._without_window()._map(blank, strides_of_copy(w, memory_format), dtype=dtype or w.dtype)
     result._qdata.view(torch.uint8).zero_()
     result._scale.fill_(SMALLEST_SCALE)
     if w._input_scale is not None and result._input_scale is not None:
@@ -48,7 +61,7 @@ def _empty_like(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, *
 
 @handles_fp8(aten._pin_memory.default)
 def _pin_memory(w: Float8Tensor, device: Any = None) -> Any:
-    return w._without_window()._map(lambda inner: aten._pin_memory(inner.contiguous(), device))
+    return w._without_window()._map(lambda inner: aten._pin_memory(inner.contiguous(), device), strides_of_copy(w))
 
 
 @handles_fp8(aten.is_pinned.default)
@@ -66,12 +79,16 @@ def _record_stream(w: Float8Tensor, stream: Any) -> None:
 def _select_experts(w: Float8Tensor, dim: int, index: Tensor) -> Any:
     if from_end(w, dim) >= -2:
         return _gather_dense(w, dim, index)
+    if is_scratch():
+        return NotImplemented
     return w._without_window()._map(lambda inner: inner.index_select(dim, index))
 
 
 @handles_fp8(aten.index.Tensor)
 def _index(w: Float8Tensor, indices: Sequence[Tensor | None]) -> Any:
-    if len(indices) <= w.ndim - 2:
+    masks = [index for index in indices if index is not None and index.dtype in (torch.bool, torch.uint8)]
+    indexed_dims = len(indices) + sum(mask.ndim - 1 for mask in masks)
+    if indexed_dims <= w.ndim - 2 and not is_scratch():
         return w._without_window()._map(lambda inner: aten.index(inner, indices))
     if w.ndim == 2 and len(indices) == 1 and indices[0] is not None and indices[0].dtype in (torch.int32, torch.int64):
         rows = indices[0].to(w.device)
@@ -97,9 +114,13 @@ def _gather_dense(w: Float8Tensor, dim: int, index: Tensor) -> Tensor:
 
 @handles(OPERATORS, aten.cat.default)
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
+    return NotImplemented if is_scratch() else concatenate(tensors, dim)
+
+
+def concatenate(tensors: Sequence[Any], dim: int = 0) -> Any:
     """Keeps every byte. Where a boundary falls inside a block, the result has finer blocks."""
     first = tensors[0]
-    if not all(isinstance(w, Float8Tensor) and _kind(w) == _kind(first) for w in tensors):
+    if not all(isinstance(w, Float8Tensor) and not w._layout.columns and _kind(w) == _kind(first) for w in tensors):
         return NotImplemented
     dim = stored_dim(first, dim)
     datas = [w._shown(w._qdata) for w in tensors]

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from float8.tensor.base import Float8Tensor
+from float8.tensor.strides import Strides, on_meta
 from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, is_tracing, make_wrapper
+
+aten = torch.ops.aten
 
 
 class ViewOp(NamedTuple):
@@ -25,18 +28,27 @@ class DenseView(Wrapper):
     _source: Float8Tensor
     _steps: tuple[ViewOp, ...]
 
-    def __new__(cls, source: Float8Tensor, steps: tuple[ViewOp, ...], shape: Any, dtype: torch.dtype) -> "DenseView":
-        view = make_wrapper(cls, shape, dtype, source.device)
+    def __new__(
+        cls, source: Float8Tensor, steps: tuple[ViewOp, ...], shape: Any, strides: Strides, dtype: torch.dtype
+    ) -> "DenseView":
+        view = make_wrapper(cls, shape, strides, dtype, source.device)
         view._source, view._steps = source, steps
         return view
 
     def __init__(self, *args: Any) -> None:
         pass
 
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+    def _values(self, dtype: torch.dtype | None = None) -> Tensor:
         if self._reinterprets_bits:
             return self._replay(self._source.dequantize()).to(dtype or self.dtype)
         return self._replay(self._source.dequantize(dtype))
+
+    def share_memory_(self) -> "DenseView":
+        self._source.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._source.is_shared()
 
     @property
     def _reinterprets_bits(self) -> bool:
@@ -45,9 +57,9 @@ class DenseView(Wrapper):
     def _replay(self, dense: Tensor) -> Tensor:
         """This view of a plain tensor that has the source's shape."""
         for name, overload, args, kwargs, output in self._steps:
-            # Each step has to meet the layout that its wrapper claimed.
+            # Any shape is a view of a contiguous tensor, and as_strided counts from the start of the storage.
             dense = dense.clone(memory_format=torch.contiguous_format) if name == "as_strided" else dense.contiguous()
-            result = getattr(getattr(torch.ops.aten, name), overload)(dense, *args, **dict(kwargs))
+            result = getattr(getattr(aten, name), overload)(dense, *args, **dict(kwargs))
             dense = result if output is None else result[output]
         return dense.contiguous()
 
@@ -56,7 +68,7 @@ class DenseView(Wrapper):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], metadata: Any, size: Any, stride: Any) -> "DenseView":
-        return DenseView(inner["_source"], metadata[0], size, metadata[1])
+        return DenseView(inner["_source"], metadata[0], size, stride, metadata[1])
 
     def _reduce(self, protocol: Any) -> Any:
         return self.dequantize().__reduce_ex__(protocol)
@@ -71,12 +83,12 @@ class DenseView(Wrapper):
 @handles(DEFAULTS, "view")
 def dense_view(op: Any, tensor: Float8Tensor | DenseView, *args: Any, **kwargs: Any) -> Any:
     source, steps = (tensor._source, tensor._steps) if isinstance(tensor, DenseView) else (tensor._with(), ())
-    with torch.utils._python_dispatch._disable_current_modes():
-        shapes = op(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), *args, **kwargs)
+    # A wrapper takes any shape, even one that a dense tensor's strides would not allow.
+    shapes = on_meta(Tensor.reshape if op is aten.view.default else op, tensor, *args, **kwargs)
     frozen_args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
 
     def view(result: Tensor, output: int | None) -> DenseView:
         step = ViewOp(op._opname, op._overloadname, frozen_args, tuple(kwargs.items()), output)
-        return DenseView(source, (*steps, step), result.shape, result.dtype)
+        return DenseView(source, (*steps, step), result.shape, result.stride(), result.dtype)
 
     return view(shapes, None) if isinstance(shapes, Tensor) else [view(part, i) for i, part in enumerate(shapes)]

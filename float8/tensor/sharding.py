@@ -4,8 +4,6 @@ Where shard boundaries fall inside blocks, all shards get the same finer blocks,
 """
 
 import math
-import sys
-import traceback
 from typing import Any
 
 import torch
@@ -15,18 +13,11 @@ from float8.recipe import WHOLE, Block, grid_shape
 from float8.reference import SMALLEST_SCALE
 from float8.tensor import reads, views  # noqa: F401  # they register the handlers that are extended here
 from float8.tensor.base import UNCUT, Float8ConvWeight, Float8Tensor, wrap
+from float8.tensor.callers import is_sharding
 from float8.tensor.views import handles_fp8, stored_dim
-from float8.tensor.wrapper import OPERATORS, handles
+from float8.tensor.wrapper import FUNCTIONS, OPERATORS, handles
 
 aten = torch.ops.aten
-
-_SHARDING_MODULES = ("torch.distributed.fsdp._fully_shard", "torch.distributed.tensor.placement_types")
-
-
-def _is_being_sharded() -> bool:
-    """torch shards with `chunk`, `new_zeros` and `pad`, from which any other caller expects views and dense zeros."""
-    frames = traceback.walk_stack(sys._getframe()) if "torch.distributed.tensor" in sys.modules else ()
-    return any(frame.f_globals.get("__name__", "").startswith(_SHARDING_MODULES) for frame, _ in frames)
 
 
 def shard_block(w: Float8Tensor, dim: int, length: int) -> Block:
@@ -80,14 +71,14 @@ _dense_zeros = OPERATORS[aten.new_zeros.default]
 def _split(w: Float8Tensor, size: int, dim: int = 0) -> Any:
     axis = stored_dim(w, dim)
     cuts_blocks = axis >= -2 and w._block[axis] != WHOLE and size % w._block[axis]
-    if cuts_blocks and _is_being_sharded():
+    if cuts_blocks and is_sharding():
         w = with_block(w, shard_block(w, dim, size))
     return _split_into_views(w, size, dim)
 
 
 @handles(OPERATORS, aten.new_zeros.default)
 def _new_zeros(w: Any, shape: list[int], **options: Any) -> Any:
-    if not (isinstance(w, Float8Tensor) and len(shape) == w.ndim and _is_being_sharded()):
+    if not (isinstance(w, Float8Tensor) and len(shape) == w.ndim and is_sharding()):
         return _dense_zeros(w, shape, **options)
     dim = next((dim for dim in range(w.ndim) if shape[dim] != w.shape[dim]), 0)
     return zeros(w, shape, shard_block(w, dim, shape[dim]) if shape[dim] else w._block)
@@ -95,22 +86,23 @@ def _new_zeros(w: Any, shape: list[int], **options: Any) -> Any:
 
 @handles(Float8ConvWeight._operators, aten.split.Tensor)
 def _refuse_to_shard(w: Float8ConvWeight, *args: Any) -> Any:
-    if _is_being_sharded():
+    if is_sharding():
         raise ValueError(f"fp8 convolution weights such as this {list(w.shape)} cannot be sharded; leave them dense")
     return NotImplemented
 
 
 @handles_fp8(aten.constant_pad_nd.default)
 def _pad(w: Float8Tensor, pad: list[int], value: float = 0) -> Any:
-    if value or any(pad[:-1]) or pad[-1] < 0 or not _is_being_sharded():
+    if value or any(pad[:-1]) or pad[-1] < 0 or not is_sharding():
         return NotImplemented
     dim = -len(pad) // 2
     return padded(w, dim, w.shape[dim] + pad[-1])
 
 
-@handles_fp8(aten.as_strided.default)
-def _as_strided(w: Float8Tensor, shape: list[int], stride: list[int], offset: int | None = None) -> Any:
-    return w._with() if (tuple(shape), tuple(stride), offset or 0) == (w.shape, w.stride(), 0) else NotImplemented
+@handles(FUNCTIONS, Tensor.is_contiguous)
+def _is_contiguous(w: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
+    """FSDP2 refuses other strides, though it copies a weight into its shards, and fp8 data can be copied from any."""
+    return True if is_sharding() else NotImplemented
 
 
 class _CheckpointTarget(Float8Tensor):

@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from float8.recipe import block_of
-from float8.tensor.base import UNCUT, Float8Tensor, wrap
+from float8.tensor.base import UNCUT, Float8Tensor, Layout, wrap
 from float8.tensor.block_slicing import cover, indices
 from float8.tensor.dense_view import DenseView, dense_view
+from float8.tensor.strides import on_meta, strides_of_view
 from float8.tensor.wrapper import OPERATORS, Handler, handles
 
 aten = torch.ops.aten
@@ -42,18 +44,23 @@ def stored_dim(w: Float8Tensor, dim: int) -> int:
 
 @handles(OPERATORS, aten.detach.default, aten.alias.default)
 def _alias(w: Float8Tensor | DenseView) -> Any:
-    return DenseView(w._source, w._steps, w.shape, w.dtype) if isinstance(w, DenseView) else w._with()
+    if isinstance(w, DenseView):
+        return DenseView(w._source, w._steps, w.shape, w.stride(), w.dtype)
+    return w._with(w.stride())
 
 
 @handles_fp8(aten.permute.default)
 def _permute(w: Float8Tensor, dims: list[int]) -> Any:
+    if dims == [1, 0]:  # `x @ w.T` comes this way
+        return _t(w)
     order = [from_end(w, dim) for dim in dims]
     if len(order) != w.ndim or sorted(order[-2:]) != [-2, -1]:
         return NotImplemented
     transposed = w._layout.transposed != (order[-1] == -2)
+    strides = [w.stride(dim) for dim in order]
     if order[:-2] == list(range(-w.ndim, -2)):
-        return w._with(transposed=transposed)
-    return w._map(lambda inner: inner.permute(*order[:-2], -2, -1), transposed=transposed)
+        return w._with(strides, transposed=transposed)
+    return w._map(lambda inner: inner.permute(*order[:-2], -2, -1), strides, transposed=transposed)
 
 
 @handles_fp8(aten.transpose.int)
@@ -65,27 +72,35 @@ def _transpose(w: Float8Tensor, first: int, second: int) -> Any:
 
 @handles_fp8(aten.t.default)
 def _t(w: Float8Tensor) -> Any:
-    return _permute(w, [1, 0])
+    if w.ndim != 2:
+        return NotImplemented
+    recipe, dtype, transposed, window, _ = w._layout
+    layout = Layout(recipe, dtype, not transposed, window)
+    return wrap(w._qdata, w._scale, w._input_scale, layout, w.shape[::-1], w.stride()[::-1])
 
 
 @handles_fp8(aten.slice.Tensor)
 def slice_(w: Float8Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    if step <= 0:
+        return NotImplemented
+    strides = list(w.stride())
+    strides[dim] *= step
     dim = stored_dim(w, dim)
     if dim < -2:
-        return w._map(lambda inner: aten.slice(inner, dim, start, end, step))
+        return w._map(lambda inner: aten.slice(inner, dim, start, end, step), strides)
     size, window = int(w._qdata.shape[dim]), list(w._layout.window)
     wanted = indices(window[dim], size)[start:end:step]
     data, scales, window[dim] = cover(wanted, size, block_of(w._layout.recipe)[dim])
     qdata = aten.slice(w._qdata, dim, data.start, data.stop, data.step or 1)
     scale = aten.slice(w._scale, dim, scales.start, scales.stop, scales.step or 1)
-    return wrap(qdata, scale, w._input_scale, w._layout._replace(window=(window[0], window[1])))
+    return wrap(qdata, scale, w._input_scale, w._layout._replace(window=(window[0], window[1])), strides=strides)
 
 
 @handles_fp8(aten.select.int)
 def _select(w: Float8Tensor, dim: int, index: int) -> Any:
     dim = from_end(w, dim)
     if dim < -2:
-        return w._map(lambda inner: inner.select(dim, index))
+        return w._map(lambda inner: inner.select(dim, index), w.stride()[:dim] + w.stride()[dim + 1 :])
     if not -w.shape[dim] <= index < w.shape[dim]:
         raise IndexError(f"index {index} is out of bounds for dimension {dim % w.ndim} with size {w.shape[dim]}")
     index %= w.shape[dim]
@@ -111,29 +126,39 @@ def _split(w: Float8Tensor, size: int, dim: int = 0) -> Any:
     return [slice_(w, dim, start, start + size) for start in range(0, max(w.shape[dim], 1), size)]
 
 
+def _view_experts(w: Float8Tensor, view: Callable[[torch.Tensor], torch.Tensor]) -> Float8Tensor:
+    """A view that leaves the last two dimensions alone."""
+    return w._map(view, on_meta(view, w).stride())
+
+
+# Their schemas do not say that they return views.
+OPERATORS[aten.unsafe_split.Tensor] = aten.split.Tensor
+OPERATORS[aten.unsafe_split_with_sizes.default] = aten.split_with_sizes.default
+
+
 @handles_fp8(aten.unsqueeze.default)
 def _unsqueeze(w: Float8Tensor, dim: int) -> Any:
     dim = dim - w.ndim - 1 if dim >= 0 else dim
-    return w._map(lambda inner: inner.unsqueeze(dim)) if dim < -2 else NotImplemented
+    return _view_experts(w, lambda tensor: tensor.unsqueeze(dim)) if dim < -2 else NotImplemented
 
 
 @handles_fp8(aten.squeeze.dim)
 def _squeeze(w: Float8Tensor, dim: int) -> Any:
-    return w._map(lambda inner: inner.squeeze(dim)) if from_end(w, dim) < -2 else NotImplemented
+    return _view_experts(w, lambda tensor: tensor.squeeze(dim)) if from_end(w, dim) < -2 else NotImplemented
 
 
 @handles_fp8(aten.expand.default)
 def _expand(w: Float8Tensor, shape: list[int], implicit: bool = False) -> Any:
     if len(shape) < w.ndim or any(shape[dim] not in (-1, w.shape[dim]) for dim in (-2, -1)):
         return NotImplemented
-    return w._map(lambda inner: inner.expand(*shape[:-2], -1, -1))
+    return _view_experts(w, lambda tensor: tensor.expand(*shape[:-2], -1, -1))
 
 
 @handles_fp8(aten.view.default, aten._unsafe_view.default)
 def _view(w: Float8Tensor, shape: list[int]) -> Any:
     """Regroups experts, where their strides allow it."""
     if tuple(shape) == w.shape:
-        return w._with()
+        return w._with(w.stride())
     if list(shape[-2:]) != list(w.shape[-2:]) or 0 in shape:
         return view_columns(w, shape)
     stacked = [dim for dim in range(w.ndim - 2) if w.shape[dim] > 1]
@@ -142,7 +167,7 @@ def _view(w: Float8Tensor, shape: list[int]) -> Any:
             return NotImplemented
     if -1 not in shape and math.prod(shape) != w.numel():
         return NotImplemented
-    return w._map(lambda inner: inner.view(*shape[:-2], *inner.shape[-2:]))
+    return w._map(lambda inner: inner.view(*shape[:-2], *inner.shape[-2:]), strides_of_view(w, shape))
 
 
 def view_columns(w: Float8Tensor, shape: list[int]) -> Any:
@@ -152,4 +177,4 @@ def view_columns(w: Float8Tensor, shape: list[int]) -> Any:
     rows, *columns = (size if size != -1 else w.numel() // (-math.prod(shape) or 1) for size in shape)
     if rows != w.shape[0] or math.prod(columns) != w._qdata.shape[1] or min(columns) < 0:
         return NotImplemented
-    return w._with(columns=tuple(columns) if len(columns) > 1 else ())
+    return w._with(strides_of_view(w, shape), columns=tuple(columns) if len(columns) > 1 else ())

@@ -9,6 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from float8.tensor.null_storage import NO_MEMORY, guard_storage
+from float8.tensor.redispatch import is_composite, run_composite
+from float8.tensor.strides import Strides, strides_of_copy
+
 Handler = Callable[..., Any]
 
 # A handler takes the op's own arguments. It may return NotImplemented, and the op then goes the default way.
@@ -45,21 +49,32 @@ def is_tracing() -> bool:
 
 @functools.cache
 def _kind_of(op: Any) -> str:
-    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-        return "composite"  # these arrive whole only in inference mode
+    if is_composite(op):
+        return "composite"
     if op.namespace == "c10d":
         return "collective"
     return "write" if op._schema.is_mutable else "view" if op.is_view else "read"
 
 
 class Wrapper(Tensor):
-    """A tensor whose values are fp8 data times scales. It has no memory of its own, and always looks contiguous."""
+    """A tensor whose values are fp8 data times scales. It has no memory of its own."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     _operators: ClassVar[dict[Any, Handler]] = OPERATORS
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self._values(dtype).contiguous()
+
+    def _values(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A plain tensor, with whatever strides cost the least."""
         raise NotImplementedError
+
+    def _dense_twin(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A plain tensor, with the strides of this one's clone."""
+        values, strides = self._values(dtype), strides_of_copy(self)
+        if strides is None:
+            return values.contiguous()
+        return values if values.stride() == strides else values.new_empty_strided(values.shape, strides).copy_(values)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
@@ -73,7 +88,7 @@ class Wrapper(Tensor):
             if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
                 return result
             if kind == "composite":
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return run_composite(op, *args, **kwargs)
             return DEFAULTS[kind](op, *args, **kwargs)
 
     def _stable_hash_for_caching(self) -> str:
@@ -91,7 +106,20 @@ class Wrapper(Tensor):
         return 0  # as for a meta tensor; libraries ask every parameter
 
     def storage(self) -> Any:
-        raise RuntimeError(_NO_MEMORY)  # safetensors ends up here, and with it every library's save_pretrained
+        raise RuntimeError(NO_MEMORY)  # safetensors ends up here, and with it every library's save_pretrained
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a Float8Tensor has no dense memory to share; pass its dequantize()")
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        raise AttributeError("a Float8Tensor has no dense memory to share; pass its dequantize()")
+
+    def apply_(self, function: Callable[[float], float]) -> Tensor:
+        return self.copy_(self.dequantize().apply_(function))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if self.ndim == 0 else super().__format__(specification)
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -102,19 +130,10 @@ class Wrapper(Tensor):
         return array
 
 
-_NO_MEMORY = (
-    "a Float8Tensor has no dense memory. Save it with float8.save, and open that with float8.from_pretrained or "
-    "float8.load_. Make it a parameter with nn.Parameter(w), not by assigning it to a plain tensor's .data"
-)
-_forbid_memory_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # CUDA builds only
-
-
-def make_wrapper(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[type-var]
-    if _forbid_memory_access is not None and not is_tracing():
-        # Nothing can intercept `plain.data = tensor`. This turns the crash that would follow into an error.
-        with torch._C.DisableTorchFunctionSubclass():
-            _forbid_memory_access(tensor.untyped_storage()._cdata, _NO_MEMORY)
+def make_wrapper(cls: type, shape: Any, strides: Strides, dtype: torch.dtype, device: torch.device) -> Any:
+    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[type-var]
+    if not is_tracing():
+        guard_storage(tensor)
     return tensor
 
 

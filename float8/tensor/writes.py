@@ -19,8 +19,9 @@ from float8.tensor.base import STORAGE_ATTRIBUTES, UNCUT, Float8Tensor, wrap
 from float8.tensor.dense_view import DenseView
 from float8.tensor.quantization import quantize
 from float8.tensor.reads import dequantized
+from float8.tensor.strides import strides_of_copy
 from float8.tensor.views import handles_fp8, slice_
-from float8.tensor.wrapper import DEFAULTS, FUNCTIONS, Wrapper, handles, is_tracing
+from float8.tensor.wrapper import DEFAULTS, FUNCTIONS, OPERATORS, Wrapper, handles, is_tracing
 
 aten = torch.ops.aten
 
@@ -76,7 +77,13 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
             return _write_one_at_a_time(op, len(args[0]), args, kwargs)
         raise RuntimeError(f"{op} cannot write to several Float8Tensors at once")
 
-    target, staging = targets[0], _StagingBuffer(targets[0])
+    target, packet = targets[0], op.overloadpacket
+    is_expanded = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True))
+    if is_expanded and packet not in (aten.fill_, aten.zero_):
+        raise RuntimeError(
+            f"{op} cannot write to an expanded Float8Tensor, whose elements share memory; clone it first"
+        )
+    staging = _StagingBuffer(target)
 
     def prepare(name: str) -> Any:
         if name in written:
@@ -88,7 +95,6 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
     if staging.values.shape != target.shape:
         raise RuntimeError(f"{op} gives a result of shape {list(staging.values.shape)}, not {list(target.shape)}")
 
-    packet = op.overloadpacket
     replaces = packet in _REPLACE_ALL or packet in _REPLACE_SOME or (packet in _PUT and not named.get("accumulate"))
     _store(staging.weight, *staging.quantize(packet in _REPLACE_ALL, not replaces))
     return tree_map_only(Tensor, lambda tensor: target if tensor is staging.values else tensor, result)
@@ -102,6 +108,23 @@ def _write_one_at_a_time(op: Callable[..., Any], count: int, args: tuple, kwargs
     """Tensors in a list may share blocks, and one staging buffer would overwrite the other."""
     for i in range(count):
         op(*(arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+
+
+def _batch_norm(
+    op: Any, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Any:
+    """These write to the running statistics, though their schemas do not say so."""
+    staged = dequantized((mean, variance))
+    result = op(*dequantized((x, weight, bias)), *staged, training, *rest)
+    for target, values in zip((mean, variance), staged, strict=True):
+        if training and target is not values:
+            target.copy_(values)
+    return result
+
+
+BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+for _op in BATCH_NORMS:
+    OPERATORS[_op] = functools.partial(_batch_norm, _op)
 
 
 def _scale_by(w: Float8Tensor, factor: Any, divides: bool = False) -> Any:
@@ -196,7 +219,7 @@ def _set_data(w: Float8Tensor, value: Tensor) -> None:
         columns = tuple(value.shape[1:]) if w._layout.columns and value.ndim > 2 else ()
         matrix = value.flatten(1) if columns else w._oriented(value) if value.ndim > 1 else value
         stored = quantize(matrix, w.recipe, input_scale=input_scale)
-        value = stored._with(transposed=w._layout.transposed, columns=columns)
+        value = stored._with(strides_of_copy(value), transposed=w._layout.transposed, columns=columns)
     with torch._C.DisableTorchFunctionSubclass():
         w.data = value
     w.__class__ = type(value)

@@ -12,7 +12,7 @@ from support import assert_equal, assert_same_storage, relative_error, weight
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -155,6 +155,26 @@ def fsdp_sends_fp8_and_frees_it():
 
 def test_fsdp_gathers_one_byte_for_each_value(pools):
     pools[2].run(fsdp_sends_fp8_and_frees_it)
+
+
+class Scratch(Product):
+    def generate(self):
+        w = self.weight
+        return w.new_zeros(4, 256), nn.functional.pad(w, (0, 0, 0, 2)), w.chunk(2)[0].recipe, w.T.is_contiguous()
+
+
+def code_that_fsdp_runs_is_not_taken_for_fsdp():
+    with torch.device(device_type()):  # a mode stands between FSDP and the weight
+        model = fully_shard(Scratch(weight(300, 256, granularity="block", device=device_type())), mesh=line())
+    assert type(model.weight.to_local()) is Float8Tensor
+    register_fsdp_forward_method(model, "generate")
+    zeros, padded, recipe, is_contiguous = model.generate()
+    assert type(zeros) is type(padded) is torch.Tensor
+    assert recipe == Recipe("block") and not is_contiguous
+
+
+def test_a_method_that_fsdp_wraps_gets_dense_scratch_memory(pools):
+    pools[1].run(code_that_fsdp_runs_is_not_taken_for_fsdp)
 
 
 def lora_trains_as_on_one_process(granularity):
@@ -372,7 +392,7 @@ def refusals(folder):
     with pytest.raises(ValueError, match=r"convolution weights .* cannot be sharded"):
         fully_shard(convolution, mesh=line())
 
-    with pytest.raises(RuntimeError, match=r"invalid python storage|no dense memory"):  # rather than saving garbage
+    with pytest.raises(RuntimeError, match=r"out of meta tensor|no dense memory"):  # rather than saving garbage
         dcp.async_save(SHARDERS["fsdp"](quantized(mlp(256), Recipe())).state_dict(), checkpoint_id=folder).result()
 
     w = weight(300, 256, granularity="block")  # outside torch's sharding code, these keep their usual meanings

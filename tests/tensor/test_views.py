@@ -36,6 +36,7 @@ STAYS_FP8 = {
     "index by a scalar tensor": lambda w: w[torch.tensor(1)],
     "index_select": lambda w: w.index_select(0, experts(1, 1).to(w.device)),
     "mask": lambda w: w[torch.tensor([True, False, True])],
+    "mask of two dimensions": lambda w: w.view(3, 1, 150, 140)[torch.tensor([[True], [False], [True]])],
     "narrow": lambda w: w.narrow(1, 100, 30),
     "split": lambda w: w.split(70, 1)[1],
     "split by sizes": lambda w: w.mT.split([10, 130], 1)[1],
@@ -129,14 +130,24 @@ def test_other_reads_dequantize(device, name, mode):
         torch.testing.assert_close(READS[name](w).clone(), READS[name](w.dequantize()))
 
 
+@pytest.mark.parametrize("dims", [2, 3])
+def test_a_mask_may_reach_into_the_experts(device, dims):
+    w = weight(3, 8, 16, granularity=(3, 20), device=device)
+    mask = torch.rand(w.shape[:dims], device=device) > 0.5
+    assert_equal(w[mask], w.dequantize()[mask])
+
+
 def test_python_values():
     w = weight(3, 4)
+    assert f"{w[1, 2]:.3f}" == f"{w.dequantize()[1, 2]:.3f}"
     assert w[1, 2].item() == w.tolist()[1][2] == w.numpy()[1, 2] == w.dequantize()[1, 2].item()
     with pytest.raises(ValueError, match="read-only"):
         w.numpy()[0] = 1
 
 
-@pytest.mark.parametrize("cast", [torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double])
+@pytest.mark.parametrize(
+    "cast", [torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double, lambda w: w.type(torch.float64)]
+)
 def test_a_cast_relabels_a_copy(device, cast):
     w = weight(8, 16, device=device)
     result = cast(w)

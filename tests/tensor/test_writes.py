@@ -73,6 +73,20 @@ def test_views_see_writes_to_their_base(device):
     assert_equal(row.clone(), w.dequantize()[3])
 
 
+def test_batch_norm_updates_statistics_that_are_fp8(device):
+    w, x = weight(2, 8, device=device).fill_(1), torch.randn(30, 8, device=device) * 5 + 20
+    expected = w.dequantize()
+    for statistics in (w, expected):
+        F.batch_norm(x, statistics[0], statistics[1], training=True)
+    assert relative_error(w, expected) < 0.05
+
+
+def test_apply_lands():
+    w = weight(8, 16)
+    expected = w.dequantize().abs()
+    assert relative_error(w.apply_(abs), expected) < 1e-6
+
+
 def test_one_expert_changes_alone(device):
     w = weight(3, 8, 16, granularity="tensor", device=device)
     expected = w.dequantize()
@@ -109,6 +123,7 @@ def test_dense_values_are_quantized_to_nearest(device, granularity):
         (lambda w: w.resize_(4), "would change or share"),
         (lambda w: torch.empty(0).set_(w), "would change or share"),
         (lambda w: w.view(torch.int32).zero_(), "cannot write to the bits"),
+        (lambda w: w[0].expand(3, 16).add_(1), "elements share memory"),
         (lambda w: w.add_(torch.ones(3)), "must match the size"),
     ],
 )

@@ -1,0 +1,46 @@
+"""Running torch's own kernels from inside a handler, so that they do what they would for dense tensors.
+
+torch calls a handler with every earlier stage of its dispatcher turned off, and kernels count on some of them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+
+_LAZY_VIEWS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
+_AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")]  # type: ignore[attr-defined]
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch computes the op from other ops. Such ops reach a handler whole only in inference mode."""
+    # `op.has_kernel_for_dispatch_key` also counts the compiler's decompositions, which the dispatcher cannot call.
+    return _has_kernel(op, DispatchKey.CompositeImplicitAutograd)
+
+
+def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if op.is_view:  # computes nothing, and `w.T` has to be quick
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with torch.overrides.enable_reentrant_dispatch():
+        excluded_by_caller = torch._C._dispatch_tls_local_exclude_set()
+    # Autocast goes on to the inner ops only if it has no rule for the whole.
+    autocast = [key for key in _AUTOCAST if not excluded_by_caller.has(key) and not _has_kernel(op, key)]
+    with _enabled([*_LAZY_VIEWS, *autocast]):
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def lazy_views_resolved() -> Any:
+    """Without this, a kernel that conjugates or negates lazily goes on with the values unchanged."""
+    return _enabled(_LAZY_VIEWS)
+
+
+def _enabled(keys: Sequence[DispatchKey]) -> Any:
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in keys:
+        excluded = excluded.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def _has_kernel(op: Any, key: DispatchKey) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
