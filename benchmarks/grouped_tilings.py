@@ -46,8 +46,8 @@ def products():
 def choices(p):
     for kernel in KERNELS:
         if dispatch.refusal(kernel, p) is None and (kernel is not decode.GROUPED or p.rows_per_group < 24):
-            tilings = decode.candidates(p) if kernel is decode.GROUPED else kernel.tilings
-            fitting = [t for t in tilings if min(64, p.rows_per_group / 2) <= t.shape[0] <= 16 + 3 * p.rows_per_group]
+            tilings = decode.candidates(p) if kernel is decode.GROUPED else sm90.grouped_candidates(p, kernel.tilings)
+            fitting = [t for t in tilings if min(64, p.rows_per_group / 2) <= t.shape[0]]
             yield from ((kernel, tiling) for tiling in fitting)
 
 

@@ -40,10 +40,17 @@ def unwrap_weights_after_tracing() -> None:
 
 
 def assemble(
-    qdata: Tensor, scale: Tensor, input_scale: Tensor | None = None, *, fingerprint: str, recipe: tuple, **layout: Any
+    qdata: Tensor,
+    scale: Tensor,
+    input_scale: Tensor | None = None,
+    *,
+    fingerprint: str,
+    recipe: tuple,
+    strides: tuple,
+    **layout: Any,
 ) -> Float8Tensor:
     """A graph is cached by its text. So the options are literals, and one is the package's fingerprint."""
-    return wrap(qdata, scale, input_scale, Layout(Recipe(*recipe), **layout))
+    return wrap(qdata, scale, input_scale, Layout(Recipe(*recipe), **layout), strides=strides)
 
 
 def _unwrap_weights(module: GraphModule) -> None:
@@ -107,7 +114,9 @@ def _replace_input(node: Node, inputs: dict[Source, Node]) -> None:
 
     layout = weight._layout._asdict() | {"recipe": dataclasses.astuple(weight._layout.recipe)}
     with graph.inserting_before(min(node.users)):
-        assembled = graph.call_function(assemble, tuple(parts), {"fingerprint": FINGERPRINT, **layout})
+        assembled = graph.call_function(
+            assemble, tuple(parts), {"fingerprint": FINGERPRINT, "strides": weight.stride(), **layout}
+        )
     # AOTAutograd caches no graph that calls a function of ours, unless the call comes with a hash.
     assembled.meta |= {"example_value": weight, "is_wrapped": True, "user_cache_hash": FINGERPRINT}
     node.replace_all_uses_with(assembled)

@@ -205,8 +205,8 @@ CONTROLS = [
         SHAPES,
         Patch(
             "weighted_sum.cu",
-            "sums[j] += values[j] * weight",
-            "sums[j] = " + _CUDA_BF16("sums[j] + values[j] * weight"),
+            "sums[j] += values[j] * weights[i]",
+            "sums[j] = " + _CUDA_BF16("sums[j] + values[j] * weights[i]"),
         ),
     ),
     Control(

@@ -14,7 +14,7 @@ from float8.recipe import count_blocks
 from float8.routing import Activation
 
 _THREADS = 128
-_MOST_CHOICES = 32  # a token's are unrolled
+_MOST_CHOICES = 32  # a thread holds a vector of each
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,11 +1,15 @@
 """What the products that pipeline.cuh feeds have in common: their limits, and how their tiles spread over the GPU."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 from float8.kernels.cuda import compiler, matmul
+from float8.kernels.kernel import Tiling
 from float8.kernels.problem import Matmul
 from float8.recipe import count_blocks
 
+SomeTiling = TypeVar("SomeTiling", bound=Tiling)
 STEP = 128  # of pipeline.cuh
 N_MULTIPLE = 8
 
@@ -63,14 +67,27 @@ class GroupedCosts(NamedTuple):
     memory_byte: float
     l2_byte: float
 
-    def microseconds(self, p: Matmul, rows: float, columns: int, tiles: float, resident: int, l2_bytes: int) -> float:
-        """For tiles of `rows` busy rows, whose steps each load `l2_bytes`. The pipeline runs on from tile to tile."""
-        turns, steps = max(1, tiles / (p.device.multiprocessors * resident) + 0.5), count_blocks(p.k, STEP)
-        step = soft_max(self.step, resident * columns * (self.step_per_column + self.step_per_result * rows))
+    def microseconds(self, p: Matmul, shape: tuple[int, int], busy_rows: float, resident: int, l2_bytes: int) -> float:
+        """For tiles whose steps each load `l2_bytes`. The pipeline runs on from tile to tile."""
+        (rows, columns), steps = shape, count_blocks(p.k, STEP)
+        row_tiles, column_tiles = p.count_row_tiles(rows), count_blocks(p.n, columns)
+        # The busiest block's turns, over the likely numbers of tiles. A group has one more than the others, or not.
+        odds = row_tiles / p.groups % 1
+        likely = [row_tiles + deviation * math.sqrt(p.groups * odds * (1 - odds)) for deviation in (-1, -0.3, 0.3, 1)]
+        slots = p.device.multiprocessors * resident
+        turns = sum(max(1, math.ceil(round(each * column_tiles) / slots)) for each in likely) / len(likely)
+        step = soft_max(self.step, resident * columns * (self.step_per_column + self.step_per_result * busy_rows))
         step *= self.block_scales if p.has_block_scales else 1
         computing = turns * (steps * step + self.tile + self.tile_per_result * resident * rows * columns)
         loading = self.memory_byte * (p.active_groups * p.n * p.k + p.m * (2 * p.n + p.k))
-        return self.start + (computing**6 + loading**6) ** (1 / 6) + self.l2_byte * tiles * steps * l2_bytes
+        traffic = self.l2_byte * row_tiles * column_tiles * steps * l2_bytes
+        return self.start + (computing**6 + loading**6) ** (1 / 6) + traffic
+
+
+def grouped_candidates(p: Matmul, tilings: Sequence[SomeTiling]) -> list[SomeTiling]:
+    """Those that a group of the usual size would not leave mostly empty."""
+    most_rows = max(16 + 3 * p.rows_per_group, min(tiling.shape[0] for tiling in tilings))
+    return [tiling for tiling in tilings if tiling.shape[0] <= most_rows]
 
 
 def soft_max(*times: float) -> float:

@@ -56,15 +56,13 @@ class Tiling(kernel.Tiling):
         """A warpgroup whose rows lie past its group's end is idle."""
         own_rows, row_tiles = 128 if self.rows == 256 else 64, p.count_row_tiles(self.rows)
         busy_rows = own_rows * p.count_row_tiles(own_rows) / row_tiles
-        tiles = row_tiles * count_blocks(p.n, self.shape[1]) * self.cluster_size
         l2_bytes = sm90.STEP * (self.rows // self.cluster_size + self.columns)
-        return costs.microseconds(p, busy_rows, self.columns, tiles, self.resident, l2_bytes)
+        return costs.microseconds(p, (self.rows, self.columns), busy_rows, self.resident, l2_bytes)
 
     def microseconds(self, p: Matmul) -> float:
         """With quantizing x, and fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
-        quantizing = 2.3 + 8e-7 * p.m * p.k
-        if p.grouping:
-            return quantizing + self.grouped_microseconds(p, GROUPED_COSTS)
+        if p.grouping:  # a mixture quantizes inside steps that it takes anyway
+            return 1.5 + 2e-7 * p.m * p.k + self.grouped_microseconds(p, GROUPED_COSTS)
         waves = count_blocks(self.tiles_per_multiprocessor(p), self.resident)
         steps = count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
         area = self.resident * self.rows * self.columns  # blocks that start early crowd together, even with room
@@ -73,6 +71,7 @@ class Tiling(kernel.Tiling):
         rows_read = p.m * count_blocks(p.n, self.columns) + p.n * count_blocks(p.m, self.rows)
         loading = 1.2e-7 * p.n * p.k + 6.4e-6 * rows_read * self.splits * steps
         reducing = 7.4e-5 * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
+        quantizing = 2.3 + 8e-7 * p.m * p.k
         return quantizing + sm90.soft_max(multiplying, loading) + waves * (0.72 + reducing + 7.2e-5 * area)
 
 
@@ -95,15 +94,27 @@ GROUPED_TILINGS = [
     Tiling(64, 128, resident=2),
     Tiling(64, 128),
     *(Tiling(rows, 128, shares=shares) for rows in (128, 192, 256) for shares in (None, "x")),
-    *(Tiling(128, 192, shares=shares) for shares in (None, "x")),
+    Tiling(128, 192),
 ]
-GROUPED_COSTS = sm90.GroupedCosts(4, 0.05, 2e-5, 1.42e-5, 1.1, 0.564, 6.38e-5, 1.68e-7, 4.73e-8)
+GROUPED_COSTS = sm90.GroupedCosts(
+    start=5.27,
+    step=0.121,
+    step_per_column=0.000312,
+    step_per_result=1.89e-05,
+    block_scales=1.08,
+    tile=0.441,
+    tile_per_result=6.79e-05,
+    memory_byte=2.11e-07,
+    l2_byte=1.78e-08,
+)
 
 
 def choose_tiling(p: Matmul) -> Tiling:
-    tiling = min(GROUPED_TILINGS if p.grouping else _UNPAIRED, key=lambda tiling: tiling.microseconds(p))
+    if p.grouping:
+        return min(sm90.grouped_candidates(p, GROUPED_TILINGS), key=lambda tiling: tiling.microseconds(p))
+    tiling = min(_UNPAIRED, key=lambda tiling: tiling.microseconds(p))
     # Pairs read less from L2, which saves power, but they start slower. So they pay only in long runs.
-    paired = tiling if p.grouping else _PAIRED.get(tiling, tiling)
+    paired = _PAIRED.get(tiling, tiling)
     return paired if 2 < tiling.tiles_per_multiprocessor(p) == paired.tiles_per_multiprocessor(p) else tiling
 
 

@@ -39,9 +39,8 @@ class Tiling(kernel.Tiling):
         return matmul.most_row_tiles(p, self.x_rows) * count_blocks(p.n, self.rows)
 
     def grouped_microseconds(self, p: Matmul, costs: sm90.GroupedCosts) -> float:
-        tiles = p.count_row_tiles(self.x_rows) * count_blocks(p.n, self.rows)
         l2_bytes = sm90.STEP * (2 * self.x_rows + self.rows)
-        return costs.microseconds(p, self.x_rows, self.rows, tiles, self.resident, l2_bytes)
+        return costs.microseconds(p, (self.x_rows, self.rows), self.x_rows, self.resident, l2_bytes)
 
     def microseconds(self, p: Matmul) -> float:
         """Fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
@@ -72,11 +71,22 @@ GROUPED_TILINGS = [
     *(Tiling(consumers, x_rows) for consumers in (2, 3) for x_rows in (16, 32, 48, 64)),
     *(Tiling(2, x_rows) for x_rows in (96, 128)),
 ]
-GROUPED_COSTS = sm90.GroupedCosts(5, 0.236, 1.54e-3, 2.28e-5, 1.27, 0.379, 9.08e-5, 2.07e-7, 6.51e-9)
+GROUPED_COSTS = sm90.GroupedCosts(
+    start=6.1,
+    step=0.253,
+    step_per_column=0.0015,
+    step_per_result=2.27e-05,
+    block_scales=1.27,
+    tile=0.505,
+    tile_per_result=8.91e-05,
+    memory_byte=2.18e-07,
+    l2_byte=4.26e-09,
+)
 
 
 def choose_tiling(p: Matmul) -> Tiling:
-    return min(GROUPED_TILINGS if p.grouping else TILINGS, key=lambda tiling: tiling.microseconds(p))
+    candidates = sm90.grouped_candidates(p, GROUPED_TILINGS) if p.grouping else TILINGS
+    return min(candidates, key=lambda tiling: tiling.microseconds(p))
 
 
 def refusal(p: Matmul) -> str | None:

@@ -15,21 +15,35 @@ struct Arguments {
 
 constexpr int THREADS = 128;
 
-extern "C" __global__ void __launch_bounds__(THREADS) weighted_sum(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) weighted_sum(const Arguments a) {
   const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x, token = index / (a.columns / 8);
   const int column = index % (a.columns / 8) * 8;
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (token >= a.tokens) return;
 
+  int rows[TOP_K];  // all at once, or each row's load would wait for the last one's
+#pragma unroll
+  for (int i = 0; i < TOP_K; ++i) rows[i] = token * TOP_K + i;
+  if (a.positions) {
+#pragma unroll
+    for (int& row : rows) row = a.positions[row];
+  }
+  DenseEight<DENSE> held[TOP_K];
+  float weights[TOP_K];
+#pragma unroll
+  for (int i = 0; i < TOP_K; ++i) {
+    held[i] = DenseEight<DENSE>::load<true>(a.x + i64(rows[i]) * a.columns + column, 8);
+    weights[i] = WEIGHTS::widen(a.weights[token * TOP_K + i]);
+  }
+  asm volatile("" ::: "memory");
+
   float sums[8] = {}, values[8];
 #pragma unroll
   for (int i = 0; i < TOP_K; ++i) {
-    const i64 choice = token * TOP_K + i, row = a.positions ? a.positions[choice] : choice;
-    const float weight = WEIGHTS::widen(a.weights[choice]);
-    DenseEight<DENSE>::load<true>(a.x + row * a.columns + column, 8).widen(values);
+    held[i].widen(values);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) sums[j] += values[j] * weight;
+    for (int j = 0; j < 8; ++j) sums[j] += values[j] * weights[i];
   }
   store_dense<DENSE, true>(a.out + 8 * index, 8, sums);
 }

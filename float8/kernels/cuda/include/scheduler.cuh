@@ -41,7 +41,8 @@ struct GroupOrder {
   bool reaches(const Matmul& a, u32 index) {
     const int lane = threadIdx.x % 32;
     if (group < 0 && 32 * lane < a.groups) prefetch_to_l1(a.offsets + 32 * lane);
-    while (index - first_index >= Order(rows, n).count) {
+    // Behind `kept`, the count is worked out here and takes no register during a tile.
+    while (index - first_index >= Order(kept(rows), n).count) {
       if (group + 1 == a.groups) return false;
       // Each lane takes one of the next groups. Bad offsets give wrong rows, but none outside the matrix.
       const int end = min(max(a.offsets[min(group + 1 + lane, a.groups - 1)], 0), a.m);
@@ -57,7 +58,7 @@ struct GroupOrder {
 
   Tile tile(u32 index) const {
     const Tile own = Order(rows, n).tile(index - first_index);
-    return {start_row + own.row, own.column, group, start_row + own.end_row, own.has_all_rows};
+    return {start_row + own.row, own.column, group, start_row + rows, own.has_all_rows};
   }
 };
 
