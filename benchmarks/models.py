@@ -1,6 +1,6 @@
 """Whole models on a GPU, through their libraries' own calls, beside bf16 and torchao. Weights are random.
 
-Run: python benchmarks/models.py {llama,qwen,bert,flux} ... [--eager] [--contenders NAME ...] [--layers N]
+Run: python benchmarks/models.py {llama,qwen,qwen-moe,bert,flux} ... [--eager] [--contenders NAME ...] [--layers N]
 
 Compiled contenders each have a process, since torchao changes Inductor's options. They compile side by side, and are
 then timed in turns. All of them are on the GPU at once: at full depth that takes 50 GB for each language model.
@@ -30,6 +30,13 @@ def llama(layers=32):
 def qwen(layers=36):
     config = transformers.Qwen3Config(num_hidden_layers=layers, intermediate_size=12288, vocab_size=151936, **SIZES_8B)
     return transformers.Qwen3ForCausalLM(config)
+
+
+def qwen_moe(layers=24):
+    """Qwen3-30B-A3B has 48 layers."""
+    sizes = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+    return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(num_hidden_layers=layers, **sizes, **experts))
 
 
 def bert(layers=24):
@@ -77,6 +84,7 @@ GENERATING = {
 MODELS = {
     "llama": (llama, GENERATING),
     "qwen": (qwen, GENERATING),
+    "qwen-moe": (qwen_moe, GENERATING),
     "bert": (bert, {"256 tokens": encode}),
     "flux": (flux, {f"{STEPS} steps at 1024 x 1024": denoise}),
 }

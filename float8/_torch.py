@@ -1,19 +1,48 @@
 """Every private name of torch that float8 imports or calls. If torch moves one, only this file changes."""
 
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch._C import DispatchKey
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad, profiler
-from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+# The dispatcher.
+BelowADInplaceOrView = torch._C._AutoDispatchBelowADInplaceOrView
 DisableAutocast = torch._C._DisableAutocast
-EXTENSION_PATH = torch._C.__file__
-OpOverload = torch._ops.OpOverload
+DisableTorchDispatch = torch._C._DisableTorchDispatch
+DisableTorchFunction = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+ForceDispatchKeyGuard = torch._C._ForceDispatchKeyGuard
 current_autograd_node = torch._C._current_autograd_node
-scaled_mm = torch._scaled_mm
+excluded_keys, included_keys = torch._C._dispatch_tls_local_exclude_set, torch._C._dispatch_tls_local_include_set
+
+# Operators.
+OpOverload = torch._ops.OpOverload
+check, scaled_mm, keep_gpu_busy = torch._check, torch._scaled_mm, torch.cuda._sleep
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+schema_of, overload_name = operator.attrgetter("_schema"), operator.attrgetter("_overloadname")
+
+
+def run_kernel(op: Any, key: DispatchKey, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(key, *args, **kwargs)
+
+
+# Tensor subclasses, and their storage.
+disabled_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+throw_on_mutable_data_ptr = torch._C._set_throw_on_mutable_data_ptr
+forbid_memory_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # CUDA builds only
+storage_handle, use_count = operator.attrgetter("_cdata"), operator.methodcaller("_use_count")
+
+EXTENSION_PATH = torch._C.__file__
 
 # All that follows only buys speed. Without one of these names, float8 takes a slower way to the same result.
 

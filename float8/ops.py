@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import reference
+from float8 import _torch, reference
 from float8.kernels import casts, dispatch, mixture, routing
 from float8.kernels.kernel import aligned
 from float8.kernels.problem import Operands, Options
@@ -68,7 +68,7 @@ def _require_finite(scale: Tensor, subject: str) -> None:
 
 
 def _fake_linear(x: Tensor, qdata: Tensor, *args: Any) -> Tensor:
-    torch._check(
+    _torch.check(
         x.shape[-1] == qdata.shape[-1],
         lambda: f"input {list(x.shape)} cannot be multiplied by a weight that takes {qdata.shape[-1]} features",
     )

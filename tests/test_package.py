@@ -59,6 +59,17 @@ def test_imports_go_one_way():
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
 
 
+def test_only_one_module_names_what_is_private_in_torch():
+    def private_names(path):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            names = [f"{node.module}.{each.name}" for each in node.names] if isinstance(node, ast.ImportFrom) else []
+            for name in [ast.unparse(node)] if isinstance(node, ast.Attribute | ast.alias) else names:
+                if re.match(r"torch(?!\.ops\.)(\.\w+)*\._[a-zA-Z]", name):
+                    yield name
+
+    assert [path.name for path in (ROOT / "float8").rglob("*.py") if any(private_names(path))] == ["_torch.py"]
+
+
 def test_ci_tries_the_oldest_releases_that_are_declared():
     declared = re.findall(r'"(torch|transformers)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
     assert len(declared) == 2

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from float8 import _torch
 from float8.contract.case import REPEAT, Call, Case
 from float8.contract.memory import Memory, as_integers
 from float8.contract.oracle import Expected, widened
@@ -89,7 +90,7 @@ def _on_two_threads(call: Call) -> list[Sequence[Tensor]]:
 
 def _on_two_streams(call: Call) -> list[Sequence[Tensor]]:
     streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], []
-    torch.cuda._sleep(10**7)  # both queues fill meanwhile, and then start together
+    _torch.keep_gpu_busy(10**7)  # both queues fill meanwhile, and then start together
     for stream in streams:
         stream.wait_stream(torch.cuda.current_stream())
     for stream in streams * 3:

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from float8 import ops
+from float8 import _torch, ops
+from float8._torch import is_fake
 from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of
 from float8.tensor.block_slicing import Span, as_slice, indices, refined_size, regrid
 from float8.tensor.callers import RUNNING_FUNCTION
@@ -206,7 +206,7 @@ class Float8Tensor(Wrapper):
                 return result
         outer = RUNNING_FUNCTION.set(function)
         try:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _torch.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         finally:
             RUNNING_FUNCTION.reset(outer)

@@ -11,7 +11,7 @@ import sys
 from contextvars import ContextVar
 from typing import Any
 
-import torch
+from float8 import _torch
 
 # The torch function that is running on a Float8Tensor.
 RUNNING_FUNCTION: ContextVar[Any] = ContextVar("running_function", default=None)
@@ -40,7 +40,7 @@ _RELAYING_FUNCTIONS = ("__torch_function__", "__torch_dispatch__")
 def is_scratch() -> bool:
     """Whether a copy that is made now serves one of torch's formulas, forward or backward."""
     if (function := RUNNING_FUNCTION.get()) is None:
-        return torch._C._current_autograd_node() is not None
+        return _torch.current_autograd_node() is not None
     return getattr(function, "__name__", "").partition(".")[0] not in _COPYING_FUNCTIONS
 
 

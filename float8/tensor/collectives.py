@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from float8._torch import tree_leaves
 from float8.recipe import WHOLE, block_of, grid_shape
 from float8.tensor.base import Float8Tensor, Layout, wrap
 from float8.tensor.copies import blank_like, concatenate
@@ -43,12 +43,12 @@ def _gathered(part: Tensor, world_size: int, group: Any) -> Tensor:
 @handles(DEFAULTS, "collective")
 def _dense_collective(op: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """These write to their first argument, though their schemas do not say so. The other ranks' may be dense."""
-    if op._opname.startswith("recv"):  # the write would have to wait for data that may be sent only later
+    if op.name().startswith("c10d::recv"):  # the write would have to wait for data that may be sent only later
         raise RuntimeError("cannot receive into a Float8Tensor; receive into a dense tensor, and copy_ that")
     staged = dequantized(outputs)
     result = op(staged, *dequantized(args), **kwargs)
     targets = [pair for pair in zip(tree_leaves(outputs), tree_leaves(staged), strict=True) if pair[0] is not pair[1]]
-    if targets and op._opname != "send":
+    if targets and op.overloadpacket.__name__ != "send":
         _wait_for(result[-1] if isinstance(result, tuple) else result)
         for target, values in targets:
             target.copy_(values)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from float8 import _torch
 from float8.tensor.base import Float8Tensor
 from float8.tensor.strides import Strides, on_meta
 from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, is_tracing, make_wrapper
@@ -88,7 +89,7 @@ def dense_view(op: Any, tensor: Float8Tensor | DenseView, *args: Any, **kwargs: 
     frozen_args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
 
     def view(result: Tensor, output: int | None) -> DenseView:
-        step = ViewOp(op._opname, op._overloadname, frozen_args, tuple(kwargs.items()), output)
+        step = ViewOp(op.overloadpacket.__name__, _torch.overload_name(op), frozen_args, tuple(kwargs.items()), output)
         return DenseView(source, (*steps, step), result.shape, result.stride(), result.dtype)
 
     return view(shapes, None) if isinstance(shapes, Tensor) else [view(part, i) for i, part in enumerate(shapes)]

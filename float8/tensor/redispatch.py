@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
+
+from float8 import _torch
+from float8._torch import DispatchKey
 
 _LAZY_VIEWS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")]  # type: ignore[attr-defined]
@@ -21,13 +23,13 @@ def is_composite(op: Any) -> bool:
 
 def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.is_view:  # computes nothing, and `w.T` has to be quick
-        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return _torch.run_kernel(op, DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     with torch.overrides.enable_reentrant_dispatch():
-        excluded_by_caller = torch._C._dispatch_tls_local_exclude_set()
+        excluded_by_caller = _torch.excluded_keys()
     # Autocast goes on to the inner ops only if it has no rule for the whole.
     autocast = [key for key in _AUTOCAST if not excluded_by_caller.has(key) and not _has_kernel(op, key)]
     with _enabled([*_LAZY_VIEWS, *autocast]):
-        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return _torch.run_kernel(op, DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def lazy_views_resolved() -> Any:
@@ -36,11 +38,11 @@ def lazy_views_resolved() -> Any:
 
 
 def _enabled(keys: Sequence[DispatchKey]) -> Any:
-    excluded = torch._C._dispatch_tls_local_exclude_set()
+    excluded = _torch.excluded_keys()
     for key in keys:
         excluded = excluded.remove(key)
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+    return _torch.ForceDispatchKeyGuard(_torch.included_keys(), excluded)
 
 
 def _has_kernel(op: Any, key: DispatchKey) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return _torch.has_kernel(op.name(), key)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8 import _torch
+
 Strides = Sequence[int] | None  # None is contiguous
 
 
@@ -46,7 +48,7 @@ def strides_of_view(tensor: Tensor, shape: Sequence[int]) -> Strides:
 
 def on_meta(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The op's result for a meta tensor of this shape and these strides. No tracer sees it."""
-    with torch.utils._python_dispatch._disable_current_modes():
+    with _torch.disable_current_modes():
         return op(
             torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"), *args, **kwargs
         )

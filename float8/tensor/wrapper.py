@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from float8 import _torch
 from float8.tensor.null_storage import NO_MEMORY, guard_storage
 from float8.tensor.redispatch import is_composite, run_composite
 from float8.tensor.strides import Strides, strides_of_copy
@@ -44,7 +45,7 @@ FINGERPRINT = _source_fingerprint()
 
 def is_tracing() -> bool:
     """In torch 2.11, `is_compiling` is false once Dynamo has handed its graph on."""
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+    return torch.compiler.is_compiling() or _torch.TracingContext.try_get() is not None
 
 
 @functools.cache
@@ -53,13 +54,13 @@ def _kind_of(op: Any) -> str:
         return "composite"
     if op.namespace == "c10d":
         return "collective"
-    return "write" if op._schema.is_mutable else "view" if op.is_view else "read"
+    return "write" if _torch.schema_of(op).is_mutable else "view" if op.is_view else "read"
 
 
 class Wrapper(Tensor):
     """A tensor whose values are fp8 data times scales. It has no memory of its own."""
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = _torch.disabled_torch_function
     _operators: ClassVar[dict[Any, Handler]] = OPERATORS
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -81,10 +82,10 @@ class Wrapper(Tensor):
         kwargs, kind = kwargs or {}, _kind_of(op)
         # A view has to be an inference tensor exactly if its base is one.
         if kind == "view" and args[0].is_inference() != torch.is_inference_mode_enabled():
-            with torch.inference_mode(args[0].is_inference()), torch._C._AutoDispatchBelowADInplaceOrView():
+            with torch.inference_mode(args[0].is_inference()), _torch.BelowADInplaceOrView():
                 return cls.__torch_dispatch__(op, types, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            handler = cls._operators.get(op) or cls._operators.get(op._name)
+        with _torch.DisableTorchFunctionSubclass():
+            handler = cls._operators.get(op) or cls._operators.get(op.name())
             if handler and (result := handler(*args, **kwargs)) is not NotImplemented:
                 return result
             if kind == "composite":
@@ -131,7 +132,7 @@ class Wrapper(Tensor):
 
 
 def make_wrapper(cls: type, shape: Any, strides: Strides, dtype: torch.dtype, device: torch.device) -> Any:
-    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[type-var]
+    tensor: Any = _torch.make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
     if not is_tracing():
         guard_storage(tensor)
     return tensor

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from float8 import ops, reference
+from float8 import _torch, ops, reference
+from float8._torch import tree_leaves, tree_map_only
 from float8.recipe import DENSE_DTYPES, FORMATS, block_of
 from float8.tensor.base import STORAGE_ATTRIBUTES, UNCUT, Float8Tensor, wrap
 from float8.tensor.dense_view import DenseView
@@ -65,15 +65,17 @@ def _store(w: Float8Tensor, *parts: Tensor, non_blocking: bool = False) -> None:
 
 @handles(DEFAULTS, "write")
 def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write and a.name in named]
+    named = dict(zip((argument.name for argument in _torch.schema_of(op).arguments), args, strict=False)) | kwargs
+    written = [
+        a.name for a in _torch.schema_of(op).arguments if a.alias_info and a.alias_info.is_write and a.name in named
+    ]
     targets = [leaf for name in written for leaf in tree_leaves(named[name]) if isinstance(leaf, Wrapper)]
     if torch.Tag.inplace_view in op.tags or op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
         raise RuntimeError(f"{op} would change or share a Float8Tensor's storage; use an out-of-place op or copy_")
     if not targets:
         return op(*dequantized(args), **dequantized(kwargs))
     if len(targets) > 1:
-        if op._opname.startswith("_foreach_") and written == ["self"]:
+        if op.overloadpacket.__name__.startswith("_foreach_") and written == ["self"]:
             return _write_one_at_a_time(op, len(args[0]), args, kwargs)
         raise RuntimeError(f"{op} cannot write to several Float8Tensors at once")
 
@@ -220,7 +222,7 @@ def _set_data(w: Float8Tensor, value: Tensor) -> None:
         matrix = value.flatten(1) if columns else w._oriented(value) if value.ndim > 1 else value
         stored = quantize(matrix, w.recipe, input_scale=input_scale)
         value = stored._with(strides_of_copy(value), transposed=w._layout.transposed, columns=columns)
-    with torch._C.DisableTorchFunctionSubclass():
+    with _torch.DisableTorchFunctionSubclass():
         w.data = value
     w.__class__ = type(value)
     storage = {name: item for name, item in value.__dict__.items() if name in STORAGE_ATTRIBUTES}
