@@ -1,7 +1,7 @@
 """Checkpoints on disk. `open_checkpoint` opens any of them lazily, and everything else builds on it."""
 
-from float8.checkpoint.entry import Checkpoint, Entry
 from float8.checkpoint.into_model import load_
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import load, open_checkpoint
 from float8.checkpoint.writing import save
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8.checkpoint.parsing import some
+from float8.model.metadata import some
 
 
 def computed_buffers(model: nn.Module, loaded: Collection[int]) -> dict[int, Tensor]:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from float8.checkpoint.buffers import computed_buffers
-from float8.checkpoint.entry import Checkpoint, Entry
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.stored import is_cache_scale
-from float8.checkpoint.parsing import CheckpointError, blame, some
+from float8.checkpoint.formats.scale_keys import is_cache_scale
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.writing import unwrap_compiled
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
+from float8.model.metadata import CheckpointError, blame, some
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
 from float8.recipe import DENSE_DTYPES, granularity_of
 from float8.tensor import Float8Tensor, quantize

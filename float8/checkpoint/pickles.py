@@ -4,7 +4,7 @@ import pickletools
 from dataclasses import dataclass
 from typing import Any
 
-from float8.checkpoint.parsing import MAX_NESTING
+from float8.model.metadata import MAX_NESTING
 
 
 @dataclass(eq=False, repr=False)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from float8.checkpoint import safetensors_file, sources, torch_file
-from float8.checkpoint.entry import Checkpoint, Entry
 from float8.checkpoint.formats import comfy, compressed_tensors, fbgemm, fp8, modelopt, native, torchao
-from float8.checkpoint.formats.stored import Parts, Stored, pair, refuse_other_schemes, scale_keys
-from float8.checkpoint.parsing import CheckpointError, blame, get, read_json, refuse_lfs_pointer
+from float8.checkpoint.formats.scale_keys import Parts, Stored, pair, refuse_other_schemes, scale_keys
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.model.metadata import CheckpointError, blame, get, read_json, refuse_lfs_pointer
 from float8.recipe import FORMATS, Recipe
 
 _BY_QUANT_METHOD = {

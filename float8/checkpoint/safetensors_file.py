@@ -12,8 +12,8 @@ import safetensors
 import torch
 from torch import Tensor
 
-from float8.checkpoint.entry import Entry
-from float8.checkpoint.parsing import CheckpointError, blame, check_size, dtype_name, get, parse_json, sizes
+from float8.checkpoint.lazy_tensors import Entry
+from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, get, parse_json, sizes
 
 _DTYPES = {
     "BOOL": torch.bool,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from float8.checkpoint.atomic import COMMITTED
-from float8.checkpoint.parsing import CheckpointError, blame, expect, get, read_json, some
+from float8.model.metadata import CheckpointError, blame, expect, get, read_json, some
 
 INDEX = ".index.json"
 # In order of preference.

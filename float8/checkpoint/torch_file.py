@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from float8.checkpoint import pickles
-from float8.checkpoint.entry import Entry
-from float8.checkpoint.parsing import DTYPES, MAX_NESTING, CheckpointError, check_size, expect, sizes
+from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import Node
 from float8.checkpoint.safetensors_file import memory_of
+from float8.model.metadata import DTYPES, MAX_NESTING, CheckpointError, check_size, expect, sizes
 
 _STORAGES = {
     "torch.storage.UntypedStorage": torch.uint8,

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from float8.checkpoint import atomic, safetensors_file, sources
-from float8.checkpoint.entry import Checkpoint, Entry
 from float8.checkpoint.formats import comfy, compressed_tensors, fp8, modelopt, native
 from float8.checkpoint.formats.writer import Writer
-from float8.checkpoint.parsing import dtype_name, get, read_json, some
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.requantizing import fitted
+from float8.model.metadata import dtype_name, get, read_json, some
 from float8.recipe import FORMATS
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper

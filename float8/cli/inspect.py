@@ -7,9 +7,9 @@ from typing import Any
 
 from float8.checkpoint import Checkpoint, open_checkpoint
 from float8.checkpoint.formats.native import describe
-from float8.checkpoint.parsing import dtype_name
 from float8.cli.output import SOURCE_HELP
 from float8.model.conversion import storage_bytes
+from float8.model.metadata import dtype_name
 from float8.model.report import format_bytes
 
 

@@ -8,8 +8,8 @@ import argparse
 import fnmatch
 
 from float8.checkpoint import open_checkpoint
-from float8.checkpoint.choosing import choose
 from float8.checkpoint.requantizing import differences, quantized
+from float8.checkpoint.weight_selection import choose
 from float8.checkpoint.writing import writer_for
 from float8.cli import output
 from float8.model.conversion import storage_bytes

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from float8.checkpoint import Checkpoint, Entry, load_, open_checkpoint
-from float8.checkpoint.parsing import CheckpointError
+from float8.model.metadata import CheckpointError
 
 
 def from_pretrained(

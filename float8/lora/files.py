@@ -1,7 +1,6 @@
 """Reads LoRA files as PEFT, diffusers and kohya's trainers write them."""
 
 import collections
-import json
 import math
 import os
 import re
@@ -13,6 +12,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from float8.model.metadata import blame, expect, parse_json, read_json
 from float8.recipe import FORMATS
 from float8.reference import Adapter
 
@@ -102,22 +102,14 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]
 
     configs: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     if embedded is not None:  # diffusers: {"transformer.lora_alpha": 8, ...}
-        for key, value in _parse_options(embedded, f"the metadata of {path}").items():
+        with blame(path, "lora_adapter_metadata"):
+            options = expect(parse_json(embedded), dict, "it")
+        for key, value in options.items():
             component, dot, option = key.rpartition(".")
             configs[component + dot][option] = value
     elif path.name == _FILE_NAMES[0]:
         beside = path.with_name("adapter_config.json")
         if not beside.is_file():
             raise FileNotFoundError(f"{beside} is missing, and only it holds the alpha of {path.name}")
-        configs[""] = _parse_options(beside.read_bytes(), str(beside))
+        configs[""] = read_json(beside)
     return tensors, configs
-
-
-def _parse_options(text: str | bytes, name: str) -> dict[str, Any]:
-    try:
-        options = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(options, dict):
-        raise ValueError(f"{name} must be a JSON object")
-    return options

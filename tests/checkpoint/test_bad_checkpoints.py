@@ -16,8 +16,8 @@ from expecttest import assert_expected_inline
 from support import weight
 
 import float8
-from float8.checkpoint.parsing import MAX_METADATA_BYTES
 from float8.cli import main
+from float8.model.metadata import MAX_METADATA_BYTES
 
 LAYER = "model.layers.0.mlp.down_proj"
 W, SCALE, INVERSE, INPUT = (f"{LAYER}.{leaf}" for leaf in ("weight", "weight_scale", "weight_scale_inv", "input_scale"))

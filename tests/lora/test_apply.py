@@ -168,9 +168,11 @@ def test_an_fp8_convolution_takes_its_adapter(device):
     assert kept_share(change, 1e-3 * up.flatten(1) @ down.flatten(1)) == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("text", ["{", "[" * 10**5], ids=["cut short", "nested too deeply"])
-def test_a_damaged_configuration_is_named(tmp_path, text):
+@pytest.mark.parametrize(
+    ("text", "cause"), [("{", "not valid JSON"), ("[" * 10**5, "its JSON is nested")], ids=["cut short", "too deep"]
+)
+def test_a_damaged_configuration_is_named(tmp_path, text, cause):
     save_file({"0.lora_A.weight": torch.ones(1, 8)}, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text(text)
-    with pytest.raises(ValueError, match=r"adapter_config\.json is not valid JSON"):
+    with pytest.raises(ValueError, match=rf"adapter_config\.json: {cause}"):
         float8.apply_lora_(nn.Sequential(nn.Linear(8, 8)), tmp_path)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint.entry import Entry
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.stored import Parts, Stored, beside, is_weight, pair
+from float8.checkpoint.formats.scale_keys import Parts, Stored, beside, is_weight, pair
 from float8.checkpoint.formats.writer import Writer, only_linear
-from float8.checkpoint.parsing import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
+from float8.checkpoint.lazy_tensors import Entry
+from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
 from float8.recipe import FORMATS, Recipe
 from float8.tensor import Float8Tensor
 

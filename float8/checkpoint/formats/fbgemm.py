@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from float8.checkpoint.entry import Entry, swapped
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.stored import Parts, Stored, pair
-from float8.checkpoint.parsing import blame, get
+from float8.checkpoint.formats.scale_keys import Parts, Stored, pair
+from float8.checkpoint.lazy_tensors import Entry, swapped
+from float8.model.metadata import blame, get
 
 
 def read(stored: Stored) -> dict[str, Entry]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.checkpoint.entry import Entry
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.stored import Stored, pair
+from float8.checkpoint.formats.scale_keys import Stored, pair
 from float8.checkpoint.formats.writer import Writer, as_e4m3, dense_layers, only_linear
-from float8.checkpoint.parsing import blame, get, sizes
+from float8.checkpoint.lazy_tensors import Entry
+from float8.model.metadata import blame, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of, granularity_of
 from float8.tensor import Float8Tensor
 

@@ -1,9 +1,9 @@
 """NVIDIA's ModelOpt. Its settings are in config.json or, from older releases, only in hf_quant_config.json."""
 
-from float8.checkpoint.entry import Entry
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.stored import Parts, Stored, pair, refuse_other_schemes
-from float8.checkpoint.parsing import blame, get, sizes
+from float8.checkpoint.formats.scale_keys import Parts, Stored, pair, refuse_other_schemes
+from float8.checkpoint.lazy_tensors import Entry
+from float8.model.metadata import blame, get, sizes
 
 SIDE_FILE = "hf_quant_config.json"
 

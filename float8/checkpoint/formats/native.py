@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint.entry import Entry
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.stored import Stored
+from float8.checkpoint.formats.scale_keys import Stored
 from float8.checkpoint.formats.writer import Writer
-from float8.checkpoint.parsing import DTYPES, CheckpointError, blame, dtype_name, expect, get, parse_json, sizes
+from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import Node
 from float8.checkpoint.torch_file import TorchFile, arguments, dtype_of
+from float8.model.metadata import DTYPES, CheckpointError, blame, dtype_name, expect, get, parse_json, sizes
 from float8.recipe import FORMATS, Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
 from float8.tensor.base import PICKLE_VERSION

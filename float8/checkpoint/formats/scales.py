@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint.entry import Entry, swapped
-from float8.checkpoint.parsing import CheckpointError, blame, dtype_name
+from float8.checkpoint.lazy_tensors import Entry, swapped
+from float8.model.metadata import CheckpointError, blame, dtype_name
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE, Block, Recipe, block_of, granularity_of, grid_shape
 from float8.tensor.base import Layout, wrap
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from float8.checkpoint import torch_file
-from float8.checkpoint.entry import Entry
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.stored import Stored, refuse_unclaimed
-from float8.checkpoint.parsing import CheckpointError, blame, expect, get, parse_json, sizes
+from float8.checkpoint.formats.scale_keys import Stored, refuse_unclaimed
+from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import Node
 from float8.checkpoint.torch_file import TorchFile
+from float8.model.metadata import CheckpointError, blame, expect, get, parse_json, sizes
 from float8.recipe import WHOLE, Block, grid_shape
 
 _CLASSES = {

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint.entry import Checkpoint, Entry
-from float8.checkpoint.formats.stored import is_weight, layer_of
+from float8.checkpoint.formats.scale_keys import is_weight, layer_of
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor
 

@@ -25,9 +25,7 @@ class Entry:
     file: Path | str  # where it comes from, for error messages
     recipe: Recipe | None = None
     transposed: bool = False  # the model sees [..., in, out]
-    columns: tuple[
-        int, ...
-    ] = ()  # of a convolution's fp8 filters, which count as a matrix: all dimensions but the first
+    columns: tuple[int, ...] = ()  # of a convolution's fp8 filters: all dimensions but the first
 
     @classmethod
     def of(cls, tensor: Tensor, source: Path | str) -> "Entry":

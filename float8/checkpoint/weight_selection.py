@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from float8.checkpoint.entry import Checkpoint, swapped
-from float8.checkpoint.formats.stored import is_weight
+from float8.checkpoint.formats.scale_keys import is_weight
 from float8.checkpoint.formats.writer import EMBEDDING
+from float8.checkpoint.lazy_tensors import Checkpoint, swapped
 from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAMES, quantized_bytes, select_weights
 from float8.recipe import DENSE_DTYPES, Recipe
 

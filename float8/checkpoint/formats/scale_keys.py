@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from float8.checkpoint.entry import Entry
 from float8.checkpoint.formats import scales
-from float8.checkpoint.parsing import DTYPES, CheckpointError, blame, dtype_name
+from float8.checkpoint.lazy_tensors import Entry
+from float8.model.metadata import DTYPES, CheckpointError, blame, dtype_name
 from float8.recipe import DENSE_DTYPES, FORMATS
 
 # Beside `L.weight`, after `L.`; and after the whole name of any parameter.
