@@ -119,16 +119,15 @@ def _read_pickle(path: Path, stack: contextlib.ExitStack) -> tuple[dict[str, Ent
     first_names: dict[Any, str] = {}
     for name, node in file.values.items():
         with blame(path, name):
-            node = torch_file.unwrapped(node)
             file.places.clear()
             if node.name == native.REBUILD:
                 entry, format = native.pickled_weight(name, node, file), "native (torch.save)"
-            elif torch_file.is_subclass(node):
+            elif node.name == torch_file.SUBCLASS:
                 entry, format = torchao.pickled_weight(name, node, file), "torchao (torch.save)"
             elif torch_file.is_tensor(node):
                 entry = file.tensor(node)
             else:
-                continue  # a dtype, say, among a training run's settings
+                continue  # a device, say, among a training run's settings
         entries[name] = entry
         if (first := first_names.setdefault((*file.places, entry.dtype, entry.recipe, entry.transposed), name)) != name:
             ties[name] = first

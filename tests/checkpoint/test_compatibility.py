@@ -1,5 +1,6 @@
 """Everything in checkpoints/ opens, bit for bit, and runs."""
 
+import io
 import json
 import subprocess
 import zipfile
@@ -64,11 +65,12 @@ def pickled_weights(file):
     def outline(value):
         if isinstance(value, dict):
             return {key: outline(item) for key, item in value.items()}
-        if isinstance(value, pickles.Node):
-            return (outline(value.args[0].args[1]), value.args[2]) if value.args else value.name
+        if isinstance(value, pickles.StandIn):
+            (_, dtype, *_), _, shape, *_ = value.args
+            return dtype, shape
         return value
 
-    root = pickles.parse(zipfile.ZipFile(file).read("model/data.pkl"), [])
+    root = pickles.Unpickler(io.BytesIO(zipfile.ZipFile(file).read("model/data.pkl"))).load()
     weights = {k: (v.args[0], outline(v.args[1])) for k, v in root.items() if v.name == "float8._rebuild"}
     assert weights
     return weights

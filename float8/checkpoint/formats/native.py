@@ -10,8 +10,8 @@ from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.scale_keys import Stored
 from float8.checkpoint.formats.writer import Writer
 from float8.checkpoint.lazy_tensors import Entry
-from float8.checkpoint.pickles import Node
-from float8.checkpoint.torch_file import TorchFile, arguments, dtype_of
+from float8.checkpoint.pickles import StandIn
+from float8.checkpoint.torch_file import TorchFile
 from float8.model.metadata import DTYPES, CheckpointError, blame, dtype_name, expect, get, parse_json, sizes
 from float8.recipe import FORMATS, Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
@@ -97,21 +97,20 @@ def _stored_weight(name: str, fields: Any, entries: dict[str, Entry]) -> Entry:
     return _weight(name, entries[name], scale, recipe, dtype, input_scale, transposed)
 
 
-def pickled_weight(name: str, node: Node, file: TorchFile) -> Entry:
-    version, fields, *_ = arguments(node) + (None, None)  # noqa: RUF005
+def pickled_weight(name: str, call: StandIn, file: TorchFile) -> Entry:
+    version, fields = call.args if len(call.args) == 2 else (None, {})
     _check_version(expect(version, int, "the version"), PICKLE_VERSION)
     known = ("recipe", "codes", "scale", "input_scale", "dtype", "transposed", "is_parameter", "requires_grad")
     _check_fields(fields, known)
     _check_fields(options := get(fields, "recipe", dict), _RECIPE_FIELDS)
-    recipe = _recipe(options, dtype_of(options.get("dtype")))
+    recipe = _recipe(options, get(options, "dtype", torch.dtype))
     codes, scale = file.tensor(fields.get("codes")), file.tensor(fields.get("scale"))
     if codes.dtype != torch.uint8:
         raise ValueError(f"its codes are {dtype_name(codes.dtype)}, not uint8")
     data = codes.then(lambda tensor: tensor.view(recipe.dtype), dtype=recipe.dtype)
     input_scale = None if fields.get("input_scale") is None else file.tensor(fields["input_scale"])
-    return _weight(
-        name, data, scale, recipe, dtype_of(fields.get("dtype")), input_scale, get(fields, "transposed", bool)
-    )
+    dtype, transposed = get(fields, "dtype", torch.dtype), get(fields, "transposed", bool)
+    return _weight(name, data, scale, recipe, dtype, input_scale, transposed)
 
 
 def _weight(

@@ -10,9 +10,9 @@ from float8.checkpoint import torch_file
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.scale_keys import Stored, refuse_unclaimed
 from float8.checkpoint.lazy_tensors import Entry
-from float8.checkpoint.pickles import Node
+from float8.checkpoint.pickles import StandIn, stand_in
 from float8.checkpoint.torch_file import TorchFile
-from float8.model.metadata import CheckpointError, blame, expect, get, parse_json, sizes
+from float8.model.metadata import DTYPES, CheckpointError, blame, expect, get, parse_json, sizes
 from float8.recipe import WHOLE, Block, grid_shape
 
 _CLASSES = {
@@ -40,17 +40,17 @@ GLOBALS = {f"torchao.{module}.{name}" for module, names in _CLASSES.items() for 
 Tensors = Callable[[str], Entry]  # a subclass's inner tensors, by attribute
 
 
-def pickled_weight(name: str, node: Node, file: TorchFile) -> Entry:
-    kind, dtype, shape, state = torch_file.subclass_parts(node)
+def pickled_weight(name: str, value: StandIn, file: TorchFile) -> Entry:
+    kind, dtype, shape, state = _subclass_parts(value)
     activations, input_scale = "none", None
     if kind in ("LinearActivationQuantizedTensor", "WeightTensorWithLinearActivationQuantizationMetadata"):
         is_static = kind.startswith("WeightTensor")
         activations, input_scale = ("static", file.tensor(state.get("scale"))) if is_static else ("auto", None)
         _refuse_other_tensors(state, "scale" if is_static else "", "original_weight_tensor")
-        kind, _, _, state = torch_file.subclass_parts(state.get("original_weight_tensor"))
+        kind, _, _, state = _subclass_parts(state.get("original_weight_tensor"))
 
     if kind == "AffineQuantizedTensor":
-        _, _, _, inner = torch_file.subclass_parts(state.get("tensor_impl", state.get("layout_tensor")))
+        _, _, _, inner = _subclass_parts(state.get("tensor_impl", state.get("layout_tensor")))
         _refuse_other_tensors(inner, "float8_data", "scale")
         if get(inner, "transposed", bool, False):
             raise ValueError("it was saved as a transposed view, for which torchao's scales are ambiguous")
@@ -66,9 +66,17 @@ def pickled_weight(name: str, node: Node, file: TorchFile) -> Entry:
     return entry
 
 
+def _subclass_parts(value: Any) -> tuple[str, torch.dtype, tuple[int, ...], dict[str, Any]]:
+    """The class name, dtype, shape and attributes of a wrapper subclass."""
+    match torch_file.unwrapped(value):
+        case StandIn(args=(_, type() as cls, (_, torch.dtype() as dtype, shape, *_), dict(attributes))):
+            return cls.__name__, dtype, sizes(shape, "a tensor's shape", least=0), attributes
+    raise ValueError(f"expected a tensor subclass, not {value!r}")
+
+
 def _refuse_other_tensors(state: dict[str, Any], *known: str) -> None:
     for attribute, value in state.items():
-        if attribute not in known and isinstance(value, Node) and torch_file.is_tensor(torch_file.unwrapped(value)):
+        if attribute not in known and torch_file.is_tensor(torch_file.unwrapped(value)):
             raise ValueError(f"its tensor {attribute!r} is unclaimed: plain fp8 has no use for it")
 
 
@@ -84,10 +92,10 @@ def _subclass(name: str, kind: str, dtype: torch.dtype, state: dict[str, Any], t
     if kind not in ("Float8Tensor", "MXTensor"):
         raise ValueError(f"torchao's {kind} is not an fp8 weight")
     data, scale = tensors("qdata"), tensors("scale")
-    inputs = get(state, "act_quant_kwargs", Node, None)
+    inputs = get(state, "act_quant_kwargs", StandIn, None)
     activations, options = ("none", {}) if inputs is None else ("auto", inputs.state or {})
     if kind == "Float8Tensor":
-        block = _block(state, data, getattr(get(options, "granularity", object, None), "kind", None) == "PerBlock")
+        block = _block(state, data, type(get(options, "granularity", object, None)).__name__ == "PerBlock")
         return _weight(name, data, scale, block, dtype, activations, get(options, "hp_value_ub", int | float, None))
     scales.require_fp8(data)
     block = sizes([1, state.get("block_size")], "the block")
@@ -166,7 +174,7 @@ def _unflatten(name: str, description: Any, entries: dict[str, Entry], dtype: to
             raise ValueError(f"its tensor {attribute!r} is unclaimed: plain fp8 has no use for it")
     state = _decoded(get(description, "_data", dict))
     if stated := state.get("dtype") or state.get("orig_dtype"):
-        dtype = torch_file.dtype_of(stated)
+        dtype = expect(stated, torch.dtype, "its dtype")
     entries[name] = _subclass(name, kind, dtype, state, take)
 
 
@@ -177,6 +185,9 @@ def _decoded(fields: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value, dict):
             return value
         kind, data = get(value, "_type", str), value.get("_data")
-        return Node(kind, (), _decoded(data)) if isinstance(data, dict) else Node(f"{kind}.{data}")
+        if kind == "torch.dtype":
+            return DTYPES.get(str(data), value)
+        (decoded := stand_in(kind)()).state = _decoded(data) if isinstance(data, dict) else None
+        return decoded
 
     return {name: decode(value) for name, value in fields.items()}
