@@ -6,6 +6,7 @@ readers look there, until all of its files have been linked into place.
 """
 
 import contextlib
+import enum
 import os
 import shutil
 import tempfile
@@ -14,6 +15,14 @@ from pathlib import Path
 
 COMMITTED = ".float8-committed"
 _PARTIAL = ".float8-partial-"
+
+
+class Role(enum.IntEnum):
+    """Old files go in falling order and new ones come in rising order, so that no program opens a mixture."""
+
+    UNRELATED = 0  # may outlive the checkpoint
+    PART = 1
+    ENTRY_POINT = 2  # through which readers find the checkpoint
 
 
 @contextlib.contextmanager
@@ -29,7 +38,7 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_file(path: Path, role: Callable[[str], int]) -> Iterator[Path]:
+def new_file(path: Path, role: Callable[[str], Role]) -> Iterator[Path]:
     """Gives a path to write to, which then replaces `path`."""
     with _staging(path.parent) as scratch:
         yield (staged := scratch / path.name)
@@ -40,12 +49,8 @@ def new_file(path: Path, role: Callable[[str], int]) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_files(folder: Path, role: Callable[[str], int]) -> Iterator[Path]:
-    """Gives a folder to write to, whose files then move into `folder`.
-
-    `role(name)` is 2 for a file through which readers find a checkpoint, 1 for its other parts, and 0 for files that
-    may outlive it. Old files go in falling order and new ones come in rising order, so no program opens a mixture.
-    """
+def new_files(folder: Path, role: Callable[[str], Role]) -> Iterator[Path]:
+    """Gives a folder to write to, whose files then move into `folder`."""
     with _staging(folder) as scratch:
         (staged := scratch / "new").mkdir()
         yield staged
@@ -57,7 +62,7 @@ def new_files(folder: Path, role: Callable[[str], int]) -> Iterator[Path]:
         _publish(folder, role)
 
 
-def _publish(folder: Path, role: Callable[[str], int]) -> None:
+def _publish(folder: Path, role: Callable[[str], Role]) -> None:
     if not (committed := folder / COMMITTED).exists():
         return
     new = sorted((path for path in committed.rglob("*") if path.is_file()), key=lambda path: role(path.name))

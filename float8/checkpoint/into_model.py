@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from float8.checkpoint.buffers import computed_buffers
-from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.scale_keys import is_cache_scale
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
@@ -142,8 +141,7 @@ def _check_keys(
 def _fitted(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner] | None) -> Entry:
     """The entry, with what only the model knows: which way round it multiplies, and how much of it is padding."""
     entry, shape = checkpoint.entries[key], tuple(target.shape)
-    is_padded = checkpoint.format == "comfy" and entry.recipe is not None and entry.recipe.granularity == scales.MX
-    if is_padded and entry.shape == tuple(size + -size % 32 for size in shape):
+    if entry.shape != shape and entry.shape == tuple(size + -size % entry.padded_to for size in shape):
         entry = entry.then(lambda w: w[: shape[0], : shape[1]].clone(), shape=shape)
     if entry.shape != shape:
         message = f"it has shape {list(entry.shape)}, but the model's has {list(shape)}"
@@ -152,13 +150,13 @@ def _fitted(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner
         raise CheckpointError(f"it is an fp8 weight, but the model's is {target.dtype}", entry.file, key)
     if owners and target.is_floating_point() and not entry.dtype.is_floating_point:
         raise CheckpointError(f"it holds {entry.dtype} data, but the model's is {target.dtype}", entry.file, key)
-    is_foreign = not checkpoint.format.startswith("native")
-    if entry.recipe and is_foreign and owners and is_transposed(owners[0]) and not (entry.transposed or entry.columns):
-        return entry.then(_turned, transposed=True)
+    is_matrix = entry.recipe and not (entry.transposed or entry.columns)
+    if is_matrix and not checkpoint.records_transposition and owners and is_transposed(owners[0]):
+        return entry.then(stored_transposed, transposed=True)
     return entry
 
 
-def _turned(w: Float8Tensor) -> Tensor:
+def stored_transposed(w: Float8Tensor) -> Tensor:
     """The same values, stored so that the last dimension is the outputs."""
     qdata, (rows, columns) = w._qdata.mT.contiguous(), w._block
     recipe = dataclasses.replace(w.recipe, granularity=granularity_of((columns, rows), qdata.shape))

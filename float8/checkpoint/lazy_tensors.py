@@ -26,13 +26,14 @@ class Entry:
     recipe: Recipe | None = None
     transposed: bool = False  # the model sees [..., in, out]
     columns: tuple[int, ...] = ()  # of a convolution's fp8 filters: all dimensions but the first
+    padded_to: int = 1  # the file may have padded each dimension to a multiple of this
 
     @classmethod
     def of(cls, tensor: Tensor, source: Path | str) -> "Entry":
         if isinstance(tensor, Float8Tensor):
             whole = tensor.detach()._without_window()  # type: ignore[attr-defined]
-            recipe, dtype, transposed, _, columns = whole._layout
-            return cls(tuple(whole.shape), dtype, lambda: whole, source, recipe, transposed, tuple(columns))
+            transposed, columns = whole._layout.transposed, tuple(whole._layout.columns)
+            return cls(tuple(whole.shape), whole.dtype, lambda: whole, source, whole.recipe, transposed, columns)
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach, source)
 
     def meta(self) -> Tensor:
@@ -69,6 +70,7 @@ class Checkpoint:
     ties: dict[str, str] = field(default_factory=dict)  # a name in `entries` -> the name that holds its data
     config: dict[str, Any] | None = None  # config.json
     folder: Path | None = None  # where the config and the tokenizer's files lie
+    records_transposition: bool = False  # or only the model knows which way round a weight multiplies
 
 
 def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.checkpoint.formats.writer import Writer
+from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, dtype_name
 from float8.recipe import Block, Recipe, activation_dtype, block_of, format_of

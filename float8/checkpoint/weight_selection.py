@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from float8.checkpoint.formats.scale_keys import is_weight
-from float8.checkpoint.formats.writer import EMBEDDING
+from float8.checkpoint.config import without_quantization
+from float8.checkpoint.formats.scale_keys import EMBEDDING, is_weight
 from float8.checkpoint.lazy_tensors import Checkpoint, swapped
 from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAMES, quantized_bytes, select_weights
 from float8.recipe import DENSE_DTYPES, Recipe
@@ -51,7 +51,7 @@ def _meta_model(checkpoint: Checkpoint) -> nn.Module:
         package = __import__(library)
     except ImportError:
         raise _NoModel(f"{library} is not installed") from None
-    config = {key: value for key, value in config.items() if key not in ("quantization_config", "compression_config")}
+    config = without_quantization(config)
     name = config.get("_class_name") if library == "diffusers" else config.get("architectures")
     name = name[0] if isinstance(name, list) and name else name
     try:

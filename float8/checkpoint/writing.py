@@ -1,6 +1,5 @@
 """Writes a checkpoint tensor by tensor, as one file or as a folder."""
 
-import copy
 import json
 import os
 import shutil
@@ -14,21 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from float8.checkpoint import atomic, safetensors_file, sources
-from float8.checkpoint.formats import comfy, compressed_tensors, fp8, modelopt, native
-from float8.checkpoint.formats.writer import Writer
+from float8.checkpoint.config import set_guard, without_quantization
+from float8.checkpoint.formats import FAMILIES
+from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.requantizing import fitted
-from float8.model.metadata import dtype_name, get, read_json, some
+from float8.model.metadata import dtype_name, read_json, some
 from float8.recipe import FORMATS
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
 
-WRITERS: dict[str, type[Writer]] = {
-    "native": native.Native,
-    "compressed-tensors": compressed_tensors.CompressedTensors,
-    "fp8": fp8.Fp8,
-    "comfy": comfy.Comfy,
-}
+WRITERS = {each.name: each.writer for each in FAMILIES if each.writer}
+_OTHER_CONFIGS = {each.config_file for each in FAMILIES}  # which would go on describing the old weights
 MAX_SHARD_SIZE = 5 * 10**9
 
 Progress = Callable[[int, int], None]  # takes the bytes written, and the bytes in all
@@ -223,7 +219,8 @@ def _check_keys(layouts: dict[str, dict[str, Tensor]], entries: dict[str, Entry]
 def _stem(folder: Path, config: dict | None) -> str:
     """How the names of the files of weights begin."""
     stem = "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
-    if others := [file.name for file in folder.glob("*") if _role(file.name) == 2 and not file.name.startswith(stem)]:
+    entry_points = [file.name for file in folder.glob("*") if _role(file.name) == atomic.Role.ENTRY_POINT]
+    if others := [name for name in entry_points if not name.startswith(stem)]:
         raise ValueError(f"{folder} holds another kind of model's {some(others)}; choose another folder")
     return stem
 
@@ -246,19 +243,11 @@ def _shards(stem: str, sizes: dict[str, int], limit: int) -> dict[str, list[str]
 def _config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) -> dict[str, dict]:
     if config is None and not writer.needs_config:
         return {}
-    config = copy.deepcopy(config or {})
-    for section in (config, config.get("text_config")):
-        for key in ("quantization_config", "compression_config") if isinstance(section, dict) else ():
-            section.pop(key, None)  # type: ignore[union-attr]
+    config = without_quantization(config or {})
     dtypes = [dtype_name(entry.dtype) for entry in entries.values() if entry.recipe]
     if dtypes and (fields := writer.quantization_config(entries)):
         config["quantization_config"] = fields
-    fusions = {name: on for name, on in get(config, "fusion_config", dict, {}).items() if name != native.GUARD}
-    config.pop("fusion_config", None)
-    if dtypes and isinstance(writer, native.Native) and "model_type" in config:
-        fusions[native.GUARD] = True
-    if fusions:
-        config["fusion_config"] = fusions
+    set_guard(config, bool(dtypes) and writer.needs_guard and "model_type" in config)
     if dtypes and writer.needs_config:  # where nothing else records what the weights stand for
         config |= {key: statistics.mode(dtypes) for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     return {"config.json": config}
@@ -267,17 +256,17 @@ def _config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) 
 def _carry_side_files(source: Path, target: Path, destination: Path) -> None:
     for pattern in (*sources.SIDE_FILES, *sources.SIDE_FOLDERS):
         for file in source.glob(pattern):
-            describes_old_weights = file.name.endswith(sources.INDEX) or file.name == modelopt.SIDE_FILE
+            describes_old_weights = file.name.endswith(sources.INDEX) or file.name in _OTHER_CONFIGS
             is_users_own = file.name.startswith(("README", "LICENSE", "NOTICE")) and (destination / file.name).exists()
             if file.is_file() and not (describes_old_weights or is_users_own or file.name.startswith(".")):
                 (copied := target / file.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copied)
 
 
-def _role(name: str) -> int:
+def _role(name: str) -> atomic.Role:
     """For `atomic.new_files`. Pickled weights are left alone, since readers prefer safetensors."""
     shard = sources.SHARD.fullmatch(name)
     whole = shard["stem"] + shard["suffix"] if shard else name
     if whole in sources.ENTRY_POINTS and ".safetensors" in whole:
-        return 1 if shard else 2
-    return int(name == modelopt.SIDE_FILE)
+        return atomic.Role.PART if shard else atomic.Role.ENTRY_POINT
+    return atomic.Role.PART if name in _OTHER_CONFIGS else atomic.Role.UNRELATED

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from float8.checkpoint import Checkpoint, Entry, load_, open_checkpoint
+from float8.checkpoint.config import QUANTIZATION_KEYS, without_quantization
 from float8.model.metadata import CheckpointError
 
 
@@ -62,11 +63,11 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
     options.pop("trust_remote_code", None)
     options.pop("name_or_path", None)
     for section in (config, config.get_text_config(decoder=True)):
-        for key in ("quantization_config", "compression_config"):
+        for key in QUANTIZATION_KEYS:
             vars(section).pop(key, None)
     weights = [entry for entry in entries.values() if entry.recipe]
     if weights:
-        config.quantization_config = Float8Config.of_stored(entries, is_native=checkpoint.format.startswith("native"))
+        config.quantization_config = Float8Config.of_stored(checkpoint)
     floats = weights or [entry for entry in entries.values() if entry.dtype.is_floating_point]
     config.dtype = config.dtype or (floats[0].dtype if floats else None)
     if os.path.isfile(os.path.join(folder, "generation_config.json")):
@@ -86,7 +87,7 @@ def _empty_diffusers_model(checkpoint: Checkpoint, model_class: Any) -> nn.Modul
     import accelerate
     import diffusers
 
-    config = {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}
+    config = without_quantization(checkpoint.config or {})
     model_class = model_class or _named_class(diffusers, config.get("_class_name"), checkpoint.folder)
     with accelerate.init_empty_weights(include_buffers=False):  # some buffers are computed, and are in no checkpoint
         return model_class.from_config(config)

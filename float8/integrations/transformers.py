@@ -25,8 +25,9 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
-from float8.checkpoint.formats.native import GUARD, Native
-from float8.checkpoint.into_model import _turned
+from float8.checkpoint.config import set_guard
+from float8.checkpoint.formats.native import Native
+from float8.checkpoint.into_model import stored_transposed
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Filter, Owner, is_transposed, select_weights
 from float8.recipe import Recipe
@@ -61,10 +62,11 @@ class Float8Config(QuantizationConfigMixin):
         self._is_native = True
 
     @classmethod
-    def of_stored(cls, entries: dict[str, Entry], is_native: bool) -> "Float8Config":
+    def of_stored(cls, checkpoint: Checkpoint) -> "Float8Config":
         """For a state dict that already holds Float8Tensors."""
         config = cls()
-        config._fp8_keys, config._is_native = [key for key, entry in entries.items() if entry.recipe], is_native
+        config._fp8_keys = [key for key, entry in checkpoint.entries.items() if entry.recipe]
+        config._is_native = checkpoint.records_transposition
         return config
 
     @classmethod
@@ -113,7 +115,7 @@ class Float8Quantizer(HfQuantizer):
         self.device_map = device_map
 
     def update_attn_implementation(self, config: Any) -> Any:
-        _set_guard(config, False)
+        set_guard(vars(config), False)
         return config
 
     update_tp_plan = update_attn_implementation  # 5.17 shows the config only to this one
@@ -218,7 +220,7 @@ class Float8Quantizer(HfQuantizer):
                 continue
             w = value._without_window()
             if not self.quantization_config._is_native and is_transposed(owner) and not w._layout.transposed:
-                w = _turned(w)  # type: ignore[assignment]
+                w = stored_transposed(w)  # type: ignore[assignment]
             if isinstance(self.device_map, dict) and get_device(self.device_map, name) == "disk":
                 # transformers stores the bytes in its offload folder, and the scales stay here.
                 results[f"{name}.codes"] = w._qdata.view(torch.uint8).contiguous()
@@ -271,7 +273,7 @@ class Float8Quantizer(HfQuantizer):
         if not fp8:
             _detach(model)
             return None, {}
-        _set_guard(model.config, True)
+        set_guard(vars(model.config), True)
         model.config.quantization_config = self.quantization_config
         model._weight_conversions = []  # undoing them would rename and split weights, but not their descriptions
 
@@ -305,13 +307,7 @@ def _detach(model: Any) -> None:
     conversions = getattr(model, "_weight_conversions", None)
     model.hf_quantizer.remove_quantization_config(model)
     model._weight_conversions = conversions or None  # None makes it save under the architecture's usual names
-    _set_guard(model.config, False)
-
-
-def _set_guard(config: Any, is_wanted: bool) -> None:
-    fusions = {name: value for name, value in (vars(config).pop("fusion_config", None) or {}).items() if name != GUARD}
-    if fusions or is_wanted:
-        config.fusion_config = fusions | ({GUARD: True} if is_wanted else {})
+    set_guard(vars(model.config), False)
 
 
 def _offload_store(model: nn.Module) -> Any:

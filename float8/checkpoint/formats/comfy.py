@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.scale_keys import Parts, Stored, beside, is_weight, pair
-from float8.checkpoint.formats.writer import Writer, only_linear
+from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
+from float8.checkpoint.formats.scale_keys import Parts, beside, is_weight, only_linear, pair
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
 from float8.recipe import FORMATS, Recipe
@@ -22,19 +22,19 @@ _FULL_PRECISION = "full_precision_matrix_mult"
 _FORMATS = {"mxfp8": torch.float8_e4m3fn} | {dtype_name(dtype): dtype for dtype in FORMATS}
 
 
-def detects(stored: Stored) -> bool:
-    has_header = any(_HEADER in metadata for metadata in stored.metadata.values())
-    return has_header or any(_leaf(key) in (_PER_LAYER, _MARKER, "scale_weight") for key in stored.tensors)
+def _detect(raw: RawCheckpoint) -> bool:
+    has_header = any(_HEADER in metadata for metadata in raw.metadata.values())
+    return has_header or any(_leaf(key) in (_PER_LAYER, _MARKER, "scale_weight") for key in raw.tensors)
 
 
 def _leaf(key: str) -> str:
     return key.rpartition(".")[2]
 
 
-def read(stored: Stored) -> dict[str, Entry]:
-    tensors = dict(stored.tensors)
-    markers = {key.removesuffix(_MARKER): tensors.pop(key) for key in stored.tensors if _leaf(key) == _MARKER}
-    settings = _settings_by_weight(stored, tensors)
+def _read(raw: RawCheckpoint) -> dict[str, Entry]:
+    tensors = dict(raw.tensors)
+    markers = {key.removesuffix(_MARKER): tensors.pop(key) for key in raw.tensors if _leaf(key) == _MARKER}
+    settings = _settings_by_weight(raw, tensors)
     for name, conf in settings.items():
         with blame(tensors[name].file, name):
             tensors[name] = _typed(tensors[name], get(conf, "format", str))
@@ -64,12 +64,12 @@ def read(stored: Stored) -> dict[str, Entry]:
         if conf.get("format") != "mxfp8":
             return parts.weight(None, activations)
         scale = scales.unswizzled(parts.required_scale(), parts.data, scales.MX)
-        return parts._replace(scale=scale).weight(scales.MX, activations)
+        return dataclasses.replace(parts._replace(scale=scale).weight(scales.MX, activations), padded_to=32)
 
-    return pair(dataclasses.replace(stored, tensors=tensors), build)
+    return pair(dataclasses.replace(raw, tensors=tensors), build)
 
 
-def _settings_by_weight(stored: Stored, tensors: dict[str, Entry]) -> dict[str, dict[str, Any]]:
+def _settings_by_weight(raw: RawCheckpoint, tensors: dict[str, Entry]) -> dict[str, dict[str, Any]]:
     """Also takes the tensors that hold settings out of `tensors`."""
     found: list[tuple[Any, str, Any]] = []
     for key in [key for key in tensors if _leaf(key) == _PER_LAYER]:
@@ -80,7 +80,7 @@ def _settings_by_weight(stored: Stored, tensors: dict[str, Entry]) -> dict[str, 
                 raise ValueError(f"it should be JSON in uint8, but is {dtype_name(entry.dtype)}")
             conf = parse_json(bytes(entry.read().flatten().tolist()))
             found.append((entry.file, key.removesuffix(_PER_LAYER) + "weight", conf))
-    for file, metadata in stored.metadata.items():
+    for file, metadata in raw.metadata.items():
         if _HEADER in metadata:
             with blame(file, _HEADER):
                 header = parse_json(metadata[_HEADER])
@@ -136,3 +136,6 @@ class Comfy(Writer):
             beside(name, _PER_LAYER): torch.tensor(list(json.dumps(conf).encode()), dtype=torch.uint8, device="cpu"),
         }
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale}
+
+
+FORMAT = Format("comfy", _read, _detect, Comfy)

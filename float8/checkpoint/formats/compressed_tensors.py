@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.scale_keys import Parts, Stored, beside, layer_of, pair
-from float8.checkpoint.formats.writer import Writer, as_e4m3, dense_layers, only_linear
+from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
+from float8.checkpoint.formats.scale_keys import Parts, beside, dense_layers, layer_of, only_linear, pair
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, expect, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of
@@ -17,15 +17,26 @@ from float8.tensor import Float8Tensor
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
+class _Scheme(NamedTuple):
+    block: Block
+    activations: str
+
+
 class _Group(NamedTuple):
     name: str
     targets: list[str]
     fields: dict[str, Any]
 
 
-def read(stored: Stored) -> dict[str, Entry]:
-    config = stored.quantization
-    with blame(stored.config_file):
+def _detect(raw: RawCheckpoint) -> bool:
+    fields = raw.config.quantization
+    is_implied = "config_groups" in fields and "quant_algo" not in fields
+    return raw.config.method == "compressed-tensors" or (raw.config.method is None and is_implied)
+
+
+def _read(raw: RawCheckpoint) -> dict[str, Entry]:
+    config = raw.config.quantization
+    with blame(raw.config.file):
         # Early releases left the status at "frozen" in files whose data is fp8. `pair` refuses dense data with scales.
         if (status := get(config, "quantization_status", str, "compressed")) not in ("compressed", "frozen"):
             raise ValueError(f"quantization_status is {status!r}, so the weights are not stored in fp8")
@@ -40,16 +51,16 @@ def read(stored: Stored) -> dict[str, Entry]:
 
     def build(parts: Parts) -> Entry:
         scale = parts.required_scale()
-        with blame(stored.config_file, parts.name):
+        with blame(raw.config.file, parts.name):
             schemes = list(dict.fromkeys(map(_scheme, _groups_of(parts.layer, groups))))
             if len(schemes) > 1:  # they target classes, which a checkpoint does not name
-                fitting = [scheme for scheme in schemes if scales.fits(parts.data.shape, scale.shape, scheme[0])]
-                schemes = [each for each in fitting if (each[1] == "static") == (parts.input_scale is not None)]
+                fitting = [scheme for scheme in schemes if scales.fits(parts.data.shape, scale.shape, scheme.block)]
+                schemes = [each for each in fitting if (each.activations == "static") == bool(parts.input_scale)]
             if len(schemes) != 1:
                 raise ValueError("no single one of the config_groups is for it, so its block size cannot be known")
         return parts.weight(*schemes[0])
 
-    return pair(stored, build)
+    return pair(raw, build)
 
 
 def _groups_of(layer: str, groups: list[_Group]) -> list[_Group]:
@@ -74,7 +85,7 @@ def _matches(pattern: str, layer: str) -> bool:
         raise ValueError(f"the target re:{pattern} is not a valid pattern: {error}") from None
 
 
-def _scheme(group: _Group) -> tuple[Block, str]:
+def _scheme(group: _Group) -> _Scheme:
     weights, inputs = get(group.fields, "weights", dict), get(group.fields, "input_activations", dict, None)
     for what, fields in (("weights", weights), ("activations", inputs)):
         if fields is not None and any(fields.get(key) not in (value, None) for key, value in _FP8.items()):
@@ -89,12 +100,12 @@ def _scheme(group: _Group) -> tuple[Block, str]:
             structure = [int(size) for size in structure.split("x")]
         if structure is None:
             raise ValueError(f"{group.name} has no block_structure, so the block size cannot be known")
-        return sizes(structure, "block_structure", 2), activations
+        return _Scheme(sizes(structure, "block_structure", 2), activations)
     if strategy == "group":
-        return sizes([1, size], "the block of group_size"), activations
+        return _Scheme(sizes([1, size], "the block of group_size"), activations)
     if strategy not in ("tensor", "channel"):
         raise ValueError(f"{group.name} has the strategy {strategy!r}, which is not plain fp8")
-    return scales.TENSOR if strategy == "tensor" else scales.ROW, activations
+    return _Scheme(scales.TENSOR if strategy == "tensor" else scales.ROW, activations)
 
 
 class CompressedTensors(Writer):
@@ -104,7 +115,7 @@ class CompressedTensors(Writer):
         return only_linear(name, entry)
 
     def nearest(self, recipe: Recipe) -> Recipe:
-        return as_e4m3(recipe)
+        return scales.as_e4m3(recipe)
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
         parts = {name: w.qdata, f"{name}_scale": w.scale.reshape(1) if w.recipe.granularity == "tensor" else w.scale}
@@ -145,3 +156,6 @@ def _group(block: Block, activations: str, targets: list[str]) -> dict[str, Any]
         "input_activations": None if activations == "none" else _FP8 | inputs,
         "output_activations": None,
     }
+
+
+FORMAT = Format("compressed-tensors", _read, _detect, CompressedTensors)

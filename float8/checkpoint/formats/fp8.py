@@ -7,22 +7,22 @@ from typing import Any
 from torch import Tensor
 
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.scale_keys import Stored, pair
-from float8.checkpoint.formats.writer import Writer, as_e4m3, dense_layers, only_linear
+from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
+from float8.checkpoint.formats.scale_keys import dense_layers, only_linear, pair
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of, granularity_of
 from float8.tensor import Float8Tensor
 
 
-def read(stored: Stored) -> dict[str, Entry]:
-    config = stored.quantization
-    with blame(stored.config_file):
+def _read(raw: RawCheckpoint) -> dict[str, Entry]:
+    config = raw.config.quantization
+    with blame(raw.config.file):
         block = config.get("weight_block_size") or (scales.MX if config["quant_method"] == "mxfp8" else None)
         block = block and sizes(block, "weight_block_size", 2)
         if (scheme := get(config, "activation_scheme", str, "dynamic").lower()) not in ("dynamic", "static", "tensor"):
             raise ValueError(f"the activation_scheme {scheme!r} is unknown")
-    return pair(stored, lambda parts: parts.weight(block, "auto" if scheme == "dynamic" else "static"))
+    return pair(raw, lambda parts: parts.weight(block, "auto" if scheme == "dynamic" else "static"))
 
 
 class Fp8(Writer):
@@ -41,7 +41,7 @@ class Fp8(Writer):
     def nearest(self, recipe: Recipe) -> Recipe:
         granularity = recipe.granularity if block_of(recipe) == self._block else granularity_of(self._block, ())
         activations = "dynamic" if recipe.activations == "dynamic" else "auto"
-        return as_e4m3(recipe, granularity=granularity, activations=activations)
+        return scales.as_e4m3(recipe, granularity=granularity, activations=activations)
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
         return {name: w.qdata, f"{name}_scale_inv": w.scale}
@@ -55,3 +55,6 @@ class Fp8(Writer):
             "weight_block_size": list(self._block),
             "modules_to_not_convert": dense_layers(entries) + sorted({n.rpartition(".")[0] for n in dense_experts}),
         }
+
+
+FORMAT, MXFP8 = Format("fp8", _read, writer=Fp8), Format("mxfp8", _read)

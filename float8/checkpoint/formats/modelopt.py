@@ -1,19 +1,28 @@
 """NVIDIA's ModelOpt. Its settings are in config.json or, from older releases, only in hf_quant_config.json."""
 
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.scale_keys import Parts, Stored, pair, refuse_other_schemes
+from float8.checkpoint.formats.base import Format, RawCheckpoint
+from float8.checkpoint.formats.scale_keys import Parts, pair, refuse_other_schemes
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, get, sizes
+from float8.model.metadata import blame, get, read_json, sizes
 
-SIDE_FILE = "hf_quant_config.json"
+_SIDE_FILE = "hf_quant_config.json"
 
 
-def read(stored: Stored) -> dict[str, Entry]:
-    refuse_other_schemes(stored.tensors)
-    config = stored.quantization
+def _detect(raw: RawCheckpoint) -> bool:
+    has_side_file = raw.folder is not None and (raw.folder / _SIDE_FILE).is_file()
+    return raw.config.method == "modelopt" if raw.config.method else has_side_file
+
+
+def _read(raw: RawCheckpoint) -> dict[str, Entry]:
+    refuse_other_schemes(raw.tensors)
+    file, config = raw.config.file, raw.config.quantization
+    if not raw.config.method:
+        with blame(file := file.with_name(_SIDE_FILE)):
+            config = get(read_json(file), "quantization", dict)
 
     def build(parts: Parts) -> Entry:
-        with blame(stored.config_file, parts.name):
+        with blame(file, parts.name):
             settings = get(get(config, "quantized_layers", dict, {}), parts.layer, dict, config)
             (size,) = sizes([get(settings, "group_size", int, 128)], "group_size")
             schemes = {
@@ -26,4 +35,7 @@ def read(stored: Stored) -> dict[str, Entry]:
                 raise ValueError(f"quant_algo {algorithm} is not one of {', '.join(schemes)}")
         return parts.weight(*schemes[algorithm])
 
-    return pair(stored, build)
+    return pair(raw, build)
+
+
+FORMAT = Format("modelopt", _read, _detect, config_file=_SIDE_FILE)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.scale_keys import Stored
-from float8.checkpoint.formats.writer import Writer
+from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn
 from float8.checkpoint.torch_file import TorchFile
@@ -19,17 +18,13 @@ from float8.tensor.base import PICKLE_VERSION
 
 VERSION = 1
 KEY = "float8"
-REBUILD = "float8._rebuild"
-# transformers skips a quant_method that it does not know, and would run the data without its scales. An unknown entry
-# in `fusion_config` does stop it, with an error that quotes the entry.
-GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
 _RECIPE_FIELDS = ("granularity", "activations", "dtype", "fast_accumulation", "activation_cap")
 # Bounds that merely chose the scale. Any other unknown field might change the values, so it is refused.
 _RETIRED_FIELDS = ("hp_value_lb", "hp_value_ub")
 
 
 class Native(Writer):
-    keeps_ties = True
+    keeps_ties = needs_guard = True
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
         parts = {name: w._unflattened(w._qdata), f"{name}_scale": w._scale}
@@ -49,30 +44,29 @@ def describe(entry: Entry) -> dict[str, Any]:
     return fields | {"original_dtype": dtype_name(entry.dtype), "transposed": entry.transposed}
 
 
-def detects(stored: Stored) -> bool:
-    return any(KEY in metadata for metadata in stored.metadata.values())
+def _detect(raw: RawCheckpoint) -> bool:
+    return any(KEY in metadata for metadata in raw.metadata.values())
 
 
-def read(stored: Stored) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The entries, and the ties."""
-    entries, (weights, aliases) = dict(stored.tensors), _descriptions(stored)
+def _read(raw: RawCheckpoint) -> dict[str, Entry]:
+    entries, (weights, aliases) = raw.tensors, _descriptions(raw)
     for name, (file, fields) in weights.items():
         with blame(file, name):
             entries[name] = _stored_weight(name, fields, entries)
     for alias, (file, name) in aliases.items():
         if not isinstance(name, str) or name not in entries or name in aliases or alias in entries:
             raise CheckpointError(f"it cannot be tied to {name!r}, which must be stored in its place", file, alias)
-        entries[alias] = entries[name]
+        entries[alias], raw.ties[alias] = entries[name], name
     for name, entry in entries.items():
         if entry.dtype in FORMATS and f"{name}_scale" in entries:
             raise CheckpointError("this scale is unclaimed: the metadata omits its weight", entry.file, f"{name}_scale")
-    return entries, {alias: name for alias, (_, name) in aliases.items()}
+    return entries
 
 
-def _descriptions(stored: Stored) -> tuple[dict[str, Any], dict[str, Any]]:
+def _descriptions(raw: RawCheckpoint) -> tuple[dict[str, Any], dict[str, Any]]:
     """Of weights and of ties, each with its file. transformers' save_pretrained repeats all of them in every shard."""
     sections: dict[str, dict[str, Any]] = {"weights": {}, "ties": {}}
-    for file, metadata in stored.metadata.items():
+    for file, metadata in raw.metadata.items():
         with blame(file):
             if KEY not in metadata:
                 raise ValueError("this shard lacks the float8 metadata that the others have")
@@ -97,7 +91,7 @@ def _stored_weight(name: str, fields: Any, entries: dict[str, Entry]) -> Entry:
     return _weight(name, entries[name], scale, recipe, dtype, input_scale, transposed)
 
 
-def pickled_weight(name: str, call: StandIn, file: TorchFile) -> Entry:
+def _unpickle(name: str, call: StandIn, file: TorchFile) -> Entry:
     version, fields = call.args if len(call.args) == 2 else (None, {})
     _check_version(expect(version, int, "the version"), PICKLE_VERSION)
     known = ("recipe", "codes", "scale", "input_scale", "dtype", "transposed", "is_parameter", "requires_grad")
@@ -162,3 +156,8 @@ def _check_fields(fields: Any, known: tuple[str, ...]) -> None:
     for name in expect(fields, dict, "its metadata"):
         if name not in known and name not in _RETIRED_FIELDS:
             raise ValueError(f"its metadata has the unknown field {name!r}")
+
+
+FORMAT = Format(
+    "native", _read, _detect, Native, records_transposition=True, pickle_function="float8._rebuild", unpickle=_unpickle
+)

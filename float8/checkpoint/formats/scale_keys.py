@@ -1,52 +1,30 @@
-"""The tensors of a checkpoint as its files hold them, and the pairing of weights with scales by their keys."""
+"""Pairs fp8 weights with their scales, by their keys."""
 
-import collections
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from float8.checkpoint.formats import scales
+from float8.checkpoint.formats.base import RawCheckpoint
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import DTYPES, CheckpointError, blame, dtype_name
-from float8.recipe import DENSE_DTYPES, FORMATS
+from float8.model.metadata import CheckpointError, blame, dtype_name
+from float8.recipe import FORMATS
 
 # Beside `L.weight`, after `L.`; and after the whole name of any parameter.
-_SCALE_LEAVES, _SCALE_ENDINGS = ("scale_weight", "qscale_weight", "scale"), ("_scale", "_scale_inv", "_weight_scale")
+_SCALE_LEAVES, _SCALE_ENDINGS = ("scale_weight", "qscale_weight"), ("_scale", "_scale_inv", "_weight_scale")
 _INPUT_LEAVES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
 _INPUT_ENDINGS = ("_input_scale", "_activation_scale")
 _ALWAYS_A_SCALE = re.compile(r"(^|\.)(_?weight_scale(_inv)?|scale_weight|qscale_weight)$|\.weight:scale$")
 _NOT_FP8 = re.compile(
     r"(^|\.)(weight_(packed|zero_point|g_idx|scale_2|global_scale)|qweight|qzeros|pre_quant_scale|weight\.absmax|SCB)$"
 )
+# A checkpoint does not say which of its matrices are looked up rather than multiplied. These are their usual names.
+EMBEDDING = re.compile(
+    r"(^|\.)(wte|wpe|shared|relative_attention_bias|embed(_[a-z_]+)?|\w*(embeddings?|_embed|_emb))\.weight$"
+)
 _FOR_THE_CACHE = re.compile(r"(^|\.)(k|v|q|kv|prob|output)_scale$")
-
-
-@dataclass
-class Stored:
-    tensors: dict[str, Entry] = field(default_factory=dict)
-    metadata: dict[Path, dict[str, str]] = field(default_factory=dict)  # of each safetensors file
-    config: dict[str, Any] | None = None
-    quantization: dict[str, Any] = field(default_factory=dict)  # wherever the config has it
-    config_file: Path | str = "config.json"
-
-    def dense_dtype(self) -> torch.dtype:
-        """What fp8 weights stand for, in formats that do not record it: the config's dtype, or the other tensors'."""
-        for section in (self.config, (self.config or {}).get("text_config")):
-            for key in ("dtype", "torch_dtype"):
-                if isinstance(section, dict) and DTYPES.get(str(section.get(key))) in DENSE_DTYPES:
-                    return DTYPES[section[key]]
-        dense = {key: entry for key, entry in self.tensors.items() if entry.dtype in DENSE_DTYPES}
-        biases = [e for key, e in self.tensors.items() if key in dense and self._is_fp8(key[:-4] + "weight")]
-        others = [entry for key, entry in dense.items() if "scale" not in key.rpartition(".")[2]]
-        counts = collections.Counter(entry.dtype for entry in biases or others)
-        return counts.most_common(1)[0][0] if counts else torch.bfloat16
-
-    def _is_fp8(self, key: str) -> bool:
-        return key in self.tensors and self.tensors[key].dtype in FORMATS
 
 
 class Parts(NamedTuple):
@@ -111,15 +89,13 @@ def scale_keys(tensors: dict[str, Entry], name: str) -> tuple[list[str], list[st
         keys = [name + ending for ending in endings] + [beside(name, leaf) for leaf in leaves if is_weight(name)]
         return [key for key in keys if key in tensors and tensors[key].dtype not in FORMATS]
 
-    leaves = (
-        _SCALE_LEAVES if tensors[name].dtype.itemsize == 1 else _SCALE_LEAVES[:-1]
-    )  # dense layers may own a "scale"
+    leaves = _SCALE_LEAVES + ("scale",) * (tensors[name].dtype.itemsize == 1)  # a dense layer may own a "scale"
     return present(leaves, _SCALE_ENDINGS), present(_INPUT_LEAVES, _INPUT_ENDINGS)
 
 
-def pair(stored: Stored, build: Callable[[Parts], Entry]) -> dict[str, Entry]:
+def pair(raw: RawCheckpoint, build: Callable[[Parts], Entry]) -> dict[str, Entry]:
     """Hands each fp8 matrix with its scales to `build`. A scale that is left over is an error."""
-    tensors, dtype = stored.tensors, stored.dense_dtype()
+    tensors, dtype = raw.tensors, raw.dense_dtype()
     refuse_other_schemes(tensors)
     entries = dict(tensors)
     for name, data in tensors.items():
@@ -158,3 +134,23 @@ def refuse_unclaimed(entries: dict[str, Entry]) -> None:
         is_beside_fp8 = weights & {layer, f"{layer}{dot}weight", key.rpartition("_scale")[0]}
         if _ALWAYS_A_SCALE.search(key) or is_beside_fp8 or (weights and leaf in _INPUT_LEAVES):
             raise CheckpointError("this scale is unclaimed: no fp8 weight takes it", entry.file, key)
+
+
+def only_linear(name: str, entry: Entry, ndims: tuple[int, ...] = (2,)) -> str | None:
+    """The obstacle in formats whose readers look for scales in Linear layers alone."""
+    if entry.transposed:
+        return "a transposed weight"
+    if entry.columns:
+        return "a convolution"
+    if len(entry.shape) not in ndims:
+        return "stacked experts"
+    if EMBEDDING.search(name):
+        return "an embedding"
+    return None if is_weight(name) or len(entry.shape) == 3 else "a weight that is not a Linear layer's"
+
+
+def dense_layers(entries: dict[str, Entry]) -> list[str]:
+    """The layers that other readers must be told to leave alone. A tied head is one, though it is not stored."""
+    matrices = [name for name, entry in entries.items() if len(entry.shape) == 2 and entry.recipe is None]
+    layers = [layer_of(name) for name in matrices if is_weight(name)]
+    return layers + ["lm_head"] * ("lm_head.weight" not in entries)

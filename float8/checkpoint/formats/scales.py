@@ -158,3 +158,7 @@ def unswizzled(scale: Entry, data: Entry, block: Block) -> Entry:
         return tiles.transpose(-4, -2).reshape(*experts, down * 128, across * 4)[..., :rows, :columns]
 
     return dataclasses.replace(scale.then(reorder), shape=grid, dtype=torch.uint8)
+
+
+def as_e4m3(recipe: Recipe, **changes: Any) -> Recipe:
+    return dataclasses.replace(recipe, dtype=torch.float8_e4m3fn, activation_cap=None, **changes)

@@ -8,7 +8,8 @@ import torch
 
 from float8.checkpoint import torch_file
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.scale_keys import Stored, refuse_unclaimed
+from float8.checkpoint.formats.base import Format, RawCheckpoint
+from float8.checkpoint.formats.scale_keys import refuse_unclaimed
 from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn, stand_in
 from float8.checkpoint.torch_file import TorchFile
@@ -35,12 +36,12 @@ _CLASSES = {
         "WeightTensorWithLinearActivationQuantizationMetadata",
     ),
 }
-GLOBALS = {f"torchao.{module}.{name}" for module, names in _CLASSES.items() for name in names} | {"functools.partial"}
+_GLOBALS = {f"torchao.{module}.{name}" for module, names in _CLASSES.items() for name in names} | {"functools.partial"}
 
 Tensors = Callable[[str], Entry]  # a subclass's inner tensors, by attribute
 
 
-def pickled_weight(name: str, value: StandIn, file: TorchFile) -> Entry:
+def _unpickle(name: str, value: StandIn, file: TorchFile) -> Entry:
     kind, dtype, shape, state = _subclass_parts(value)
     activations, input_scale = "none", None
     if kind in ("LinearActivationQuantizedTensor", "WeightTensorWithLinearActivationQuantizationMetadata"):
@@ -134,15 +135,15 @@ def _weight(
     )
 
 
-def detects(stored: Stored) -> bool:
-    return any("tensor_names" in metadata for metadata in stored.metadata.values())
+def _detect(raw: RawCheckpoint) -> bool:
+    return any("tensor_names" in metadata for metadata in raw.metadata.values())
 
 
-def read(stored: Stored) -> dict[str, Entry]:
+def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     """Flattened safetensors."""
-    entries, dtype = dict(stored.tensors), stored.dense_dtype()
+    entries, dtype = dict(raw.tensors), raw.dense_dtype()
     described: dict[str, tuple[Any, str | None]] = {}
-    for file, metadata in stored.metadata.items():
+    for file, metadata in raw.metadata.items():
         with blame(file, "tensor_names"):
             for name in expect(parse_json(metadata.get("tensor_names", "[]")), list, "it"):
                 described[name] = file, metadata.get(expect(name, str, "a name"))
@@ -191,3 +192,8 @@ def _decoded(fields: dict[str, Any]) -> dict[str, Any]:
         return decoded
 
     return {name: decode(value) for name, value in fields.items()}
+
+
+FORMAT = Format(
+    "torchao", _read, _detect, pickle_function=torch_file.SUBCLASS, pickle_globals=_GLOBALS, unpickle=_unpickle
+)

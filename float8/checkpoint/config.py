@@ -1,0 +1,52 @@
+"""config.json: where it says how the weights are stored."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from float8.model.metadata import DTYPES, blame, get, read_json
+from float8.recipe import DENSE_DTYPES
+
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# transformers skips a quant_method that it does not know, and would run the data without its scales. An unknown entry
+# in `fusion_config` does stop it, with an error that quotes the entry.
+_GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
+
+
+@dataclass
+class Config:
+    file: Path  # which need not exist
+    fields: dict[str, Any] | None = None
+    quantization: dict[str, Any] = field(default_factory=dict)
+    method: str | None = None
+    dtype: torch.dtype | None = None
+
+
+def read_config(folder: Path | None) -> Config:
+    file = Path(folder or "", "config.json")
+    if folder is None or not file.is_file():
+        return Config(file)
+    with blame(file):
+        sections = (fields := read_json(file), get(fields, "text_config", dict, {}))
+        candidates = (get(section, key, dict, {}) for section in sections for key in QUANTIZATION_KEYS)
+        found: dict[str, Any] = next(filter(None, candidates), {})
+        dtypes = (DTYPES.get(str(each.get(key))) for each in sections for key in ("dtype", "torch_dtype"))
+        dtype = next((each for each in dtypes if each in DENSE_DTYPES), None)
+        return Config(file, fields, found, get(found, "quant_method", str, None), dtype)
+
+
+def without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in fields.items() if key not in QUANTIZATION_KEYS}
+    if isinstance(fields.get("text_config"), dict):
+        fields["text_config"] = without_quantization(fields["text_config"])
+    set_guard(fields, False)
+    return fields
+
+
+def set_guard(fields: dict[str, Any], is_wanted: bool) -> None:
+    fusions = {name: value for name, value in get(fields, "fusion_config", dict, {}).items() if name != _GUARD}
+    fields.pop("fusion_config", None)
+    if fusions or is_wanted:
+        fields["fusion_config"] = fusions | ({_GUARD: True} if is_wanted else {})

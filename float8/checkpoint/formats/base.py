@@ -1,0 +1,79 @@
+"""What a family of formats declares: how it is detected, read and written."""
+
+import statistics
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8.checkpoint.config import Config
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.checkpoint.torch_file import TorchFile
+from float8.recipe import DENSE_DTYPES, FORMATS, Recipe
+from float8.tensor import Float8Tensor
+
+
+@dataclass
+class RawCheckpoint:
+    """The tensors as the files hold them, with data and scales apart."""
+
+    folder: Path | None
+    config: Config
+    tensors: dict[str, Entry] = field(default_factory=dict)
+    metadata: dict[Path, dict[str, str]] = field(default_factory=dict)  # of each safetensors file
+    ties: dict[str, str] = field(default_factory=dict)
+
+    def dense_dtype(self) -> torch.dtype:
+        """What fp8 weights stand for, in formats that do not record it: the config's dtype, or the other tensors'."""
+        dense = {key: entry for key, entry in self.tensors.items() if entry.dtype in DENSE_DTYPES}
+        fp8 = {key for key, entry in self.tensors.items() if entry.dtype in FORMATS}
+        biases = [entry.dtype for key, entry in dense.items() if key.removesuffix("bias") + "weight" in fp8]
+        others = [entry.dtype for key, entry in dense.items() if "scale" not in key.rpartition(".")[2]]
+        return self.config.dtype or statistics.mode(biases or others or [torch.bfloat16])
+
+
+class Writer:
+    default_granularity: str = "row"
+    needs_config = False  # and so a folder
+    can_shard = True
+    keeps_ties = False
+    needs_guard = False  # transformers would ignore its scales
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    def obstacle(self, name: str, entry: Entry) -> str | None:
+        """Why this weight cannot be stored in fp8 under any recipe."""
+        return None
+
+    def nearest(self, recipe: Recipe) -> Recipe:
+        """The most similar recipe that the format holds."""
+        return recipe
+
+    def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
+        """The tensors that store a weight. It also runs on the meta device."""
+        raise NotImplementedError
+
+    def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
+        """For the header of the file that holds these entries."""
+        return {}
+
+    def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any] | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    read: Callable[[RawCheckpoint], dict[str, Entry]]
+    detect: Callable[[RawCheckpoint], bool] | None = None  # by default, config.json gives the name as its quant_method
+    writer: type[Writer] | None = None
+    config_file: str | None = None  # one of its own, beside config.json
+    records_transposition: bool = False
+    # A weight that torch.save wrote is a call of `pickle_function`, and may name the other globals.
+    pickle_function: str | None = None
+    pickle_globals: Collection[str] = ()
+    unpickle: Callable[[str, Any, TorchFile], Entry] | None = None
