@@ -36,18 +36,20 @@ class Entry:
             return cls(tuple(whole.shape), whole.dtype, lambda: whole, source, whole.recipe, transposed, columns)
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach, source)
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of an fp8 weight's data: [..., out, in]."""
+        shape = swapped(self.shape) if self.transposed else self.shape
+        return (shape[0], math.prod(self.columns)) if self.columns else shape
+
     def meta(self) -> Tensor:
         """What `read()` would give, on the meta device."""
+        data = torch.empty(self.stored_shape, dtype=(self.recipe or self).dtype, device="meta")
         if self.recipe is None:
-            return torch.empty(self.shape, dtype=self.dtype, device="meta")
-        shape = swapped(self.shape) if self.transposed else self.shape
-        shape = (shape[0], math.prod(self.columns)) if self.columns else shape
-        return wrap(
-            torch.empty(shape, dtype=self.recipe.dtype, device="meta"),
-            _empty_scales(grid_shape(shape, block_of(self.recipe))),
-            _empty_scales((*shape[:-2], 1, 1)) if self.recipe.activations == "static" else None,
-            Layout(self.recipe, self.dtype, self.transposed, columns=self.columns),
-        )
+            return data
+        scale = data.new_empty(grid_shape(data.shape, block_of(self.recipe)), dtype=torch.float32)
+        input_scale = scale.new_empty(*data.shape[:-2], 1, 1) if self.recipe.activations == "static" else None
+        return wrap(data, scale, input_scale, Layout(self.recipe, self.dtype, self.transposed, columns=self.columns))
 
     def then(self, function: Callable[[Any], Tensor], **changes: Any) -> "Entry":
         """The entry of `function(self.read())`. `changes` say how that differs."""
@@ -75,7 +77,3 @@ class Checkpoint:
 
 def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
     return *shape[:-2], shape[-1], shape[-2]
-
-
-def _empty_scales(shape: tuple[int, ...]) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="meta")

@@ -18,6 +18,7 @@ from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn, Unpickler, mentions
 from float8.checkpoint.safetensors_file import memory_of
 from float8.model.metadata import MAX_NESTING, CheckpointError, check_size, expect, sizes
+from float8.model.selection import span
 
 _TENSOR_V2, _TENSOR_V3 = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
@@ -86,7 +87,7 @@ class TorchFile:
         dtype, shape = expect(dtype, torch.dtype, "a tensor's dtype"), sizes(shape, "a tensor's shape", least=0)
         (offset,) = sizes([offset], "a tensor's offset", least=0)
         strides = sizes(strides, "a tensor's strides", len(shape), least=0)
-        length = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        length = span(shape, strides)
         start, size = self._extent(f"data/{record}")
         if (length and (offset + length) * dtype.itemsize > size) or math.prod(filter(None, shape)) >= 2**48:
             raise ValueError(f"a tensor of shape {list(shape)} does not fit its storage of {size} bytes")

@@ -179,19 +179,22 @@ def _is_router(model: nn.Module, owner: Owner) -> bool:
 
 def _overlapping_memory(model: nn.Module) -> dict[int, str]:
     """For each tensor that is tied to another through its memory alone, the other's name."""
-    extents = []
+    extents = collections.defaultdict(list)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         is_plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
         if is_plain and not tensor.is_meta and tensor.numel():
-            length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            start = tensor.data_ptr()
-            extents.append((str(tensor.device), start, start + length * tensor.itemsize, name, id(tensor)))
+            extents[tensor.device].append((tensor.data_ptr(), name, tensor))
     overlaps: dict[int, str] = {}
-    furthest = None
-    for extent in sorted(extents):
-        device, start, stop, name, identity = extent
-        if furthest and device == furthest[0] and start < furthest[2]:
-            overlaps[identity], overlaps[furthest[4]] = furthest[3], name
-        if not furthest or device != furthest[0] or stop > furthest[2]:
-            furthest = extent
+    for on_device in extents.values():
+        end, last_name, last = 0, "", None  # of the tensor that reaches furthest
+        for start, name, tensor in sorted(on_device):
+            if start < end:
+                overlaps[id(tensor)], overlaps[id(last)] = last_name, name
+            if (stop := start + span(tensor.shape, tensor.stride()) * tensor.itemsize) > end:
+                end, last_name, last = stop, name, tensor
     return overlaps
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of its storage a tensor reaches across."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

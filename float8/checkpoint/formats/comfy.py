@@ -11,7 +11,7 @@ from torch import Tensor
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
-from float8.checkpoint.formats.scale_keys import Parts, beside, is_weight, only_linear, pair
+from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
 from float8.recipe import FORMATS, Recipe
@@ -45,12 +45,12 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         if is_optional and math.prod(tensors[key].shape) == 1 and tensors[key].read().item() == 1:
             del tensors[key]
 
-    def build(parts: Parts) -> Entry:
+    def build(parts: scales.Parts) -> Entry:
         conf = settings.get(parts.name)
         marker = next((markers[p] for p in sorted(markers, reverse=True) if parts.name.startswith(p)), None)
         is_scaled = conf is not None or (marker is not None and is_weight(parts.name) and len(parts.data.shape) == 2)
         if parts.scale is None and not is_scaled:
-            return parts.plain_cast()
+            return plain_cast(parts)
         if conf is None:
             conf = {_FULL_PRECISION: marker is not None and math.prod(marker.shape) == 2}
         activations = "auto" if parts.input_scale is None else "static"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
-from float8.checkpoint.formats.scale_keys import Parts, beside, dense_layers, layer_of, only_linear, pair
+from float8.checkpoint.formats.scale_keys import beside, dense_layers, layer_of, only_linear, pair
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, expect, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of
@@ -49,16 +49,16 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             for name, fields in get(config, "config_groups", dict, {}).items()
         ]
 
-    def build(parts: Parts) -> Entry:
+    def build(parts: scales.Parts) -> Entry:
         scale = parts.required_scale()
         with blame(raw.config.file, parts.name):
-            schemes = list(dict.fromkeys(map(_scheme, _groups_of(parts.layer, groups))))
+            schemes = list(dict.fromkeys(map(_scheme, _groups_of(layer_of(parts.name), groups))))
             if len(schemes) > 1:  # they target classes, which a checkpoint does not name
                 fitting = [scheme for scheme in schemes if scales.fits(parts.data.shape, scale.shape, scheme.block)]
                 schemes = [each for each in fitting if (each.activations == "static") == bool(parts.input_scale)]
             if len(schemes) != 1:
                 raise ValueError("no single one of the config_groups is for it, so its block size cannot be known")
-        return parts.weight(*schemes[0])
+        return parts.weight(schemes[0].block, schemes[0].activations)
 
     return pair(raw, build)
 

@@ -2,7 +2,7 @@
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
-from float8.checkpoint.formats.scale_keys import Parts, pair, refuse_other_schemes
+from float8.checkpoint.formats.scale_keys import layer_of, pair, refuse_other_schemes
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get, read_json, sizes
 
@@ -21,9 +21,9 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         with blame(file := file.with_name(_SIDE_FILE)):
             config = get(read_json(file), "quantization", dict)
 
-    def build(parts: Parts) -> Entry:
+    def build(parts: scales.Parts) -> Entry:
         with blame(file, parts.name):
-            settings = get(get(config, "quantized_layers", dict, {}), parts.layer, dict, config)
+            settings = get(get(config, "quantized_layers", dict, {}), layer_of(parts.name), dict, config)
             (size,) = sizes([get(settings, "group_size", int, 128)], "group_size")
             schemes = {
                 "FP8": (scales.TENSOR, "static"),

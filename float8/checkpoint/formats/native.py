@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
+from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn
 from float8.checkpoint.torch_file import TorchFile
@@ -87,8 +87,8 @@ def _stored_weight(name: str, fields: Any, entries: dict[str, Entry]) -> Entry:
         raise ValueError(f"its {'scale' if name in entries else 'data'} is missing")
     recipe = _recipe(fields, _named_dtype(fields, "dtype"))
     scale, input_scale = entries.pop(f"{name}_scale"), entries.pop(f"{name}_input_scale", None)
-    dtype, transposed = _named_dtype(fields, "original_dtype"), get(fields, "transposed", bool)
-    return _weight(name, entries[name], scale, recipe, dtype, input_scale, transposed)
+    parts = Parts(name, entries[name], scale, input_scale, _named_dtype(fields, "original_dtype"))
+    return _weight(parts, recipe, get(fields, "transposed", bool))
 
 
 def _unpickle(name: str, call: StandIn, file: TorchFile) -> Entry:
@@ -103,24 +103,16 @@ def _unpickle(name: str, call: StandIn, file: TorchFile) -> Entry:
         raise ValueError(f"its codes are {dtype_name(codes.dtype)}, not uint8")
     data = codes.then(lambda tensor: tensor.view(recipe.dtype), dtype=recipe.dtype)
     input_scale = None if fields.get("input_scale") is None else file.tensor(fields["input_scale"])
-    dtype, transposed = get(fields, "dtype", torch.dtype), get(fields, "transposed", bool)
-    return _weight(name, data, scale, recipe, dtype, input_scale, transposed)
+    parts = Parts(name, data, scale, input_scale, get(fields, "dtype", torch.dtype))
+    return _weight(parts, recipe, get(fields, "transposed", bool))
 
 
-def _weight(
-    name: str,
-    data: Entry,
-    scale: Entry,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    input_scale: Entry | None,
-    transposed: bool,
-) -> Entry:
-    if len(data.shape) > len(scale.shape) == 2 and not transposed:
-        entry, data = scales.filters(name, data, scale, recipe, dtype, input_scale), scales.as_matrix(data)
-    else:
-        entry = scales.weight(name, data, scale, recipe, dtype, input_scale, transposed)
-    if (scale.shape, scale.dtype) != (grid := grid_shape(data.shape, block_of(recipe)), torch.float32):
+def _weight(parts: Parts, recipe: Recipe, transposed: bool) -> Entry:
+    scale = parts.required_scale()
+    is_convolution = len(parts.data.shape) > len(scale.shape) == 2 and not transposed
+    entry = parts.filters(recipe) if is_convolution else parts.matrices(recipe, transposed)
+    grid = grid_shape(entry.stored_shape, block_of(recipe))
+    if (scale.shape, scale.dtype) != (grid, torch.float32):
         raise ValueError(f"its scale is {list(scale.shape)} of {dtype_name(scale.dtype)}, not {list(grid)} of float32")
     return entry
 

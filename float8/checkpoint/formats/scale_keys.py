@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import RawCheckpoint
+from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import CheckpointError, blame, dtype_name
-from float8.recipe import FORMATS
+from float8.recipe import FORMATS, Recipe
 
 # Beside `L.weight`, after `L.`; and after the whole name of any parameter.
 _SCALE_LEAVES, _SCALE_ENDINGS = ("scale_weight", "qscale_weight"), ("_scale", "_scale_inv", "_weight_scale")
@@ -27,38 +27,15 @@ EMBEDDING = re.compile(
 _FOR_THE_CACHE = re.compile(r"(^|\.)(k|v|q|kv|prob|output)_scale$")
 
 
-class Parts(NamedTuple):
-    name: str
-    data: Entry
-    scale: Entry | None
-    input_scale: Entry | None
-    dtype: torch.dtype
-
-    @property
-    def layer(self) -> str:
-        return layer_of(self.name)
-
-    def required_scale(self) -> Entry:
-        if self.scale is None:
-            raise ValueError("it is fp8, but its scale is missing")
-        return self.scale
-
-    def weight(self, block: Any, activations: str, cap: float | None = None) -> Entry:
-        """A block of None is told from the scale's shape, where it can be."""
-        scale = self.required_scale()
-        recipe = scales.recipe_for(self.data, block or scales.evident_block(self.data, scale), activations, cap)
-        return scales.weight_or_filters(self.name, self.data, scale, recipe, self.dtype, self.input_scale)
-
-    def plain_cast(self) -> Entry:
-        """Weights stay fp8. Any dense dtype holds the other tensors exactly."""
-        ndim = len(self.data.shape)
-        if self.input_scale is None and not (ndim == 2 or is_weight(self.name) or "expert" in self.name):
-            return widened(self.data, self.dtype)
-        if ndim == 3 and "expert" not in self.name:
-            recipe = scales.recipe_for(self.data, scales.TENSOR, "none")
-            return scales.filters(self.name, self.data, scales.ones(self.data), recipe, self.dtype, self.input_scale)
-        mode = "none" if self.input_scale is None else "static"
-        return self._replace(scale=scales.ones(self.data)).weight(scales.TENSOR, mode)
+def plain_cast(parts: Parts) -> Entry:
+    """Weights stay fp8. Any dense dtype holds the other tensors exactly."""
+    data, ndim = parts.data, len(parts.data.shape)
+    if parts.input_scale is None and not (ndim == 2 or is_weight(parts.name) or "expert" in parts.name):
+        return widened(data, parts.dtype)
+    parts = parts._replace(scale=Entry.of(torch.ones((), dtype=torch.float32, device="cpu"), data.file))
+    if ndim == 3 and "expert" not in parts.name:
+        return parts.filters(Recipe("tensor", "none", data.dtype))
+    return parts.weight(scales.TENSOR, "none" if parts.input_scale is None else "static")
 
 
 def layer_of(name: str) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,6 @@ ROW: Block = (1, WHOLE)
 TENSOR: Block = (WHOLE, WHOLE)
 MX: Block = (1, 32)
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
-
-
-def recipe_for(data: Entry, block: Block, activations: str, cap: float | None = None) -> Recipe:
-    require_fp8(data)
-    return Recipe(granularity_of(block, data.shape), activations, data.dtype, activation_cap=cap)
 
 
 def require_fp8(data: Entry) -> None:
@@ -43,75 +38,79 @@ def fits(shape: Sequence[int], scale_shape: tuple[int, ...], block: Block) -> bo
     return scale_shape in spellings
 
 
-def evident_block(data: Entry, scale: Entry) -> Block:
+def _evident_block(shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> Block:
     """For files that state no block size. Any other grid could stand for many."""
-    require_fp8(data)
     for block in (TENSOR, ROW):
-        if fits(data.shape, scale.shape, block):
+        if fits(shape, scale_shape, block):
             return block
     raise ValueError(
-        f"its scale {list(scale.shape)} is neither one value nor one for each row of {list(data.shape)}, and a "
+        f"its scale {list(scale_shape)} is neither one value nor one for each row of {list(shape)}, and a "
         "block size cannot be known, since no config.json beside it states one"
     )
 
 
-def weight(
-    name: str,
-    data: Entry,
-    scale: Entry,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    input_scale: Entry | None = None,
-    transposed: bool = False,
-) -> Entry:
-    """An fp8 weight from `data` [..., out, in]. Shapes are checked now, and values when it is read."""
-    require_fp8(data)
-    if dtype not in DENSE_DTYPES or data.dtype != recipe.dtype:
-        raise ValueError(f"{dtype_name(data.dtype)} data cannot be {recipe.dtype} that stands for {dtype}")
-    grid, experts = grid_shape(data.shape, block_of(recipe)), data.shape[:-2]
-    if not fits(data.shape, scale.shape, block_of(recipe)):
-        raise ValueError(
-            f"its scale has shape {list(scale.shape)}, but {list(data.shape)} with granularity "
-            f"{recipe.granularity!r} needs {list(grid)}"
-        )
-    if input_scale is None and recipe.activations == "static":
-        raise ValueError("its activations are static, but its input scale is missing")
-    if input_scale is not None and recipe.activations != "static":
-        raise ValueError("its input scale is unclaimed, since its activations are not said to be static")
-    if input_scale is not None and math.prod(input_scale.shape) not in (1, math.prod(experts)):
-        raise ValueError(f"its input scale has shape {list(input_scale.shape)}, not one value")
-    for part in filter(None, (scale, input_scale)):
-        if part.dtype not in (torch.float32, torch.bfloat16, torch.float16, *_EXPONENTS):
-            raise ValueError(f"a scale cannot be {dtype_name(part.dtype)}")
+class Parts(NamedTuple):
+    """What a file stores for one fp8 weight."""
 
-    def read() -> Tensor:
-        with blame(data.file, name):
-            qdata = data.read().contiguous()
-        scales = _values(name, scale, grid, "scale")
-        inputs = None if input_scale is None else _values(name, input_scale, (*experts, 1, 1), "input scale")
-        return wrap(qdata, scales, inputs, Layout(recipe, dtype, transposed))
+    name: str
+    data: Entry  # [..., out, in]
+    scale: Entry | None
+    input_scale: Entry | None
+    dtype: torch.dtype  # that the weight stands for
 
-    return Entry(swapped(data.shape) if transposed else data.shape, dtype, read, data.file, recipe, transposed)
+    def required_scale(self) -> Entry:
+        if self.scale is None:
+            raise ValueError("it is fp8, but its scale is missing")
+        return self.scale
 
+    def weight(self, block: Any, activations: str, cap: float | None = None, transposed: bool = False) -> Entry:
+        """From another tool's settings. A block of None is told from the scale's shape, where it can be."""
+        scale, shape = self.required_scale(), self.data.shape
+        require_fp8(self.data)
+        block = block or _evident_block(shape, scale.shape)
+        recipe = Recipe(granularity_of(block, shape), activations, self.data.dtype, activation_cap=cap)
+        # Other tools give a convolution one scale, and stack experts in three dimensions.
+        if len(shape) > 3 and math.prod(scale.shape) == 1 and block == TENSOR:
+            return self._replace(scale=reshaped(scale, ())).filters(recipe)
+        return self.matrices(recipe, transposed)
 
-def filters(
-    name: str, data: Entry, scale: Entry, recipe: Recipe, dtype: torch.dtype, input_scale: Entry | None
-) -> Entry:
-    """A convolution's weight, whose scales are those of the matrix [out, in * kernel]."""
-    columns = data.shape[1:]
-    matrix = weight(name, as_matrix(data), scale, recipe, dtype, input_scale)
-    return matrix.then(lambda w: w._with(columns=columns), shape=data.shape, columns=columns)
+    def filters(self, recipe: Recipe) -> Entry:
+        """A convolution's weight, whose scales are those of the matrix [out, in * kernel]."""
+        rows, columns = self.data.shape[0], self.data.shape[1:]
+        matrix = self._replace(data=reshaped(self.data, (rows, math.prod(columns)))).matrices(recipe)
+        return matrix.then(lambda w: w._with(columns=columns), shape=self.data.shape, columns=columns)
 
+    def matrices(self, recipe: Recipe, transposed: bool = False) -> Entry:
+        """Shapes are checked now, and values when it is read."""
+        name, data, _, input_scale, dtype = self
+        scale = self.required_scale()
+        require_fp8(data)
+        if dtype not in DENSE_DTYPES or data.dtype != recipe.dtype:
+            raise ValueError(f"{dtype_name(data.dtype)} data cannot be {recipe.dtype} that stands for {dtype}")
+        grid, experts = grid_shape(data.shape, block_of(recipe)), data.shape[:-2]
+        if not fits(data.shape, scale.shape, block_of(recipe)):
+            raise ValueError(
+                f"its scale has shape {list(scale.shape)}, but {list(data.shape)} with granularity "
+                f"{recipe.granularity!r} needs {list(grid)}"
+            )
+        if input_scale is None and recipe.activations == "static":
+            raise ValueError("its activations are static, but its input scale is missing")
+        if input_scale is not None and recipe.activations != "static":
+            raise ValueError("its input scale is unclaimed, since its activations are not said to be static")
+        if input_scale is not None and math.prod(input_scale.shape) not in (1, math.prod(experts)):
+            raise ValueError(f"its input scale has shape {list(input_scale.shape)}, not one value")
+        for part in filter(None, (scale, input_scale)):
+            if part.dtype not in (torch.float32, torch.bfloat16, torch.float16, *_EXPONENTS):
+                raise ValueError(f"a scale cannot be {dtype_name(part.dtype)}")
 
-def as_matrix(data: Entry) -> Entry:
-    return reshaped(data, (data.shape[0], math.prod(data.shape[1:])))
+        def read() -> Tensor:
+            with blame(data.file, name):
+                qdata = data.read().contiguous()
+            scales = _values(name, scale, grid, "scale")
+            inputs = None if input_scale is None else _values(name, input_scale, (*experts, 1, 1), "input scale")
+            return wrap(qdata, scales, inputs, Layout(recipe, dtype, transposed))
 
-
-def weight_or_filters(name: str, data: Entry, scale: Entry, recipe: Recipe, *rest: Any) -> Entry:
-    """Other tools give a convolution one scale, and stack experts in three dimensions."""
-    if len(data.shape) > 3 and math.prod(scale.shape) == 1 and block_of(recipe) == TENSOR:
-        return filters(name, data, reshaped(scale, ()), recipe, *rest)
-    return weight(name, data, scale, recipe, *rest)
+        return Entry(swapped(data.shape) if transposed else data.shape, dtype, read, data.file, recipe, transposed)
 
 
 def _values(name: str, scale: Entry, grid: tuple[int, ...], what: str) -> Tensor:
@@ -125,10 +124,6 @@ def _values(name: str, scale: Entry, grid: tuple[int, ...], what: str) -> Tensor
     return (values.reshape(()).expand(grid) if values.numel() == 1 else values.reshape(grid)).contiguous()
 
 
-def ones(like: Entry) -> Entry:
-    return Entry((), torch.float32, lambda: torch.ones((), dtype=torch.float32, device="cpu"), like.file)
-
-
 def flipped(entry: Entry) -> Entry:
     if len(entry.shape) < 2:
         raise ValueError(f"expected matrices, not shape {list(entry.shape)}")
@@ -136,7 +131,7 @@ def flipped(entry: Entry) -> Entry:
 
 
 def reshaped(entry: Entry, shape: tuple[int, ...]) -> Entry:
-    """Leaves an entry of another size as it is, for `weight` to refuse."""
+    """Leaves an entry of another size as it is, for `Parts` to refuse."""
     if math.prod(shape) != math.prod(entry.shape):
         return entry
     return entry.then(lambda tensor: tensor.reshape(shape), shape=shape)

@@ -10,6 +10,7 @@ from float8.checkpoint import torch_file
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import refuse_unclaimed
+from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn, stand_in
 from float8.checkpoint.torch_file import TorchFile
@@ -56,7 +57,7 @@ def _unpickle(name: str, value: StandIn, file: TorchFile) -> Entry:
         if get(inner, "transposed", bool, False):
             raise ValueError("it was saved as a transposed view, for which torchao's scales are ambiguous")
         data, scale = file.tensor(inner.get("float8_data")), file.tensor(inner.get("scale"))
-        entry = _weight(name, data, scale, _block(state, data), dtype, activations, input_scale=input_scale)
+        entry = _weight(Parts(name, data, scale, input_scale, dtype), _block(state, data), activations)
     elif activations != "none":
         raise ValueError(f"a {kind} with quantized activations is not an fp8 weight that is read")
     else:
@@ -89,7 +90,8 @@ def _subclass(name: str, kind: str, dtype: torch.dtype, state: dict[str, Any], t
                 raise ValueError("its activation_scale_ub is not one number")
             cap = bound.read().item()
         data = tensors("float8_data")
-        return _weight(name, data, scales.reshaped(tensors("scale"), data.shape[:-1]), scales.ROW, dtype, "auto", cap)
+        scale = scales.reshaped(tensors("scale"), data.shape[:-1])
+        return Parts(name, data, scale, None, dtype).weight(scales.ROW, "auto", cap)
     if kind not in ("Float8Tensor", "MXTensor"):
         raise ValueError(f"torchao's {kind} is not an fp8 weight")
     data, scale = tensors("qdata"), tensors("scale")
@@ -97,14 +99,15 @@ def _subclass(name: str, kind: str, dtype: torch.dtype, state: dict[str, Any], t
     activations, options = ("none", {}) if inputs is None else ("auto", inputs.state or {})
     if kind == "Float8Tensor":
         block = _block(state, data, type(get(options, "granularity", object, None)).__name__ == "PerBlock")
-        return _weight(name, data, scale, block, dtype, activations, get(options, "hp_value_ub", int | float, None))
+        cap = get(options, "hp_value_ub", int | float, None)
+        return _weight(Parts(name, data, scale, None, dtype), block, activations, cap)
     scales.require_fp8(data)
     block = sizes([1, state.get("block_size")], "the block")
     if get(state, "is_swizzled_scales", bool, False):
         scale = scales.unswizzled(scale, data, block)
     elif len(scale.shape) == 1:
         scale = scales.reshaped(scale, grid_shape(data.shape, block))
-    return _weight(name, data, scale, block, dtype, activations)
+    return Parts(name, data, scale, None, dtype).weight(block, activations)
 
 
 def _block(state: dict[str, Any], data: Entry, is_blockwise: bool = False) -> Block:
@@ -117,22 +120,12 @@ def _block(state: dict[str, Any], data: Entry, is_blockwise: bool = False) -> Bl
     return block[-2:] if is_blockwise else named.get(block[-2:], block[-2:])
 
 
-def _weight(
-    name: str,
-    data: Entry,
-    scale: Entry,
-    block: Block,
-    dtype: torch.dtype,
-    activations: str,
-    cap: float | None = None,
-    input_scale: Entry | None = None,
-) -> Entry:
-    if block == (WHOLE, 1):  # a scale for each column, which is an output of [..., in, out]
-        recipe = scales.recipe_for(data, scales.ROW, activations, cap)
-        return scales.weight(name, scales.flipped(data), scales.flipped(scale), recipe, dtype, input_scale, True)
-    return scales.weight_or_filters(
-        name, data, scale, scales.recipe_for(data, block, activations, cap), dtype, input_scale
-    )
+def _weight(parts: Parts, block: Block, activations: str, cap: float | None = None) -> Entry:
+    if block != (WHOLE, 1):
+        return parts.weight(block, activations, cap)
+    # A scale for each column, which is an output of [..., in, out].
+    parts = parts._replace(data=scales.flipped(parts.data), scale=scales.flipped(parts.required_scale()))
+    return parts.weight(scales.ROW, activations, cap, transposed=True)
 
 
 def _detect(raw: RawCheckpoint) -> bool:

@@ -1,7 +1,7 @@
 """Files that no family claims: dense ones, plain casts, and scales whose shapes explain them."""
 
 from float8.checkpoint.formats.base import Format, RawCheckpoint
-from float8.checkpoint.formats.scale_keys import Parts, pair, refuse_other_schemes, scale_keys
+from float8.checkpoint.formats.scale_keys import pair, plain_cast, refuse_other_schemes, scale_keys
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import CheckpointError
 from float8.recipe import FORMATS
@@ -21,7 +21,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         raise CheckpointError(message, raw.tensors[bare[0]].file, bare[0])
     if _has_scales(raw):
         return pair(raw, lambda parts: parts.weight(None, "auto" if parts.input_scale is None else "static"))
-    return pair(raw, Parts.plain_cast)
+    return pair(raw, plain_cast)
 
 
 def _has_scales(raw: RawCheckpoint) -> bool:
