@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8.model._transformers import INITIALIZE
 from float8.model.metadata import some
+from float8.model.selection import is_a
 
 
 def computed_buffers(model: nn.Module, loaded: Collection[int]) -> dict[int, Tensor]:
     """Values for the meta buffers whose ids are not in `loaded`, by id. It raises unless it can compute them all."""
     values, lacking = {}, []
     for prefix, module in model.named_modules():
-        buffers = {
-            name: b for name, b in module._buffers.items() if b is not None and b.is_meta and id(b) not in loaded
-        }
+        own = module.named_buffers(recurse=False, remove_duplicate=False)
+        buffers = {name: buffer for name, buffer in own if buffer.is_meta and id(buffer) not in loaded}
         # Whatever comes out the same from different beginnings was really set, and not at random.
         first, second = (_initialized(model, prefix, buffers, fill) if buffers else {} for fill in (0, 1))
         for name, buffer in buffers.items():
@@ -42,18 +43,14 @@ def _initialized(model: nn.Module, prefix: str, buffers: dict[str, Tensor], fill
     stand_in._buffers.update({name: torch.full_like(buffer, fill, device="cpu") for name, buffer in buffers.items()})
     parts = prefix.split(".") if prefix else []
     ancestors = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
-    owner: Any = next((each for each in ancestors if _is_transformers(each)), None)
+    owner: Any = next((each for each in ancestors if is_a(each, "PreTrainedModel")), None)
     with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(fill)
         if owner is not None:
-            owner._init_weights(stand_in)
+            getattr(owner, INITIALIZE)(stand_in)
         elif callable(reset := getattr(stand_in, "reset_parameters", None)):
             reset()
     return stand_in._buffers
-
-
-def _is_transformers(module: nn.Module) -> bool:
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
 
 
 def _detached(module: nn.Module) -> nn.Module:

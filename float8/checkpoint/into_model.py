@@ -15,6 +15,7 @@ from float8.checkpoint.formats.scale_keys import is_cache_scale
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.writing import unwrap_compiled
+from float8.model._transformers import IGNORED_KEYS
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
 from float8.model.metadata import CheckpointError, blame, some
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
@@ -54,9 +55,8 @@ def load_(
     names_by_id = collections.defaultdict(list)
     for name, target in targets.items():
         names_by_id[id(target)].append(name)
-    adopts_dtypes = {(p.is_meta, p.dtype) for p in model.parameters() if p.is_floating_point()} == {
-        (True, torch.float32)
-    }
+    kinds = {(parameter.is_meta, parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()}
+    adopts_dtypes = kinds == {(True, torch.float32)}
     home = torch.device("cpu" if device is None else device)
 
     with open_checkpoint(path, activations) as checkpoint:
@@ -123,16 +123,15 @@ def _keys_by_name(
 def _check_keys(
     model: nn.Module, keys: dict[str, str], targets: dict, buffers: dict, missing: list[str], strict: bool, path: Any
 ) -> None:
-    obsolete = [r"rotary_emb\.inv_freq$", *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    obsolete = [r"rotary_emb\.inv_freq$", *(getattr(model, IGNORED_KEYS, None) or ())]
     extra = [key for name, key in keys.items() if name not in targets and name not in buffers]
     unused = [key for key in extra if is_cache_scale(key)]
     unexpected = [k for k in extra if strict and not is_cache_scale(k) and not any(re.search(p, k) for p in obsolete)]
     problems = [f"it lacks {some(missing)}"] * bool(missing)
     problems += [f"the model has no place for {some(unexpected)}"] * bool(unexpected)
     if problems:
-        advice = ". float8.from_pretrained also applies transformers' renamings" * (
-            len(problems) == 2 and hasattr(model, "base_model_prefix")
-        )
+        may_be_renamed = len(problems) == 2 and hasattr(model, "base_model_prefix")
+        advice = ". float8.from_pretrained also applies transformers' renamings" * may_be_renamed
         raise CheckpointError("; ".join(problems) + advice, path)
     if unused:
         warnings.warn(f"{path}: the model has no fp8 cache or outputs to use {some(unused)}", stacklevel=3)

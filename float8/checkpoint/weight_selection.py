@@ -1,7 +1,7 @@
 """Which of a checkpoint's tensors `quantize_` would choose, found without loading the model."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -9,7 +9,8 @@ from torch import nn
 from float8.checkpoint.config import without_quantization
 from float8.checkpoint.formats.scale_keys import EMBEDDING, is_weight
 from float8.checkpoint.lazy_tensors import Checkpoint, swapped
-from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAMES, quantized_bytes, select_weights
+from float8.model._transformers import destinations
+from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAMES, is_a, quantized_bytes, select_weights
 from float8.recipe import DENSE_DTYPES, Recipe
 
 
@@ -70,7 +71,9 @@ def _meta_model(checkpoint: Checkpoint) -> nn.Module:
 def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[str, bool]:
     weights = {owner.name: weight for weight in select_weights(model, recipe) for owner in weight.owners}
     chosen, matched = {}, False
-    for key, name in _model_names(checkpoint, model).items():
+    renamed = destinations(checkpoint.entries, model) if is_a(model, "PreTrainedModel") else {}
+    for key in checkpoint.entries:
+        name = renamed[key].parameter if renamed else key
         matched = matched or name in weights
         if name in weights and not weights[name].skipped:
             shape, wanted = checkpoint.entries[key].shape, tuple(weights[name].owners[0].parameter.shape)
@@ -80,22 +83,6 @@ def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[
     if not matched:
         raise _NoModel(f"its keys are not those of a {type(model).__name__}")
     return chosen
-
-
-def _model_names(checkpoint: Checkpoint, model: Any) -> dict[str, str]:
-    """The parameter that each key is loaded into."""
-    if not hasattr(model, "base_model_prefix"):
-        return {key: key for key in checkpoint.entries}
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    transforms, state = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    names = {
-        k: rename_source_key(k, renamings, converters, model.base_model_prefix, state)[0] for k in checkpoint.entries
-    }
-    return {key: name if name in state else key for key, name in names.items()}
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[str, bool]:

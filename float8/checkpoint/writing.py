@@ -142,7 +142,7 @@ def write_checkpoint(
         for name, entry in checkpoint.entries.items()
         if name not in ties and not _is_tied_head(name, checkpoint, writer)
     }
-    layouts = {name: _split(writer, name, entry.meta()) for name, entry in entries.items()}
+    layouts = {name: writer.parts(name, entry.meta()) for name, entry in entries.items()}
     _check_keys(layouts, checkpoint.entries)
     sizes = {name: sum(part.nbytes for part in parts.values()) for name, parts in layouts.items()}
     done, total = 0, sum(sizes.values())
@@ -150,7 +150,7 @@ def write_checkpoint(
     def stream(names: list[str]) -> Iterator[tuple[str, Tensor]]:
         nonlocal done
         for name in names:
-            yield from _split(writer, name, entries[name].read()).items()
+            yield from writer.parts(name, entries[name].read()).items()
             progress(done := done + sizes[name], total)
 
     def write_file(file: Path, names: list[str]) -> None:
@@ -199,10 +199,6 @@ def _is_tied_head(name: str, checkpoint: Checkpoint, writer: Writer) -> bool:
     """Other formats store a tied tensor under each name, except where transformers ties it again by itself."""
     ties_again = writer.needs_config and (checkpoint.config or {}).get("tie_word_embeddings", False)
     return bool(ties_again) and name in checkpoint.ties and name.endswith("lm_head.weight")
-
-
-def _split(writer: Writer, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    return writer.split(name, tensor) if isinstance(tensor, Float8Tensor) else {name: tensor}
 
 
 def _check_keys(layouts: dict[str, dict[str, Tensor]], entries: dict[str, Entry]) -> None:

@@ -3,17 +3,17 @@
 from torch import nn
 
 from float8.integrations.pretrained import from_pretrained
-from float8.integrations.versions import OLDEST_TRANSFORMERS, has_transformers
+from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 from float8.model.conversion import AFTER_QUANTIZING
+from float8.model.selection import is_a
 
 __all__ = ["from_pretrained"]
 
 
 def _enable_save_pretrained(model: nn.Module) -> None:
     for module in model.modules():
-        is_transformers = any(cls.__module__ == "transformers.modeling_utils" for cls in type(module).__mro__)
         # With an older release, save_pretrained raises and points to float8.save.
-        if is_transformers and has_transformers(OLDEST_TRANSFORMERS):
+        if is_a(module, "PreTrainedModel") and has_transformers(OLDEST_TRANSFORMERS):
             from float8.integrations.transformers import update_quantizer
 
             update_quantizer(module)

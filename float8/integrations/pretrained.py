@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from float8.checkpoint import Checkpoint, Entry, load_, open_checkpoint
 from float8.checkpoint.config import QUANTIZATION_KEYS, without_quantization
+from float8.model._transformers import MODEL_CLASSES
 from float8.model.metadata import CheckpointError
 
 
@@ -74,7 +75,7 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
         options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
 
     model_class = model_class or _named_class(transformers, (config.architectures or ["AutoModel"])[0], folder)
-    if mapping := getattr(model_class, "_model_mapping", None):
+    if mapping := getattr(model_class, MODEL_CLASSES, None):
         model_class = mapping[type(config)]  # an Auto class would look for the weights itself
     state = {key: _Unread(entry) for key, entry in entries.items()}
     result = model_class.from_pretrained(None, config=config, state_dict=state, dtype=dtype, **given, **options)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import __version__
 
-from float8.integrations.versions import OLDEST_TRANSFORMERS, has_transformers
+from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 
 if not has_transformers(OLDEST_TRANSFORMERS):
     raise ImportError(
@@ -19,8 +19,7 @@ if not has_transformers(OLDEST_TRANSFORMERS):
         "Upgrade it, or use float8.quantize_, float8.save and float8.load_"
     )
 
-from transformers import core_model_loading as loading
-from transformers.integrations.accelerate import get_device, load_offloaded_parameter
+from transformers import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -28,6 +27,7 @@ from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.config import set_guard
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.into_model import stored_transposed
+from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Filter, Owner, is_transposed, select_weights
 from float8.recipe import Recipe
@@ -83,7 +83,7 @@ class Float8Config(QuantizationConfigMixin):
         return f"Float8Config({self.recipe})"
 
 
-class _Step(loading.ConversionOps):
+class _Step(ConversionOps):
     def __init__(self, function: Callable[..., dict]) -> None:
         self.function = function
 
@@ -103,8 +103,8 @@ class Float8Quantizer(HfQuantizer):
         self.fp8_names: set[str] = set()  # of the model's parameters that will be fp8
         self.device_map: Any = None
         self.on_disk: dict[str, Any] = {}
+        self.model: Any = None
         self.state: dict[str, Tensor] = {}  # the model's, while it is empty
-        self.prefix = ""
         self.converters: list = []
         # Of a native checkpoint that transformers reads itself, as bare fp8 data:
         self.entries: dict[str, Entry] = {}
@@ -123,7 +123,7 @@ class Float8Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         config = self.quantization_config
         model.is_quantized = False  # or transformers would refuse to cast it, and to train what is left dense
-        self.state, self.prefix = model.state_dict(), model.base_model_prefix
+        self.model, self.state = model, model.state_dict()
         if not hasattr(HfQuantizer, "get_new_dtype"):
             # Before 5.21, only a weight that is yet to be quantized reaches a quantizer. fp8 data then arrives cast to
             # the model's dtype, which holds each value exactly.
@@ -136,8 +136,8 @@ class Float8Quantizer(HfQuantizer):
                     self.fp8_names.difference_update(tied)
         elif checkpoint_files:
             self._read_scales(checkpoint_files)
-            ignored = model._keys_to_ignore_on_load_unexpected or ()
-            model._keys_to_ignore_on_load_unexpected = {*ignored, *(["_scale$"] if self.scales else [])}
+            ignored = getattr(model, internals.IGNORED_KEYS) or ()
+            setattr(model, internals.IGNORED_KEYS, {*ignored, *(["_scale$"] if self.scales else [])})
 
     def _read_scales(self, files: list[str]) -> None:
         with open_checkpoint(files[0]) as checkpoint:
@@ -150,14 +150,12 @@ class Float8Quantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
         """Notes which parameter each key is going to, and in what order."""
-        renamings = [each for each in weight_conversions if isinstance(each, loading.WeightRenaming)]
-        self.converters = [each for each in weight_conversions if isinstance(each, loading.WeightConverter)]
-        for key in sorted([*self.entries, *self.quantization_config._fp8_keys], key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, self.converters, self.prefix, self.state)
-            name, pattern = (key, None) if name not in self.state and key in self.state else (name, pattern)
-            self.sources[name, pattern].append(key)
+        self.converters = [each for each in weight_conversions if isinstance(each, WeightConverter)]
+        keys = [*self.entries, *self.quantization_config._fp8_keys]
+        for key, destination in internals.destinations(keys, self.model, weight_conversions).items():
+            self.sources[destination].append(key)
             if key not in self.entries or self.entries[key].recipe:
-                self.fp8_names.add(name)
+                self.fp8_names.add(destination.parameter)
         if not self.pre_quantized:  # or get_new_dtype does this
             for converter in self.converters:
                 self._join_first(converter, None)
@@ -175,7 +173,7 @@ class Float8Quantizer(HfQuantizer):
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
         """transformers calls this for each tensor of a quantized checkpoint, with the conversion that will take it."""
         converter.quantization_operation = self.get_quantize_ops(dtype)
-        if isinstance(converter, loading.WeightConverter):
+        if isinstance(converter, WeightConverter):
             self._join_first(converter, dtype)
         is_bare = hasattr(param, "get_dtype") and param.get_dtype().startswith("F8")
         return None if is_bare else super().get_new_dtype(converter, param, dtype)
@@ -200,11 +198,10 @@ class Float8Quantizer(HfQuantizer):
             return data.to(dtype)
         if data.numel() != torch.Size(entry.shape).numel():
             raise ValueError("transformers has sharded the fp8 data without its scales; use float8.from_pretrained")
-        scale, *input_scale = (
-            self.scales[k].to(data.device) for k in (f"{key}_scale", f"{key}_input_scale") if k in self.scales
-        )
-        data = data.to(entry.recipe.dtype)
-        return Float8Tensor(data, scale, entry.recipe, dtype, *input_scale)._with(transposed=entry.transposed)
+        data, scale = data.to(entry.recipe.dtype), self.scales[f"{key}_scale"].to(data.device)
+        if (input_scale := self.scales.get(f"{key}_input_scale")) is not None:
+            input_scale = input_scale.to(data.device)
+        return Float8Tensor(data, scale, entry.recipe, dtype, input_scale)._with(transposed=entry.transposed)
 
     def _finish(self, tensors: dict, model: Any, dtype: Any, missing_keys: Any = None, **context: Any) -> dict:
         """The last step for a parameter, once transformers has renamed, stacked or split what the checkpoint holds."""
@@ -221,12 +218,12 @@ class Float8Quantizer(HfQuantizer):
             w = value._without_window()
             if not self.quantization_config._is_native and is_transposed(owner) and not w._layout.transposed:
                 w = stored_transposed(w)  # type: ignore[assignment]
-            if isinstance(self.device_map, dict) and get_device(self.device_map, name) == "disk":
+            if internals.is_on_disk(self.device_map, name):
                 # transformers stores the bytes in its offload folder, and the scales stay here.
                 results[f"{name}.codes"] = w._qdata.view(torch.uint8).contiguous()
                 self.on_disk[name] = (w._scale, w._input_scale, w._layout)
                 owner.module._parameters[attribute] = placeholder = nn.Parameter(w.to("meta"), requires_grad=False)
-                placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
+                setattr(placeholder, internals.IS_INITIALIZED, True)
                 missing_keys.discard(name)
             else:
                 results[name] = nn.Parameter(w, requires_grad=False)
@@ -244,7 +241,7 @@ class Float8Quantizer(HfQuantizer):
         for converter in self.converters:  # transformers keeps them, to save the model and to load its adapters
             converter.operations = [each for each in converter.operations if not isinstance(each, _Step)]
         for name, (scale, input_scale, layout) in self.on_disk.items():
-            store = _offload_store(model)
+            store = internals.offload_store(model)
             (codes,) = safetensors.torch.load_file(store.index[f"{name}.codes"]["safetensors_file"]).values()  # mapped
             w = wrap(codes.view(layout.recipe.dtype), scale, input_scale, layout)
             aliases = [alias for alias, source in model.all_tied_weights_keys.items() if source == name]
@@ -268,14 +265,14 @@ class Float8Quantizer(HfQuantizer):
         """The native format. transformers asks for this first, so the config can still be made to agree with it."""
         state = model.state_dict(keep_vars=True)
         fp8 = {name: w for name, w in state.items() if isinstance(w, Float8Tensor)}
-        if getattr(model, "_hf_peft_config_loaded", False):
+        if getattr(model, internals.HAS_ADAPTER, False):
             return None, {}  # it saves only the adapter
         if not fp8:
             _detach(model)
             return None, {}
         set_guard(vars(model.config), True)
         model.config.quantization_config = self.quantization_config
-        model._weight_conversions = []  # undoing them would rename and split weights, but not their descriptions
+        setattr(model, internals.CONVERSIONS, [])  # undoing them would rename weights, but not their descriptions
 
         writer, tensors = Native(Checkpoint("memory", {})), {k: v.detach() for k, v in state.items() if k not in fp8}
         entries, ties, first_names = {}, {}, {}  # type: ignore[var-annotated]
@@ -283,10 +280,9 @@ class Float8Quantizer(HfQuantizer):
             if (first := first_names.setdefault(id(fp8[name]), name)) != name:
                 ties[name] = first
                 continue
-            entries[name] = Entry.of(load_offloaded_parameter(model, name) if fp8[name].is_meta else fp8[name], name)
-            w = entries[name].read()
-            parts = writer.split(name, w) if isinstance(w, Float8Tensor) else {name: w}
-            tensors |= {key: part.contiguous() for key, part in parts.items()}
+            w = internals.offloaded_parameter(model, name) if fp8[name].is_meta else fp8[name]
+            entries[name] = Entry.of(w, name)
+            tensors |= {key: part.contiguous() for key, part in writer.parts(name, entries[name].read()).items()}
         return tensors, writer.metadata(entries, ties)
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
@@ -304,13 +300,7 @@ def update_quantizer(model: Any) -> None:
 
 
 def _detach(model: Any) -> None:
-    conversions = getattr(model, "_weight_conversions", None)
+    conversions = getattr(model, internals.CONVERSIONS, None)
     model.hf_quantizer.remove_quantization_config(model)
-    model._weight_conversions = conversions or None  # None makes it save under the architecture's usual names
+    setattr(model, internals.CONVERSIONS, conversions or None)
     set_guard(vars(model.config), False)
-
-
-def _offload_store(model: nn.Module) -> Any:
-    """Where accelerate's hooks look for offloaded weights."""
-    maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
-    return next(getattr(each, "dataset", each) for each in maps if each is not None)

@@ -11,18 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from float8 import ops, reference
+from float8.model import selection
 from float8.model.report import Report, WeightReport
-from float8.model.selection import (
-    Filter,
-    Owner,
-    Weight,
-    as_matrices,
-    is_convolution,
-    is_transposed,
-    local_part,
-    owners_by_parameter,
-    select_weights,
-)
+from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed, local_part
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
@@ -55,7 +46,7 @@ def quantize_(
     check_options(recipe, rounding, seed)
     if seed is not None:
         ops.seed_tensor(seed, torch.device("cpu"))  # refuses a bad one
-    weights = select_weights(model, recipe, filter_fn, convolutions)
+    weights = selection.select_weights(model, recipe, filter_fn, convolutions)
     _refuse_fsdp(model, "quantize_ it before fully_shard, on the meta device if it does not fit")
     chosen = [weight.owners[0] for weight in weights if not weight.skipped]
     scales = _input_scales_of([owner for owner in chosen if not is_convolution(owner)], recipe, input_scales)
@@ -97,7 +88,7 @@ def quantize_(
 
 def dequantize_(model: nn.Module) -> None:
     """Stores the model's fp8 weights densely again, in their original dtype. What rounding lost stays lost."""
-    tied = owners_by_parameter(model)
+    tied = selection.owners_by_parameter(model)
     _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
     for owners in tied:
         weight: Any = owners[0].parameter
@@ -167,7 +158,7 @@ def _input_scales_of(
 
 
 def _refuse_fsdp(model: nn.Module, advice: str) -> None:
-    if any(cls.__name__ == "FSDPModule" for module in model.modules() for cls in type(module).__mro__):
+    if any(selection.is_a(module, "FSDPModule") for module in model.modules()):
         raise ValueError(f"FSDP has already fixed how this model's weights are stored: {advice}")
 
 

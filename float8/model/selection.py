@@ -125,9 +125,9 @@ def _unfit(owner: Owner, recipe: Recipe) -> str | None:
     return "would not get smaller" if quantized_bytes(shape, recipe) >= shape.numel() * parameter.itemsize else None
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    """transformers' Conv1D, a Linear with its weight transposed. Known by name, so as not to import transformers."""
-    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+def is_a(module: nn.Module, class_name: str) -> bool:
+    """Goes by name, so as not to import the library that has the class."""
+    return any(cls.__name__ == class_name for cls in type(module).__mro__)
 
 
 def _kind_of(owner: Owner) -> str | None:
@@ -137,7 +137,7 @@ def _kind_of(owner: Owner) -> str | None:
     if attribute == "weight" and ndim == 2:
         if isinstance(module, nn.Embedding):
             return "embedding"
-        if isinstance(module, nn.Linear) or _is_conv1d(module):
+        if isinstance(module, nn.Linear) or is_a(module, "Conv1D"):
             return "linear"
         if re.search("Router|Gate$|Gating", type(module).__name__):
             return "router"
@@ -151,7 +151,7 @@ def is_transposed(owner: Owner) -> bool:
     module = owner.module
     if owner.parameter.ndim == 3:
         return bool(getattr(module, "is_transposed", type(module).__name__ in _UNMARKED_TRANSPOSED_EXPERTS))
-    return _is_conv1d(module)
+    return is_a(module, "Conv1D")  # transformers' Linear with a transposed weight
 
 
 def _output_heads(model: nn.Module) -> set[int]:

@@ -7,7 +7,7 @@ from support import assert_equal
 
 import float8
 from float8 import Float8Tensor
-from float8.integrations.versions import has_transformers
+from float8.model._transformers import has_transformers
 
 
 @pytest.fixture

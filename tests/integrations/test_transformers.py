@@ -15,7 +15,8 @@ from support import ROOT, assert_equal, assert_same_storage, relative_error, run
 import float8
 from float8 import Float8Config, Float8Tensor, Recipe
 from float8.cli import main
-from float8.integrations.versions import OLDEST_TRANSFORMERS, has_transformers
+from float8.model import _transformers as internals
+from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 
 
 def fp8_weights(model):
@@ -137,6 +138,13 @@ def test_too_old_a_transformers_is_refused_only_where_it_is_needed(tmp_path, mon
             use()
     with pytest.raises(RuntimeError, match=r"Save it with float8\.save"):
         model.save_pretrained(tmp_path / "pretrained")
+
+
+def test_the_private_attributes_that_are_used_exist():
+    model = build("llama")
+    assert all(hasattr(model, name) for name in (internals.INITIALIZE, internals.IGNORED_KEYS, internals.HAS_ADAPTER))
+    assert getattr(model.lm_head.weight, internals.IS_INITIALIZED, None) or getattr(model, internals.IS_INITIALIZED)
+    assert getattr(transformers.AutoModelForCausalLM, internals.MODEL_CLASSES)[type(model.config)] is type(model)
 
 
 def test_a_loaded_model_saves_again(tmp_path):

@@ -57,6 +57,9 @@ class Writer:
         """The tensors that store a weight. It also runs on the meta device."""
         raise NotImplementedError
 
+    def parts(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        return self.split(name, tensor) if isinstance(tensor, Float8Tensor) else {name: tensor}
+
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
         """For the header of the file that holds these entries."""
         return {}
