@@ -50,7 +50,8 @@ def load_(
     targets = model.state_dict(keep_vars=True)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     held = {*owners, *map(id, buffers.values())}
-    if odd := [name for name, t in targets.items() if id(t) not in held or not _is_replaceable(t)]:
+    replaceable = {id(t) for t in targets.values() if type(t) in (Tensor, nn.Parameter) or isinstance(t, Float8Tensor)}
+    if odd := [name for name, target in targets.items() if id(target) not in held or id(target) not in replaceable]:
         raise TypeError(f"load_ cannot set {some(odd)}; use model.load_state_dict(float8.load(path))")
     names_by_id = collections.defaultdict(list)
     for name, target in targets.items():
@@ -62,9 +63,8 @@ def load_(
     with open_checkpoint(path, activations) as checkpoint:
         keys = _keys_by_name(model, checkpoint, list(names_by_id.values()), prefix, path)
         present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
-        missing = [
-            names[0] for i, names in names_by_id.items() if not present[i] and (strict or targets[names[0]].is_meta)
-        ]
+        absent = [names[0] for identity, names in names_by_id.items() if not present[identity]]
+        missing = [name for name in absent if strict or targets[name].is_meta]
         _check_keys(model, keys, targets, buffers, missing, strict, path)
         for name, buffer in buffers.items():
             if name not in targets and buffer.is_meta and name in keys:  # persistent when the file was written
@@ -88,10 +88,6 @@ def load_(
         model.to(device)
     for listener in AFTER_QUANTIZING:
         listener(model)
-
-
-def _is_replaceable(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Float8Tensor)
 
 
 def _keys_by_name(

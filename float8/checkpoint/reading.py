@@ -36,9 +36,8 @@ def load(
     is_meta = torch.device(device).type == "meta"
     with open_checkpoint(path, activations) as checkpoint:
         entries, ties = checkpoint.entries, checkpoint.ties
-        tensors = {
-            name: e.meta() if is_meta else e.read().to(device) for name, e in entries.items() if name not in ties
-        }
+        stored = {name: entry for name, entry in entries.items() if name not in ties}
+        tensors = {name: entry.meta() if is_meta else entry.read().to(device) for name, entry in stored.items()}
         return {name: tensors[ties.get(name, name)] for name in entries}
 
 

@@ -25,6 +25,7 @@ _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_paramet
 SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 _GLOBALS = {_TENSOR_V2, _TENSOR_V3, *_PARAMETERS, SUBCLASS, "torch._utils._rebuild_wrapper_subclass", "torch.Tensor"}
 _GLOBALS |= {"torch.device", "torch.serialization._get_layout", "__builtin__.set", "_codecs.encode"}
+_ZIP_ERRORS = (zipfile.BadZipFile, RuntimeError, OSError, struct.error)
 
 
 class TorchFile:
@@ -34,13 +35,12 @@ class TorchFile:
         self.path = path
         self.places: list[tuple] = []  # of the tensors described so far, by which ties are found
         self._stream = stack.enter_context(path.open("rb"))
-        self._size = path.stat().st_size
         self._lock = threading.Lock()
         try:
-            members = zipfile.ZipFile(self._stream).infolist()
-        except (zipfile.BadZipFile, NotImplementedError, OSError, struct.error):
+            self._archive = zipfile.ZipFile(self._stream)
+        except _ZIP_ERRORS:
             raise ValueError("the file is truncated or corrupt: its zip directory cannot be read") from None
-        self._members = {member.filename.partition("/")[2]: member for member in members}
+        self._members = {member.filename.partition("/")[2]: member for member in self._archive.infolist()}
         if "byteorder" in self._members and self._read_record("byteorder") != b"little":
             raise ValueError("it was not saved in little-endian byte order")
 
@@ -55,24 +55,18 @@ class TorchFile:
                 message = f"unknown pickle global {unknown}; only state dicts of dense and fp8 tensors are read"
                 raise CheckpointError(message, self.path, key)
 
-    def _extent(self, name: str) -> tuple[int, int]:
-        """The start and size of a member. zipfile would read all that precedes a slice of it."""
-        if (member := self._members.get(name)) is None:
-            raise ValueError(f"the archive lacks {name}")
-        if member.compress_type != zipfile.ZIP_STORED:
-            raise ValueError(f"{name} is compressed, which torch.save never does")
-        if not 0 <= member.header_offset <= self._size - 30:
-            raise ValueError(f"the file is truncated or corrupt: {name} lies outside it")
-        self._stream.seek(member.header_offset + 26)
-        start = member.header_offset + 30 + sum(struct.unpack("<HH", self._stream.read(4)))
-        if start + member.file_size > self._size:
-            raise ValueError(f"the file is truncated inside {name}")
-        return start, member.file_size
+    def _seek(self, name: str) -> int:
+        """Goes to a member's first byte, and returns its size. zipfile would read all that precedes a slice of it."""
+        if (member := self._members.get(name)) is None or member.compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"the archive lacks {name}, or has compressed it, which torch.save never does")
+        try:
+            self._archive.open(member).close()
+        except _ZIP_ERRORS:
+            raise ValueError(f"the file is truncated or corrupt at {name}") from None
+        return member.file_size
 
     def _read_record(self, name: str) -> bytes:
-        start, size = self._extent(name)
-        check_size(size)
-        self._stream.seek(start)
+        check_size(size := self._seek(name))
         return self._stream.read(size)
 
     def tensor(self, value: Any) -> Entry:
@@ -88,7 +82,7 @@ class TorchFile:
         (offset,) = sizes([offset], "a tensor's offset", least=0)
         strides = sizes(strides, "a tensor's strides", len(shape), least=0)
         length = span(shape, strides)
-        start, size = self._extent(f"data/{record}")
+        size, start = self._seek(f"data/{record}"), self._stream.tell()
         if (length and (offset + length) * dtype.itemsize > size) or math.prod(filter(None, shape)) >= 2**48:
             raise ValueError(f"a tensor of shape {list(shape)} does not fit its storage of {size} bytes")
         self.places.append(place := (start + offset * dtype.itemsize, length, shape, strides, dtype))
@@ -97,7 +91,7 @@ class TorchFile:
     def _read_tensor(self, start: int, length: int, shape: tuple, strides: tuple, dtype: torch.dtype) -> Tensor:
         flat = torch.empty(length, dtype=dtype, device="cpu")
         with self._lock:
-            self._stream.seek(min(start, self._size))
+            self._stream.seek(start if length else 0)
             if self._stream.readinto(memory_of(flat)) != flat.nbytes:
                 raise CheckpointError("the file was truncated while it was being read", self.path)
         return flat.as_strided(shape, strides)

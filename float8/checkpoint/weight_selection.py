@@ -1,7 +1,6 @@
 """Which of a checkpoint's tensors `quantize_` would choose, found without loading the model."""
 
 import re
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,16 +13,12 @@ from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAME
 from float8.recipe import DENSE_DTYPES, Recipe
 
 
-class Choice(NamedTuple):
-    transposed: dict[str, bool]  # for each chosen key, whether the model holds it as [..., in, out]
-    method: str  # for the user
-
-
 class _NoModel(Exception):
     pass
 
 
-def choose(checkpoint: Checkpoint, recipe: Recipe) -> Choice:
+def choose(checkpoint: Checkpoint, recipe: Recipe) -> tuple[dict[str, bool], str]:
+    """Whether the model holds each chosen key as [..., in, out]; and how they were chosen, for the user."""
     try:
         model = _meta_model(checkpoint)
         chosen, method = _by_model(checkpoint, model, recipe), f"as quantize_ chooses them in {type(model).__name__}"
@@ -39,7 +34,7 @@ def choose(checkpoint: Checkpoint, recipe: Recipe) -> Choice:
     chosen = {name: transposed for name, transposed in chosen.items() if shrinks(name)}
     holders = {name: checkpoint.ties.get(name, name) for name in checkpoint.entries}
     held_back = {holder for name, holder in holders.items() if name not in chosen}  # a tie goes as a whole
-    return Choice({name: transposed for name, transposed in chosen.items() if holders[name] not in held_back}, method)
+    return {name: transposed for name, transposed in chosen.items() if holders[name] not in held_back}, method
 
 
 def _meta_model(checkpoint: Checkpoint) -> nn.Module:

@@ -55,9 +55,8 @@ def quantize_(
     for owner in chosen:
         if _is_sharded(owner.parameter):  # a rehearsal on the meta device raises if the shards cannot be represented
             blank = torch.empty(owner.parameter.shape, device="meta")
-            _sharded_like(
-                owner.parameter, quantize_weight(owner, blank, dataclasses.replace(recipe, activations="none"))
-            )
+            unscaled = dataclasses.replace(recipe, activations="none")
+            _sharded_like(owner.parameter, quantize_weight(owner, blank, unscaled))
 
     def convert(weight: Weight) -> WeightReport:
         owner = weight.owners[0]
@@ -66,12 +65,11 @@ def quantize_(
         if weight.skipped:
             return WeightReport(name, shape, size, size, None, weight.skipped)
         own_seed = None if seed is None else seed_for(name, seed)
+        options = {"input_scale": scales.get(name), "rounding": rounding, "seed": own_seed}
         with torch.inference_mode(dense.is_inference()), torch.no_grad():
             # Blocks may span ranks. Gathering one weight at a time gives the bytes that a single process would get.
             whole = dense.full_tensor() if _is_sharded(dense) else dense.detach()  # type: ignore[attr-defined]
-            stored = quantize_weight(
-                owner, whole, recipe, input_scale=scales.get(name), rounding=rounding, seed=own_seed
-            )
+            stored = quantize_weight(owner, whole, recipe, **options)
             error = None if whole.is_meta else _relative_error(as_matrices(owner, whole), stored)
             del whole
             stored = _sharded_like(dense, stored) if _is_sharded(dense) else stored
@@ -188,9 +186,8 @@ def _relative_error(dense: Tensor, stored: Float8Tensor) -> float:
     for matrix, qdata, scale in zip(*(part.unbind() if dense.ndim == 3 else [part] for part in parts), strict=True):
         for rows in reference.row_chunks(matrix):
             original = matrix[rows].float() / unit
-            change = (
-                reference.dequantize_rows(qdata, scale, stored._block, rows, torch.float32).div_(unit).sub_(original)
-            )
+            rounded = reference.dequantize_rows(qdata, scale, stored._block, rows, torch.float32)
+            change = rounded.div_(unit).sub_(original)
             squares += torch.stack((change.square_().sum(), original.square_().sum()))
     change_squared, norm_squared = squares.tolist()
     return math.sqrt(change_squared / norm_squared) if norm_squared else 0.0

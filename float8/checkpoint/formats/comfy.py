@@ -56,10 +56,8 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         activations = "auto" if parts.input_scale is None else "static"
         if get(conf, _FULL_PRECISION, bool, False):
             if parts.input_scale is not None:
-                message = (
-                    f"{parts.data.file}: input scales are not used where the file asks for full-precision products"
-                )
-                warnings.warn(message, stacklevel=1)
+                message = "input scales are not used where the file asks for full-precision products"
+                warnings.warn(f"{parts.data.file}: {message}", stacklevel=1)
             activations, parts = "none", parts._replace(input_scale=None)
         if conf.get("format") != "mxfp8":
             return parts.weight(None, activations)
@@ -127,9 +125,8 @@ class Comfy(Writer):
         return dataclasses.replace(recipe, granularity="tensor", dtype=dtype, activation_cap=None)
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
-        conf = {"format": dtype_name(w.recipe.dtype)} | (
-            {_FULL_PRECISION: True} if w.recipe.activations == "none" else {}
-        )
+        flags = {_FULL_PRECISION: True} if w.recipe.activations == "none" else {}
+        conf = {"format": dtype_name(w.recipe.dtype)} | flags
         parts = {
             name: w.qdata,
             f"{name}_scale": w.scale.reshape(()),
