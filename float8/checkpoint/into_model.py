@@ -45,7 +45,18 @@ def load_(
         activations: as for `load`.
         strict: False allows keys that only the checkpoint has, and keys that only the model has and has values for.
     """
-    model = unwrap_compiled(model)
+    checkpoint = open_checkpoint(path, activations, mapped=device is None or torch.device(device).type == "cpu")
+    fill_model(unwrap_compiled(model), checkpoint, path, prefix, device, strict)
+
+
+def fill_model(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    path: Any,
+    prefix: str | None = None,
+    device: Any = None,
+    strict: bool = True,
+) -> None:
     owners = {id(each[0].parameter): each for each in owners_by_parameter(model)}
     targets = model.state_dict(keep_vars=True)
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -60,26 +71,25 @@ def load_(
     adopts_dtypes = kinds == {(True, torch.float32)}
     home = torch.device("cpu" if device is None else device)
 
-    with open_checkpoint(path, activations) as checkpoint:
-        keys = _keys_by_name(model, checkpoint, list(names_by_id.values()), prefix, path)
-        present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
-        absent = [names[0] for identity, names in names_by_id.items() if not present[identity]]
-        missing = [name for name in absent if strict or targets[name].is_meta]
-        _check_keys(model, keys, targets, buffers, missing, strict, path)
-        for name, buffer in buffers.items():
-            if name not in targets and buffer.is_meta and name in keys:  # persistent when the file was written
-                present[id(buffer)] = [keys[name]]
-        tensors = {id(tensor): tensor for tensor in (*targets.values(), *buffers.values())}
-        present = {identity: found for identity, found in present.items() if found}
-        entries = {i: _fitted(checkpoint, found[0], tensors[i], owners.get(i)) for i, found in present.items()}
-        values = computed_buffers(model, present)
-        for identity, (key, *others) in present.items():
-            target, entry = tensors[identity], entries[identity]
-            for other in others:
-                _check_tie(checkpoint, key, other)
-            with blame(entry.file, key):
-                value = _converted(entry.read(), target, adopts_dtypes)
-            values[identity] = value.to(home) if target.is_meta else value  # the others wait where there is room
+    keys = _keys_by_name(model, checkpoint, list(names_by_id.values()), prefix, path)
+    present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
+    absent = [names[0] for identity, names in names_by_id.items() if not present[identity]]
+    missing = [name for name in absent if strict or targets[name].is_meta]
+    _check_keys(model, keys, targets, buffers, missing, strict, path)
+    for name, buffer in buffers.items():
+        if name not in targets and buffer.is_meta and name in keys:  # persistent when the file was written
+            present[id(buffer)] = [keys[name]]
+    tensors = {id(tensor): tensor for tensor in (*targets.values(), *buffers.values())}
+    present = {identity: found for identity, found in present.items() if found}
+    entries = {i: _fitted(checkpoint, found[0], tensors[i], owners.get(i)) for i, found in present.items()}
+    values = computed_buffers(model, present)
+    for identity, (key, *others) in present.items():
+        target, entry = tensors[identity], entries[identity]
+        for other in others:
+            _check_tie(checkpoint, key, other)
+        with blame(entry.file, key):
+            value = _converted(entry.read(), target, adopts_dtypes)
+        values[identity] = value.to(home) if target.is_meta else value  # the others wait where there is room
 
     for identity in list(values):
         target = tensors.pop(identity)

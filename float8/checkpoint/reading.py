@@ -1,18 +1,17 @@
 """Opens a checkpoint of any format, which is told from its contents."""
 
-import contextlib
 import dataclasses
 import os
 import pickle
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
 from float8.checkpoint import safetensors_file, sources, torch_file
 from float8.checkpoint.config import read_config
+from float8.checkpoint.data_file import DataFile
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
@@ -34,55 +33,60 @@ def load(
             tool's says dynamic.
     """
     is_meta = torch.device(device).type == "meta"
-    with open_checkpoint(path, activations) as checkpoint:
-        entries, ties = checkpoint.entries, checkpoint.ties
-        stored = {name: entry for name, entry in entries.items() if name not in ties}
-        tensors = {name: entry.meta() if is_meta else entry.read().to(device) for name, entry in stored.items()}
-        return {name: tensors[ties.get(name, name)] for name in entries}
+    checkpoint = open_checkpoint(path, activations, mapped=torch.device(device).type == "cpu")
+    stored = {name: entry for name, entry in checkpoint.entries.items() if name not in checkpoint.ties}
+    tensors = {name: entry.meta() if is_meta else entry.read().to(device) for name, entry in stored.items()}
+    return {name: tensors[checkpoint.ties.get(name, name)] for name in checkpoint.entries}
 
 
-@contextlib.contextmanager
-def open_checkpoint(path: str | os.PathLike, activations: str | None = None) -> Iterator[Checkpoint]:
-    """Reads names, shapes and recipes. Inside the `with` block, from any thread, `entry.read()` gives a CPU tensor."""
+def open_checkpoint(path: str | os.PathLike, activations: str | None = None, *, mapped: bool = False) -> Checkpoint:
+    """Reads names, shapes and recipes. From any thread, `entry.read()` then gives a CPU tensor.
+
+    Args:
+        mapped: lets large safetensors files back their tensors. That suits tensors that will stay on the CPU.
+    """
     if activations is not None:
         Recipe(activations=activations)
     source = sources.locate(path)
-    raw = RawCheckpoint(source.folder, read_config(source.folder))
-    with contextlib.ExitStack() as stack:
-        pickled = _read_files(raw, source, stack)
-        family = next(f for f in FAMILIES if (f.detect(raw) if f.detect else f.name == raw.config.method))
-        entries = family.read(raw)
-        untouched = {name for name, entry in entries.items() if entry is raw.tensors.get(name)}
-        checkpoint = Checkpoint(
-            f"{pickled.name} (torch.save)" if pickled else family.name,
-            entries,
-            {alias: name for alias, name in raw.ties.items() if {alias, name} <= untouched},
-            raw.config.fields,
-            source.folder,
-            (pickled or family).records_transposition,
-        )
-        for name, entry in checkpoint.entries.items():
-            if entry.recipe and activations not in (None, entry.recipe.activations):
-                if activations == "static":
-                    message = "activations='static' needs an input scale, and it has none"
-                    raise CheckpointError(message, entry.file, name)
-                checkpoint.entries[name] = entry.relabelled(dataclasses.replace(entry.recipe, activations=activations))
-        yield checkpoint
+    raw = RawCheckpoint(source.files, source.folder, read_config(source.folder))
+    pickled = _read_files(raw, source, mapped)
+    family = next(f for f in FAMILIES if (f.detect(raw) if f.detect else f.name == raw.config.method))
+    entries = family.read(raw)
+    # A save takes the entry point away first and brings it back last, so all that was read belongs together.
+    source.entry_point.check_unchanged()
+    untouched = {name for name, entry in entries.items() if entry is raw.tensors.get(name)}
+    checkpoint = Checkpoint(
+        f"{pickled.name} (torch.save)" if pickled else family.name,
+        entries,
+        {alias: name for alias, name in raw.ties.items() if {alias, name} <= untouched},
+        raw.config.fields,
+        source.folder,
+        (pickled or family).records_transposition,
+    )
+    for name, entry in checkpoint.entries.items():
+        if entry.recipe and activations not in (None, entry.recipe.activations):
+            if activations == "static":
+                message = "activations='static' needs an input scale, and it has none"
+                raise CheckpointError(message, entry.file, name)
+            checkpoint.entries[name] = entry.relabelled(dataclasses.replace(entry.recipe, activations=activations))
+    return checkpoint
 
 
-def _read_files(raw: RawCheckpoint, source: sources.Source, stack: contextlib.ExitStack) -> Format | None:
+def _read_files(raw: RawCheckpoint, source: sources.Source, mapped: bool) -> Format | None:
     """Fills in the tensors, metadata and ties. Returns the family of any pickled fp8 weights."""
     pickled = None
     for path in source.files:
-        with blame(path), path.open("rb") as stream:
+        with blame(path), (file := DataFile(path)).open() as stream:
             refuse_lfs_pointer(start := stream.read(64))
             if start.startswith(b"PK\x03\x04") and start[8:9] != b"{":
-                entries, family = _read_pickle(path, stack, raw.ties)
+                entries, family = _read_pickle(file, stream, raw.ties)
                 pickled = pickled or family
             elif start.startswith(b"\x80") and _OLD_TORCH_MAGIC in start:
                 entries = _read_old_pickle(path)
             elif start[8:9] == b"{":
-                entries, raw.metadata[path] = safetensors_file.read(path, stack)
+                entries, raw.metadata[path] = safetensors_file.read(file)
+                if mapped:  # never a pickle, which torch.save overwrites in place
+                    file.map_if_large()
             else:
                 raise ValueError("the file is truncated" if len(start) < 10 else "neither safetensors nor torch.save's")
         for key, entry in entries.items():
@@ -97,12 +101,12 @@ def _read_files(raw: RawCheckpoint, source: sources.Source, stack: contextlib.Ex
     return pickled
 
 
-def _read_pickle(path: Path, stack: contextlib.ExitStack, ties: dict) -> tuple[dict[str, Entry], Format | None]:
+def _read_pickle(data: DataFile, stream: BinaryIO, ties: dict) -> tuple[dict[str, Entry], Format | None]:
     known = [*_BY_PICKLE_FUNCTION, *(name for each in FAMILIES for name in each.pickle_globals)]
-    file, entries, found = torch_file.TorchFile(path, stack, known), {}, None
+    file, entries, found = torch_file.TorchFile(data, stream, known), {}, None
     first_names: dict[Any, str] = {}
     for name, value in file.values.items():
-        with blame(path, name):
+        with blame(file.path, name):
             file.places.clear()
             if (family := _BY_PICKLE_FUNCTION.get(str(value.name))) and family.unpickle:
                 entry, found = family.unpickle(name, value, file), family

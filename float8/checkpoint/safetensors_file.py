@@ -1,7 +1,6 @@
 """safetensors files, read and written one tensor at a time."""
 
 import contextlib
-import ctypes
 import functools
 import json
 import math
@@ -12,6 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from float8.checkpoint.data_file import DataFile, memory_of
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, get, parse_json, sizes
 
@@ -31,33 +31,28 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def read(path: Path, stack: contextlib.ExitStack) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The file's tensors and its metadata. It stays open until the stack closes."""
-    with path.open("rb") as stream:
-        check_size(int.from_bytes(stream.read(8), "little"))
-    try:
-        # Mapped pages would count as the process's memory, and would change along with the file.
-        file = stack.enter_context(safetensors.safe_open(path, "pt", backend="pread"))
-    except safetensors.SafetensorError as error:
-        _explain_truncation(path)
-        raise ValueError(f"not a valid safetensors file: {error}") from None
-
-    def read_tensor(key: str) -> Tensor:
+def read(file: DataFile) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The file's tensors and its metadata."""
+    with file.open() as stream:
+        check_size(length := int.from_bytes(stream.read(8), "little"))
         try:
-            with torch.device("cpu"):
-                return file.get_tensor(key)
+            with safetensors.safe_open(file.path, "pt", backend="pread") as opened:
+                metadata, parts = opened.metadata() or {}, {key: opened.get_slice(key) for key in opened.offset_keys()}
+                layout = {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
         except safetensors.SafetensorError as error:
-            raise CheckpointError(f"cannot be read: {error}", path, key) from None
+            _explain_truncation(file.path)
+            raise ValueError(f"not a valid safetensors file: {error}") from None
 
-    entries = {}
-    for key in file.keys():  # noqa: SIM118
-        part = file.get_slice(key)
-        with blame(path, key):
-            if part.get_dtype() not in _DTYPES:
-                raise ValueError(f"holds {part.get_dtype().replace('F', 'fp', 1)} data, which is not fp8")
-            shape = sizes(part.get_shape(), "its shape", least=0)
-        entries[key] = Entry(shape, _DTYPES[part.get_dtype()], functools.partial(read_tensor, key), path)
-    return entries, file.metadata() or {}
+    entries, start = {}, 8 + length  # the library has checked that each tensor starts where the last one ends
+    for key, (code, shape) in layout.items():
+        with blame(file.path, key):
+            if code not in _DTYPES:
+                raise ValueError(f"holds {code.replace('F', 'fp', 1)} data, which is not fp8")
+            shape, dtype = sizes(shape, "its shape", least=0), _DTYPES[code]
+        flat = Entry(shape, dtype, functools.partial(file.read, start, math.prod(shape), dtype), file.path)
+        entries[key] = flat.then(functools.partial(Tensor.view, size=shape))
+        start += math.prod(shape) * dtype.itemsize
+    return dict(sorted(entries.items())), metadata
 
 
 def _explain_truncation(path: Path) -> None:
@@ -101,8 +96,3 @@ def write(
             stream.seek(8 + len(text) + header[key]["data_offsets"][0])
             stream.write(memory_of(tensor))
             del tensor  # before the next one is made
-
-
-def memory_of(tensor: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, which the caller keeps alive. torch itself offers them only by numpy."""
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))

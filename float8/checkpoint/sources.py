@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from float8.checkpoint.atomic import COMMITTED
+from float8.checkpoint.data_file import DataFile
 from float8.model.metadata import CheckpointError, blame, expect, get, read_json, some
 
 INDEX = ".index.json"
@@ -31,9 +32,9 @@ _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<inside>(/\w[\w.-
 
 @dataclass
 class Source:
+    entry_point: DataFile  # the index, or the only file
     files: list[Path]
     folder: Path | None  # None if the files beside them are not known to be this checkpoint's
-    index: Path | None = None
     weight_map: dict[str, Path] | None = None
 
 
@@ -48,7 +49,7 @@ def locate(name: str | os.PathLike) -> Source:
     if path.name.endswith(INDEX):
         return _sharded(path)
     if path.name in ENTRY_POINTS:
-        return Source([path], path.parent)
+        return Source(DataFile(path), [path], path.parent)
     shard = SHARD.fullmatch(path.name)
     indices = [path.with_name(shard["stem"] + shard["suffix"] + INDEX)] if shard else path.parent.glob(f"*{INDEX}")
     for index in indices:
@@ -59,7 +60,8 @@ def locate(name: str | os.PathLike) -> Source:
     if shard and shard["count"] != "1":
         raise CheckpointError(f"this is one of {shard['count']} shards, and no *{INDEX} beside it lists it", path)
     has_own_weights = any((path.parent / name).exists() for name in ENTRY_POINTS)
-    return Source([path], path.parent if (path.parent / "config.json").is_file() and not has_own_weights else None)
+    owns_config = (path.parent / "config.json").is_file() and not has_own_weights
+    return Source(DataFile(path), [path], path.parent if owns_config else None)
 
 
 def _current(folder: Path) -> Path:
@@ -84,11 +86,11 @@ def _entry_point(folder: Path) -> Path:
 
 
 def _sharded(index: Path) -> Source:
-    weight_map = _weight_map(index)
+    entry_point, weight_map = DataFile(index), _weight_map(index)
     for key, file in {file: (key, file) for key, file in reversed(weight_map.items())}.values():
         if not file.is_file():
             raise FileNotFoundError(f"{index}: {key}: its shard {file.name} is missing")
-    return Source(sorted(set(weight_map.values())), index.parent, index, weight_map)
+    return Source(entry_point, sorted(set(weight_map.values())), index.parent, weight_map)
 
 
 def _weight_map(index: Path) -> dict[str, Path]:

@@ -1,22 +1,20 @@
 """What `torch.save` writes: a zip archive of one pickle and the storages that it refers to."""
 
-import contextlib
 import functools
 import io
+import itertools
 import math
 import struct
-import threading
 import zipfile
 from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
+from float8.checkpoint.data_file import DataFile
 from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn, Unpickler, mentions
-from float8.checkpoint.safetensors_file import memory_of
 from float8.model.metadata import MAX_NESTING, CheckpointError, check_size, expect, sizes
 from float8.model.selection import span
 
@@ -31,11 +29,10 @@ _ZIP_ERRORS = (zipfile.BadZipFile, RuntimeError, OSError, struct.error)
 class TorchFile:
     """`values` holds each pickled object under its key. Keys of nested dicts are joined with dots."""
 
-    def __init__(self, path: Path, stack: contextlib.ExitStack, more_globals: Collection[str]) -> None:
-        self.path = path
+    def __init__(self, file: DataFile, stream: BinaryIO, more_globals: Collection[str]) -> None:
+        """Tensors are described while `stream` is open, and may be read later."""
+        self.path, self._file, self._stream = file.path, file, stream
         self.places: list[tuple] = []  # of the tensors described so far, by which ties are found
-        self._stream = stack.enter_context(path.open("rb"))
-        self._lock = threading.Lock()
         try:
             self._archive = zipfile.ZipFile(self._stream)
         except _ZIP_ERRORS:
@@ -44,11 +41,11 @@ class TorchFile:
         if "byteorder" in self._members and self._read_record("byteorder") != b"little":
             raise ValueError("it was not saved in little-endian byte order")
 
-        unpickler = Unpickler(io.BytesIO(self._read_record("data.pkl")))
+        unpickler = Unpickler(io.BytesIO(data := self._read_record("data.pkl")))
         unpickler.known = {*_GLOBALS, *more_globals}
         self.values: dict[str, StandIn] = {}
         try:
-            self.values = dict(_flatten(expect(unpickler.load(), dict, "a checkpoint's pickled value"), "", set(), 1))
+            self.values = _flatten(unpickler.load(), len(data))
         finally:  # an unknown global is the likely cause of any other error
             if unknown := unpickler.unknown:
                 key = next((key for key, value in self.values.items() if mentions(value, unknown)), None)
@@ -89,24 +86,25 @@ class TorchFile:
         return Entry(shape, dtype, functools.partial(self._read_tensor, *place), self.path)
 
     def _read_tensor(self, start: int, length: int, shape: tuple, strides: tuple, dtype: torch.dtype) -> Tensor:
-        flat = torch.empty(length, dtype=dtype, device="cpu")
-        with self._lock:
-            self._stream.seek(start if length else 0)
-            if self._stream.readinto(memory_of(flat)) != flat.nbytes:
-                raise CheckpointError("the file was truncated while it was being read", self.path)
-        return flat.as_strided(shape, strides)
+        return self._file.read(start, length, dtype).as_strided(shape, strides)
 
 
-def _flatten(mapping: dict, prefix: str, seen: set[int], depth: int) -> Iterator[tuple[str, StandIn]]:
-    """Leaves out what is no object, such as a count of epochs."""
-    if depth > MAX_NESTING or id(mapping) in seen:
-        raise ValueError(f"its pickle repeats a dict, or is nested more than {MAX_NESTING} levels deep")
-    seen.add(id(mapping))
+def _items(mapping: dict, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
+    if depth > MAX_NESTING:
+        raise ValueError(f"its pickle is nested more than {MAX_NESTING} levels deep")
     for key, value in dict.items(mapping):
+        yield f"{prefix}{key}", value
         if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.", seen, depth + 1)
-        elif isinstance(value, StandIn):
-            yield f"{prefix}{key}", unwrapped(value)
+            yield from _items(value, f"{prefix}{key}.", depth + 1)
+
+
+def _flatten(root: Any, pickle_size: int) -> dict[str, StandIn]:
+    """Leaves out what is no object, such as a count of epochs."""
+    items = _items(expect(root, dict, "a checkpoint's pickled value"))
+    found = {key: unwrapped(value) for key, value in itertools.islice(items, pickle_size) if isinstance(value, StandIn)}
+    if next(items, None):  # more keys than bytes
+        raise ValueError("its pickle repeats a dict too many times")
+    return found
 
 
 def unwrapped(value: Any) -> Any:

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with open_checkpoint(arguments.source, arguments.activations) as checkpoint:
-        if not any(entry.recipe for entry in checkpoint.entries.values()):
-            raise ValueError(f"{arguments.source} has no fp8 weights; use `float8 quantize`")
-        size = output.write(checkpoint, arguments)
+    checkpoint = open_checkpoint(arguments.source, arguments.activations)
+    if not any(entry.recipe for entry in checkpoint.entries.values()):
+        raise ValueError(f"{arguments.source} has no fp8 weights; use `float8 quantize`")
+    size = output.write(checkpoint, arguments)
     print(f"{checkpoint.format} -> {arguments.format}: {format_bytes(size)} in {arguments.out}")

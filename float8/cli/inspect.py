@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with open_checkpoint(arguments.path) as checkpoint:
-        summary = _summary(checkpoint)
+    summary = _summary(open_checkpoint(arguments.path))
     print(json.dumps(summary, indent=2) if arguments.json else _table(summary))
 
 

@@ -39,32 +39,32 @@ def granularity(text: str) -> str | tuple[int, int]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with open_checkpoint(arguments.source) as checkpoint:
-        entries, ties = checkpoint.entries, checkpoint.ties
-        writer = writer_for(arguments.format, checkpoint)
-        recipe = Recipe(
-            arguments.granularity or writer.default_granularity, arguments.activations, _DTYPES[arguments.dtype]
-        )
-        before = sum(storage_bytes(entry.meta()) for name, entry in entries.items() if name not in ties)
-        chosen, method = choose(checkpoint, recipe)
-        for pattern in arguments.exclude:
-            if not (matches := {ties.get(name, name) for name in fnmatch.filter(entries, pattern)}):
-                raise ValueError(f"--exclude {pattern} matches no key of {arguments.source}; * stands for any text")
-            chosen = {name: turned for name, turned in chosen.items() if ties.get(name, name) not in matches}
+    checkpoint = open_checkpoint(arguments.source)
+    entries, ties = checkpoint.entries, checkpoint.ties
+    writer = writer_for(arguments.format, checkpoint)
+    recipe = Recipe(
+        arguments.granularity or writer.default_granularity, arguments.activations, _DTYPES[arguments.dtype]
+    )
+    before = sum(storage_bytes(entry.meta()) for name, entry in entries.items() if name not in ties)
+    chosen, method = choose(checkpoint, recipe)
+    for pattern in arguments.exclude:
+        if not (matches := {ties.get(name, name) for name in fnmatch.filter(entries, pattern)}):
+            raise ValueError(f"--exclude {pattern} matches no key of {arguments.source}; * stands for any text")
+        chosen = {name: turned for name, turned in chosen.items() if ties.get(name, name) not in matches}
 
-        new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
-        obstacles = {name: why for name, entry in new.items() if (why := writer.obstacle(name, entry))}
-        if obstacles and not arguments.requantize:
-            name, why = next(iter(obstacles.items()))
-            raise ValueError(f"{name}: the {arguments.format} format cannot hold {why}; --exclude it, or use native")
-        new = {name: entry for name, entry in new.items() if name not in obstacles}
-        if not new:
-            advice = "; it is fp8 already, so use `float8 convert`" * any(entry.recipe for entry in entries.values())
-            raise ValueError(f"{arguments.source} has no weights to quantize{advice}")
-        entries.update(new)
-        if (nearest := writer.nearest(recipe)) != recipe:
-            raise ValueError(f"the {arguments.format} format cannot hold {'; '.join(differences(recipe, nearest))}")
-        print(f"Weights are chosen {method}.", flush=True)
-        after = output.write(checkpoint, arguments)
+    new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
+    obstacles = {name: why for name, entry in new.items() if (why := writer.obstacle(name, entry))}
+    if obstacles and not arguments.requantize:
+        name, why = next(iter(obstacles.items()))
+        raise ValueError(f"{name}: the {arguments.format} format cannot hold {why}; --exclude it, or use native")
+    new = {name: entry for name, entry in new.items() if name not in obstacles}
+    if not new:
+        advice = "; it is fp8 already, so use `float8 convert`" * any(entry.recipe for entry in entries.values())
+        raise ValueError(f"{arguments.source} has no weights to quantize{advice}")
+    entries.update(new)
+    if (nearest := writer.nearest(recipe)) != recipe:
+        raise ValueError(f"the {arguments.format} format cannot hold {'; '.join(differences(recipe, nearest))}")
+    print(f"Weights are chosen {method}.", flush=True)
+    after = output.write(checkpoint, arguments)
     count = len(new.keys() - ties.keys())
     print(f"{count} weights quantized: {format_bytes(before)} -> {format_bytes(after)} in {arguments.out}")

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from float8.checkpoint import Checkpoint, Entry, load_, open_checkpoint
+from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.config import QUANTIZATION_KEYS, without_quantization
+from float8.checkpoint.into_model import fill_model
 from float8.model._transformers import MODEL_CLASSES
 from float8.model.metadata import CheckpointError
 
@@ -21,17 +22,17 @@ def from_pretrained(
         activations: as for `load`.
         options: for transformers' own `from_pretrained`, such as `dtype` and `device_map`.
     """
-    with open_checkpoint(name_or_folder, activations) as checkpoint:
-        if checkpoint.config is None:
-            raise CheckpointError(
-                "no config.json says what model it is; build one, and use float8.load_", str(name_or_folder)
-            )
-        if "_diffusers_version" not in checkpoint.config:
-            return _transformers_model(checkpoint, model_class, options)
+    checkpoint = open_checkpoint(name_or_folder, activations, mapped=not options.get("disable_mmap"))
+    if checkpoint.config is None:
+        raise CheckpointError(
+            "no config.json says what model it is; build one, and use float8.load_", str(name_or_folder)
+        )
+    if "_diffusers_version" not in checkpoint.config:
+        return _transformers_model(checkpoint, model_class, options)
     if options:
         raise TypeError(f"a diffusers model takes no {', '.join(options)}; cast or move the result with .to()")
     model = _empty_diffusers_model(checkpoint, model_class)
-    load_(model, name_or_folder, activations=activations)
+    fill_model(model, checkpoint, name_or_folder)
     return model.eval()
 
 

@@ -140,12 +140,12 @@ class Float8Quantizer(HfQuantizer):
             setattr(model, internals.IGNORED_KEYS, {*ignored, *(["_scale$"] if self.scales else [])})
 
     def _read_scales(self, files: list[str]) -> None:
-        with open_checkpoint(files[0]) as checkpoint:
-            self.entries = {key: entry for key, entry in checkpoint.entries.items() if key not in checkpoint.ties}
+        checkpoint = open_checkpoint(files[0])
+        self.entries = {key: entry for key, entry in checkpoint.entries.items() if key not in checkpoint.ties}
         if checkpoint.format not in ("native", "dense"):
             raise ValueError(f"this checkpoint's format is {checkpoint.format}; open it with float8.from_pretrained")
         for file in files if checkpoint.format == "native" else ():
-            with safetensors.safe_open(file, "pt") as opened:
+            with safetensors.safe_open(file, "pt", backend="pread") as opened:
                 self.scales |= {key: opened.get_tensor(key) for key in opened.keys() - self.entries.keys()}
 
     def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:

@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import safetensors.torch
 import torch
 from checkpoint_support import FOREIGN, assert_same_state, contents, copy_of, edit_json, mlp, tiny, write
 from expecttest import assert_expected_inline
@@ -132,8 +131,7 @@ def test_convert_carries_side_files_and_may_work_in_place(run, tmp_path):
 
 
 def test_inspect_reads_no_tensor(run, monkeypatch):
-    monkeypatch.setattr("float8.checkpoint.torch_file.TorchFile._read_tensor", lambda *_: pytest.fail("read"))
-    monkeypatch.setattr(safetensors, "safe_open", headers_only(safetensors.safe_open))
+    monkeypatch.setattr("float8.checkpoint.data_file.DataFile.read", lambda *_: pytest.fail("read"))
     paths = (STORE / "native-v1" / "sharded", FOREIGN / "ao013_dyn_row_bounds", FOREIGN / "ct_fp8_static")
     assert_expected_inline(
         "".join(run("inspect", path) for path in paths),
@@ -175,21 +173,6 @@ tensors      size  storage
         json.dumps(summary),
         """{"format": "fp8", "bytes": 41464, "tensors": {"model.layers.0.input_layernorm.weight": {"shape": [64], "dtype": "bfloat16", "transposed": false, "recipe": null, "bytes": 128, "tied_to": null}, "model.layers.0.mlp.down_proj.weight": {"shape": [64, 96], "dtype": "bfloat16", "transposed": false, "recipe": {"granularity": [32, 32], "activations": "auto", "dtype": "float8_e4m3fn", "fast_accumulation": false, "activation_cap": null}, "bytes": 6168, "tied_to": null}}}""",
     )
-
-
-def headers_only(safe_open):
-    class File:
-        def __init__(self, *args, **kwargs):
-            file = safe_open(*args, **kwargs)
-            self.keys, self.metadata, self.get_slice = file.keys, file.metadata, file.get_slice
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *error):
-            pass
-
-    return File
 
 
 def test_a_failure_shows_no_traceback(tmp_path):

@@ -265,6 +265,12 @@ def test_a_training_checkpoint_with_a_nested_state_dict(tmp_path):
     assert_same_state(other.state_dict(), model.state_dict())
 
 
+def test_a_pickle_that_holds_one_dict_twice(tmp_path):
+    state = {"w": torch.arange(3.0)}
+    torch.save({"model": state, "best": state}, tmp_path / "last.ckpt")
+    assert_same_state(float8.load(tmp_path), {"model.w": state["w"], "best.w": state["w"]})
+
+
 def test_loading_ignores_the_default_device_and_can_skip_the_data():
     for name in ("ao011_v1_static_tensor", "comfy_mxfp8", "plain_cast_e4m3"):
         with torch.device("meta"):

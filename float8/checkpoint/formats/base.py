@@ -20,6 +20,7 @@ from float8.tensor import Float8Tensor
 class RawCheckpoint:
     """The tensors as the files hold them, with data and scales apart."""
 
+    files: list[Path]
     folder: Path | None
     config: Config
     tensors: dict[str, Entry] = field(default_factory=dict)

@@ -1,0 +1,66 @@
+"""A file of tensors. It is open only during a read, so any number may be in use, and a save may replace it."""
+
+import contextlib
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from float8.model.metadata import CheckpointError
+
+LEAST_MAPPED_BYTES = 64 * 2**20
+
+
+class DataFile:
+    """Stands for the contents that `path` has now. Once they are others, a read is an error."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._status = path, path.stat()
+        self._mapping: Any = None
+        self._lent: set[int] = set()  # the offsets of tensors that are views of the mapping
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        with self.path.open("rb") as stream:
+            try:
+                yield stream
+            finally:  # a change also explains any other error
+                now, then = os.fstat(stream.fileno()), self._status
+                if any(getattr(now, name) != getattr(then, name) for name in ("st_ino", "st_size", "st_mtime_ns")):
+                    raise CheckpointError("it was replaced while it was being read; load it again", self.path)
+
+    def check_unchanged(self) -> None:
+        with self.open():
+            pass
+
+    def map_if_large(self) -> None:
+        """Tensors will be backed by the file until they are written to. Windows cannot replace a mapped file."""
+        if os.name == "posix" and self._status.st_size >= LEAST_MAPPED_BYTES:
+            self._mapping = torch.UntypedStorage.from_file(str(self.path), False, self._status.st_size)
+
+    def read(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
+        """A flat CPU tensor that shares memory with no other."""
+        with self._lock:
+            is_first = start not in self._lent
+            self._lent.add(start)
+        with self.open() as stream:
+            if self._mapping is not None and is_first and count and start % dtype.itemsize == 0:
+                part = self._mapping[start : start + count * dtype.itemsize]
+                return torch.empty(0, dtype=dtype, device="cpu").set_(part)
+            flat = torch.empty(count, dtype=dtype, device="cpu")
+            stream.seek(start if count else 0)
+            is_whole = stream.readinto(memory_of(flat)) == flat.nbytes  # type: ignore[attr-defined]
+        if not is_whole:
+            raise CheckpointError("the file is truncated", self.path)
+        return flat
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which the caller keeps alive. torch itself offers them only by numpy."""
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))

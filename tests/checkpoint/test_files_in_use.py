@@ -1,0 +1,112 @@
+"""Files that are mapped, many, or replaced while they are read."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from checkpoint_support import assert_same_state, mlp
+from support import assert_equal, weight
+from torch import nn
+
+import float8
+from float8.checkpoint.data_file import DataFile
+from float8.cli import main
+
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def maps_any_size(monkeypatch):
+    monkeypatch.setattr("float8.checkpoint.data_file.LEAST_MAPPED_BYTES", 0)
+
+
+def is_mapped(tensor, folder):
+    address = getattr(tensor, "qdata", tensor).data_ptr()
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+    return any(address in range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines)
+
+
+def files_in_use(folder):
+    opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [each for each in opened + Path("/proc/self/maps").read_text().splitlines() if str(folder) in each]
+
+
+@needs_proc
+def test_a_large_file_backs_its_tensors(tmp_path, maps_any_size):
+    float8.quantize_(model := mlp())
+    float8.save(model, file := tmp_path / "model.safetensors")
+    float8.load_(loaded := mlp(device="meta"), file)
+    state, before = float8.load(file), file.read_bytes()
+    assert all(is_mapped(tensor, tmp_path) for tensor in (*state.values(), *loaded.parameters()))
+    for tensor in state.values():
+        tensor.zero_()
+    assert file.read_bytes() == before
+    float8.save(mlp(), file)
+    safetensors.torch.save_file({}, file)
+    assert_same_state(loaded.state_dict(), model.state_dict())
+
+
+def test_mapped_tensors_share_no_memory(tmp_path, maps_any_size):
+    shared = torch.ones(4, 4)
+    float8.save({"0.weight": shared, "1.weight": shared}, tmp_path)
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False, device="meta") for _ in range(2)))
+    float8.load_(model, tmp_path)
+    model[0].weight.data.zero_()
+    assert_equal(model[1].weight.data, shared)
+
+
+def test_a_pickle_may_be_overwritten_in_place(tmp_path, maps_any_size):
+    torch.save({"w": torch.ones(4096)}, tmp_path / "model.pt")
+    state = float8.load(tmp_path)
+    torch.save({"w": torch.zeros(4096)}, tmp_path / "model.pt")
+    assert_equal(state["w"], torch.ones(4096))
+
+
+@needs_proc
+def test_no_file_is_in_use_when_a_save_replaces_it(tmp_path, monkeypatch, maps_any_size):
+    """Windows would refuse."""
+    float8.quantize_(model := mlp())
+    float8.save(model, tmp_path, max_shard_size=100)
+    in_use, unlink = [], Path.unlink
+    monkeypatch.setattr(Path, "unlink", lambda *a, **k: (in_use.append(files_in_use(tmp_path)), unlink(*a, **k)))
+    assert main(["convert", str(tmp_path), str(tmp_path)]) == 0
+    assert in_use and not any(in_use)
+
+
+@needs_proc
+def test_open_files_do_not_grow_with_the_shards(tmp_path, monkeypatch):
+    float8.save(state := {str(i): torch.ones(1) * i for i in range(30)}, tmp_path, max_shard_size=1)
+    counts, read = [], DataFile.read
+    monkeypatch.setattr(DataFile, "read", lambda *args: (counts.append(len(files_in_use(tmp_path))), read(*args))[1])
+    assert_same_state(float8.load(tmp_path), state)
+    assert counts == [0] * 30
+
+
+@pytest.mark.parametrize("max_shard_size", [1, 10**9])
+def test_a_save_at_any_moment_of_a_load_never_gives_a_mixture(max_shard_size, tmp_path, monkeypatch):
+    # The same shapes, so that only the config tells the blocks apart.
+    old, new = ({f"{i}.weight": weight(8, 8, granularity=(rows, 8)) for i in range(2)} for rows in (4, 5))
+    open_file, outcomes = Path.open, []
+
+    def open_after_a_save(path, *args, **kwargs):
+        if next(countdown, None) == 0:
+            float8.save(new, tmp_path, "fp8", max_shard_size=max_shard_size)
+        return open_file(path, *args, **kwargs)
+
+    while "old" not in outcomes:
+        float8.save(old, tmp_path, "fp8", max_shard_size=max_shard_size)
+        countdown = iter(range(len(outcomes), -1, -1))
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "open", open_after_a_save)
+            try:
+                loaded = float8.load(tmp_path)
+            except ValueError as error:
+                assert "replaced while it was being read" in str(error)
+                outcomes.append("error")
+                continue
+        outcomes.append("new" if loaded["0.weight"].recipe == new["0.weight"].recipe else "old")
+        assert_same_state(loaded, new if outcomes[-1] == "new" else old)
+    assert "error" in outcomes
