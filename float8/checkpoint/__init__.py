@@ -3,6 +3,6 @@
 from float8.checkpoint.into_model import load_
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import load, open_checkpoint
-from float8.checkpoint.writing import save
+from float8.checkpoint.saving import save
 
 __all__ = ["Checkpoint", "Entry", "load", "load_", "open_checkpoint", "save"]

@@ -1,72 +1,64 @@
 """Saves that either happen whole or change nothing.
 
 Files are written to a hidden folder beside their destination, and renamed into place. A checkpoint of several files
-cannot be renamed at once, so its hidden folder is first renamed to COMMITTED. From then on it is the checkpoint:
-readers look there, until all of its files have been linked into place.
+cannot be renamed at once, so its hidden folder is first renamed to COMMITTED. The old entry point then goes first, and
+the new one comes last. While the folder has none, readers look in COMMITTED.
 """
 
 import contextlib
-import enum
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
-COMMITTED = ".float8-committed"
+from float8.checkpoint.file_names import COMMITTED, Role, holds_own_checkpoint, role_of
+
 _PARTIAL = ".float8-partial-"
-
-
-class Role(enum.IntEnum):
-    """Old files go in falling order and new ones come in rising order, so that no program opens a mixture."""
-
-    UNRELATED = 0  # may outlive the checkpoint
-    PART = 1
-    ENTRY_POINT = 2  # through which readers find the checkpoint
 
 
 @contextlib.contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    (scratch := folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}").mkdir(parents=True)  # mkdtemp's is for its owner alone
     try:
-        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder) as scratch:
-            yield Path(scratch)
+        yield scratch
     finally:
+        shutil.rmtree(scratch, ignore_errors=True)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
 
 
 @contextlib.contextmanager
-def new_file(path: Path, role: Callable[[str], Role]) -> Iterator[Path]:
+def new_file(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which then replaces `path`."""
     with _staging(path.parent) as scratch:
         yield (staged := scratch / path.name)
         _flush(staged)
-        _publish(path.parent, role)  # or readers would prefer what a killed save left
         _replace(staged, path)
         _flush(path.parent)
 
 
 @contextlib.contextmanager
-def new_files(folder: Path, role: Callable[[str], Role]) -> Iterator[Path]:
-    """Gives a folder to write to, whose files then move into `folder`."""
+def new_files(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write to, whose files then replace the checkpoint in `folder`."""
     with _staging(folder) as scratch:
         (staged := scratch / "new").mkdir()
         yield staged
         for path in (*staged.rglob("*"), staged):
             _flush(path)
-        _publish(folder, role)  # that of an earlier save, if it was killed
-        staged.rename(folder / COMMITTED)
+        if (committed := folder / COMMITTED).exists():  # by a save that was killed
+            committed.rename(scratch / "superseded") if holds_own_checkpoint(folder) else _publish(folder)
+        staged.rename(committed)
         _flush(folder)
-        _publish(folder, role)
+        _publish(folder)
 
 
-def _publish(folder: Path, role: Callable[[str], Role]) -> None:
-    if not (committed := folder / COMMITTED).exists():
-        return
-    new = sorted((path for path in committed.rglob("*") if path.is_file()), key=lambda path: role(path.name))
-    old = sorted((path for path in folder.iterdir() if role(path.name)), key=lambda path: -role(path.name))
+def _publish(folder: Path) -> None:
+    committed = folder / COMMITTED
+    new = sorted((path for path in committed.rglob("*") if path.is_file()), key=lambda path: role_of(path.name))
+    old = [path for path in folder.iterdir() if role_of(path.name) != Role.UNRELATED]
+    old.sort(key=lambda path: (role_of(path.name), path.name), reverse=True)  # an index before the file that hides it
     with _staging(folder) as scratch:
         for path in old:
             if len(new) > 1 or path.name != new[0].name:  # a lone file replaces its namesake in one step

@@ -12,7 +12,7 @@ from float8.recipe import DENSE_DTYPES
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # transformers skips a quant_method that it does not know, and would run the data without its scales. An unknown entry
 # in `fusion_config` does stop it, with an error that quotes the entry.
-_GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
+GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
 
 
 @dataclass
@@ -41,12 +41,14 @@ def without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
     fields = {key: value for key, value in fields.items() if key not in QUANTIZATION_KEYS}
     if isinstance(fields.get("text_config"), dict):
         fields["text_config"] = without_quantization(fields["text_config"])
-    set_guard(fields, False)
+    set_guard(fields, None)
     return fields
 
 
-def set_guard(fields: dict[str, Any], is_wanted: bool) -> None:
-    fusions = {name: value for name, value in get(fields, "fusion_config", dict, {}).items() if name != _GUARD}
+def set_guard(fields: dict[str, Any], guard: str | None) -> None:
+    fusions = {
+        name: on for name, on in get(fields, "fusion_config", dict, {}).items() if not name.startswith("float8.")
+    }
     fields.pop("fusion_config", None)
-    if fusions or is_wanted:
-        fields["fusion_config"] = fusions | ({_GUARD: True} if is_wanted else {})
+    if fusions or guard:
+        fields["fusion_config"] = fusions | ({guard: True} if guard else {})

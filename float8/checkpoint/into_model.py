@@ -14,7 +14,7 @@ from float8.checkpoint.buffers import computed_buffers
 from float8.checkpoint.formats.scale_keys import is_cache_scale
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
-from float8.checkpoint.writing import unwrap_compiled
+from float8.checkpoint.saving import unwrap_compiled
 from float8.model._transformers import IGNORED_KEYS
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
 from float8.model.metadata import CheckpointError, blame, some

@@ -1,6 +1,7 @@
 """A checkpoint whose tensors are described, but not yet read."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8 import ops
 from float8.recipe import Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
 from float8.tensor.base import Layout, wrap
@@ -32,8 +34,9 @@ class Entry:
     def of(cls, tensor: Tensor, source: Path | str) -> "Entry":
         if isinstance(tensor, Float8Tensor):
             whole = tensor.detach()._without_window()  # type: ignore[attr-defined]
+            read = functools.partial(_with_valid_scales, whole, source)
             transposed, columns = whole._layout.transposed, tuple(whole._layout.columns)
-            return cls(tuple(whole.shape), whole.dtype, lambda: whole, source, whole.recipe, transposed, columns)
+            return cls(tuple(whole.shape), whole.dtype, read, source, whole.recipe, transposed, columns)
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach, source)
 
     @property
@@ -77,3 +80,16 @@ class Checkpoint:
 
 def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
     return *shape[:-2], shape[-1], shape[-2]
+
+
+def _with_valid_scales(w: Float8Tensor, name: Path | str) -> Float8Tensor:
+    """The same values, with scales that readers take. The sign of a negative one moves into the data."""
+    if not w._scale.isfinite().all():
+        raise ValueError(f"{name}: its scales hold NaN or inf, which no checkpoint can")
+    if w._input_scale is not None and not (w._input_scale.isfinite() & (w._input_scale > 0)).all():
+        raise ValueError(f"{name}: its input scale must be positive and finite")
+    if (w._scale >= 0).all():
+        return w
+    signs = torch.ones_like(w._scale).copysign(w._scale)
+    qdata = ops.dequantize(w._qdata, signs, *w._block, torch.float32).to(w._qdata.dtype)
+    return wrap(qdata, w._scale.abs(), w._input_scale, w._layout)

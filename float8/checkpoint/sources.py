@@ -6,27 +6,19 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from float8.checkpoint.atomic import COMMITTED
 from float8.checkpoint.data_file import DataFile
+from float8.checkpoint.file_names import (
+    ENTRY_POINTS,
+    INDEX,
+    PICKLE_SUFFIXES,
+    SHARD,
+    SIDE_FILES,
+    SIDE_FOLDERS,
+    companions,
+    current_folder,
+)
 from float8.model.metadata import CheckpointError, blame, expect, get, read_json, some
 
-INDEX = ".index.json"
-# In order of preference.
-ENTRY_POINTS = [
-    name + ending
-    for name in (
-        "model.safetensors",
-        "diffusion_pytorch_model.safetensors",
-        "pytorch_model.bin",
-        "diffusion_pytorch_model.bin",
-    )
-    for ending in ("", INDEX)
-]
-SHARD = re.compile(r"(?P<stem>.+)-\d+-of-0*(?P<count>\d+)(?P<suffix>\.safetensors|\.bin)")
-PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-# Configs, tokenizers, a model's own code, and its licence.
-SIDE_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
-SIDE_FOLDERS = ("[0-9]_*/*", "additional_chat_templates/*")  # the first is sentence-transformers'
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<inside>(/\w[\w.-]*)*)", re.ASCII)
 
 
@@ -40,12 +32,12 @@ class Source:
 
 def locate(name: str | os.PathLike) -> Source:
     path = Path(name).expanduser()
-    if not path.exists() and not (path.parent / COMMITTED / path.name).exists():
+    if (committed := current_folder(path.parent) / path.name).exists():
+        path = committed
+    elif not path.exists():
         path = _download(name)
     if path.is_dir():
-        path = _entry_point(_current(path))
-    elif (path.parent / COMMITTED / path.name).exists():
-        path = path.parent / COMMITTED / path.name
+        path = _entry_point(current_folder(path))
     if path.name.endswith(INDEX):
         return _sharded(path)
     if path.name in ENTRY_POINTS:
@@ -64,17 +56,14 @@ def locate(name: str | os.PathLike) -> Source:
     return Source(DataFile(path), [path], path.parent if owns_config else None)
 
 
-def _current(folder: Path) -> Path:
-    return folder / COMMITTED if (folder / COMMITTED).is_dir() else folder
-
-
 def _entry_point(folder: Path) -> Path:
     for name in (*ENTRY_POINTS, *(f"model{suffix}" for suffix in PICKLE_SUFFIXES)):
         if (folder / name).is_file():
             return folder / name
     for patterns in ([INDEX], [".safetensors"], PICKLE_SUFFIXES):
         found = sorted(path for pattern in patterns for path in folder.glob(f"*{pattern}") if path.is_file())
-        found = [path for path in found if not path.name.startswith(".")]
+        secondary = {file for path in found for file in companions(path)}
+        found = [path for path in found if not path.name.startswith(".") and path not in secondary]
         found = [path for path in found if SHARD.fullmatch(path.name)][:1] or found
         if len(found) == 1:
             return found[0]
@@ -139,7 +128,7 @@ def _download(name: str | os.PathLike) -> Path:
     # What is there already comes first among safetensors, which spares a request.
     for each in sorted(names, key=lambda each: (".bin" in each, not (folder / each).exists())):
         if not each.endswith(INDEX):
-            folder = fetch(each)
+            folder = fetch(each, *map(str, companions(Path(each))))
         elif (folder / each).exists():
             shards = {file.relative_to(folder).as_posix() for file in _weight_map(folder / each).values()}
             folder = fetch(*map(glob.escape, shards))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
-from float8.checkpoint.config import QUANTIZATION_KEYS, without_quantization
+from float8.checkpoint.config import QUANTIZATION_KEYS, set_guard, without_quantization
 from float8.checkpoint.into_model import fill_model
 from float8.model._transformers import MODEL_CLASSES
 from float8.model.metadata import CheckpointError
@@ -67,6 +67,7 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
     for section in (config, config.get_text_config(decoder=True)):
         for key in QUANTIZATION_KEYS:
             vars(section).pop(key, None)
+    set_guard(vars(config), None)
     weights = [entry for entry in entries.values() if entry.recipe]
     if weights:
         config.quantization_config = Float8Config.of_stored(checkpoint)

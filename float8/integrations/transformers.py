@@ -24,7 +24,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
-from float8.checkpoint.config import set_guard
+from float8.checkpoint.config import GUARD, set_guard
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.into_model import stored_transposed
 from float8.model import _transformers as internals
@@ -115,7 +115,7 @@ class Float8Quantizer(HfQuantizer):
         self.device_map = device_map
 
     def update_attn_implementation(self, config: Any) -> Any:
-        set_guard(vars(config), False)
+        set_guard(vars(config), None)
         return config
 
     update_tp_plan = update_attn_implementation  # 5.17 shows the config only to this one
@@ -270,7 +270,7 @@ class Float8Quantizer(HfQuantizer):
         if not fp8:
             _detach(model)
             return None, {}
-        set_guard(vars(model.config), True)
+        set_guard(vars(model.config), GUARD)
         model.config.quantization_config = self.quantization_config
         setattr(model, internals.CONVERSIONS, [])  # undoing them would rename weights, but not their descriptions
 
@@ -303,4 +303,4 @@ def _detach(model: Any) -> None:
     conversions = getattr(model, internals.CONVERSIONS, None)
     model.hf_quantizer.remove_quantization_config(model)
     setattr(model, internals.CONVERSIONS, conversions or None)
-    set_guard(vars(model.config), False)
+    set_guard(vars(model.config), None)

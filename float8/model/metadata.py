@@ -20,7 +20,7 @@ class CheckpointError(ValueError):
     """Names the file, and the key if there is one."""
 
     def __init__(self, message: str, file: Path | str | None = None, key: str | None = None) -> None:
-        super().__init__(": ".join(str(part) for part in (file, key, message) if part))
+        super().__init__(": ".join(str(part) for part in dict.fromkeys((file, key, message)) if part))
 
 
 @contextlib.contextmanager

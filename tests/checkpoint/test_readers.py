@@ -279,3 +279,21 @@ def test_loading_ignores_the_default_device_and_can_skip_the_data():
         assert {k: (v.shape, v.is_meta) for k, v in float8.load(FOREIGN / name, "meta").items()} == {
             key: (value.shape, True) for key, value in state.items()
         }
+
+
+def test_scales_in_a_file_beside_the_weights(tmp_path):
+    data, bias = fp8_data(4, 4), torch.ones(4).bfloat16()
+    torch.save({"module": {"a.weight": data, "a.bias": bias}}, tmp_path / "states_fp8.pt")
+    torch.save({"a": torch.tensor(0.25).bfloat16()}, tmp_path / "states_fp8_map.pt")
+    float8.load_(model := nn.ModuleDict({"a": nn.Linear(4, 4)}), tmp_path)
+    assert_equal(values(model["a"].weight), data.float() / 4)
+    torch.save({"b": torch.tensor(0.25)}, tmp_path / "states_fp8_map.pt")
+    with pytest.raises(ValueError, match=r"states_fp8_map\.pt: module\.b\.weight_scale: this scale is unclaimed"):
+        float8.load(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, FNUZ])
+@pytest.mark.parametrize("share", [0.25, -0.25, 0.5, -1])
+def test_data_that_fills_the_range_is_no_plain_cast(dtype, share, tmp_path, recwarn):
+    float8.load(write(tmp_path, {"a.weight": torch.tensor([[-1, 1, share * torch.finfo(dtype).max]]).to(dtype)}))
+    assert ["scales are likely lost" in str(each.message) for each in recwarn] == [True] * (abs(share) >= 0.5)

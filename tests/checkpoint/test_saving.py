@@ -157,7 +157,7 @@ def test_a_kill_at_any_step_leaves_a_whole_checkpoint(tmp_path):
     output = run_python(
         f"""
         import itertools, os, pathlib, shutil, signal, sys, torch, float8
-        from float8.checkpoint.atomic import COMMITTED
+        from float8.checkpoint.file_names import COMMITTED
 
         def state(rows):  # the same shapes, so that only the config tells the blocks apart
             return {{f"{{i}}.weight": float8.quantize(torch.randn(8, 8), float8.Recipe((rows, 8))) for i in range(2)}}
@@ -334,3 +334,29 @@ def test_other_readers_give_the_same_logits_without_this_package(tmp_path):
     errors = {name: relative_error(logits[name], wanted[name]) for name in recipes}
     assert max(errors.values()) < 1e-4, errors
     assert min(relative_error(dense[name], wanted[name]) for name in recipes) > 1e-2
+
+
+@pytest.mark.parametrize("fp8", FP8_DTYPES)
+def test_negative_scales_are_saved_with_the_same_values(fp8, tmp_path):
+    w = weight(7, 50, granularity=(3, 20), fp8=fp8)
+    w.qdata.view(torch.uint8)[0] = 0
+    signed = Float8Tensor(w.qdata, w.scale * torch.tensor([-1.0, 1, -1]), w.recipe, torch.float32)
+    float8.save({"w": signed}, tmp_path)
+    assert_equal(float8.load(tmp_path)["w"].dequantize(), signed.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("state", "format", "message"),
+    [
+        (lambda w: {"w": Float8Tensor(w.qdata, w.scale / 0)}, "native", "w: its scales hold NaN or inf"),
+        (lambda w: {"w": Float8Tensor(w.qdata, w.scale, Recipe("row", "static"), input_scale=torch.zeros(1))}, "native", "w: its input scale"),
+        (lambda w: {"a.weight": w, "a.gain_scale": torch.ones(1)}, "compressed-tensors", "not open again: .*a.gain_scale"),
+        (lambda w: {"a.weight": w, "b.weight": w.qdata}, "compressed-tensors", "not open again: .*b.weight"),
+    ],
+)  # fmt: skip
+def test_what_would_not_open_is_not_saved(state, format, message, tmp_path):
+    float8.save(mlp(), tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        float8.save(state(weight(4, 4)), tmp_path, format)
+    assert contents(tmp_path) == before

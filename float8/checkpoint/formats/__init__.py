@@ -1,10 +1,20 @@
 """One module for each family of formats. A reader turns stored tensors into entries; a writer does the reverse."""
 
-from float8.checkpoint.formats import comfy, compressed_tensors, fbgemm, fp8, modelopt, native, torchao, unmarked
+from float8.checkpoint.formats import (
+    comfy,
+    compressed_tensors,
+    fbgemm,
+    fp8,
+    hunyuan,
+    modelopt,
+    native,
+    torchao,
+    unmarked,
+)
 
 # The first that detects a checkpoint reads it. Marks in the files come before config.json, which may be stale.
 FAMILIES = (
     *(native.FORMAT, torchao.FORMAT, comfy.FORMAT),
     *(compressed_tensors.FORMAT, fp8.FORMAT, fp8.MXFP8, fbgemm.FORMAT, modelopt.FORMAT),
-    *(unmarked.SCALED, unmarked.PLAIN_CAST, unmarked.DENSE),
+    *(hunyuan.FORMAT, unmarked.SCALED, unmarked.PLAIN_CAST, unmarked.DENSE),
 )

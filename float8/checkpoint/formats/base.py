@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint.config import Config
+from float8.checkpoint.config import GUARD, Config
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.torch_file import TorchFile
 from float8.recipe import DENSE_DTYPES, FORMATS, Recipe
@@ -41,7 +41,6 @@ class Writer:
     needs_config = False  # and so a folder
     can_shard = True
     keeps_ties = False
-    needs_guard = False  # transformers would ignore its scales
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -65,8 +64,12 @@ class Writer:
         """For the header of the file that holds these entries."""
         return {}
 
-    def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any] | None:
-        return None
+    def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
+        return {"quant_method": "float8"}  # which other libraries do not know
+
+    def guard(self, entries: dict[str, Entry]) -> str | None:
+        """The error with which transformers is to refuse the checkpoint, if it would misread it."""
+        return GUARD
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Format:
     detect: Callable[[RawCheckpoint], bool] | None = None  # by default, config.json gives the name as its quant_method
     writer: type[Writer] | None = None
     config_file: str | None = None  # one of its own, beside config.json
+    companion: Callable[[Path], Path | None] = lambda weights: None  # a file that a file of weights may need
     records_transposition: bool = False
     # A weight that torch.save wrote is a call of `pickle_function`, and may name the other globals.
     pickle_function: str | None = None

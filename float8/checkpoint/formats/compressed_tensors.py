@@ -121,6 +121,9 @@ class CompressedTensors(Writer):
         parts = {name: w.qdata, f"{name}_scale": w.scale.reshape(1) if w.recipe.granularity == "tensor" else w.scale}
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale.reshape(1)}
 
+    def guard(self, entries: dict[str, Entry]) -> str | None:
+        return None
+
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
         layers = collections.defaultdict(list)
         for name, entry in entries.items():

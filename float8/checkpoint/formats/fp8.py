@@ -11,7 +11,7 @@ from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scale_keys import dense_layers, only_linear, pair
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get, sizes
-from float8.recipe import WHOLE, Block, Recipe, block_of, granularity_of
+from float8.recipe import WHOLE, Block, Recipe, block_of, count_blocks, granularity_of
 from float8.tensor import Float8Tensor
 
 
@@ -46,6 +46,16 @@ class Fp8(Writer):
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
         return {name: w.qdata, f"{name}_scale_inv": w.scale}
 
+    def guard(self, entries: dict[str, Entry]) -> str | None:
+        """Without an fp8 GPU, transformers dequantizes as it loads, and does not know every layout."""
+        for name, entry in entries.items():
+            if entry.recipe and (fault := _misreading(entry.stored_shape, self._block)):
+                return (
+                    f"float8. On a CPU or before sm89, transformers misreads the {fault} of {name}. Open this "
+                    "checkpoint with float8.from_pretrained, or on a later GPU pass fusion_config={}"
+                )
+        return None
+
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
         dense_experts = [n for n, e in entries.items() if len(e.shape) == 3 and e.recipe is None and "expert" in n]
         return {
@@ -55,6 +65,16 @@ class Fp8(Writer):
             "weight_block_size": list(self._block),
             "modules_to_not_convert": dense_layers(entries) + sorted({n.rpartition(".")[0] for n in dense_experts}),
         }
+
+
+def _misreading(shape: tuple[int, ...], block: Block) -> str | None:
+    if len(shape) > 2:
+        return "stacked experts"
+    # It takes the blocks to be equal wherever their number divides the size.
+    for size, step in zip(shape, block, strict=True):
+        if size > step and size % step and not size % count_blocks(size, step):
+            return "short last blocks"
+    return None
 
 
 FORMAT, MXFP8 = Format("fp8", _read, writer=Fp8), Format("mxfp8", _read)

@@ -24,7 +24,7 @@ _RETIRED_FIELDS = ("hp_value_lb", "hp_value_ub")
 
 
 class Native(Writer):
-    keeps_ties = needs_guard = True
+    keeps_ties = True
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
         parts = {name: w._unflattened(w._qdata), f"{name}_scale": w._scale}
@@ -33,9 +33,6 @@ class Native(Writer):
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
         weights = {name: describe(entry) for name, entry in entries.items() if entry.recipe}
         return {KEY: json.dumps({"version": VERSION, "weights": weights, "ties": ties}, separators=(",", ":"))}
-
-    def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
-        return {"quant_method": "float8"}
 
 
 def describe(entry: Entry) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """Pairs fp8 weights with their scales, by their keys."""
 
 import re
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import RawCheckpoint
@@ -32,10 +35,24 @@ def plain_cast(parts: Parts) -> Entry:
     data, ndim = parts.data, len(parts.data.shape)
     if parts.input_scale is None and not (ndim == 2 or is_weight(parts.name) or "expert" in parts.name):
         return widened(data, parts.dtype)
-    parts = parts._replace(scale=Entry.of(torch.ones((), dtype=torch.float32, device="cpu"), data.file))
+    one = Entry.of(torch.ones((), dtype=torch.float32, device="cpu"), data.file)
+    parts = parts._replace(data=data.then(lambda tensor: _warn_if_scaled(tensor, data.file)), scale=one)
     if ndim == 3 and "expert" not in parts.name:
         return parts.filters(Recipe("tensor", "none", data.dtype))
     return parts.weight(scales.TENSOR, "none" if parts.input_scale is None else "static")
+
+
+def _warn_if_scaled(data: Tensor, file: Any) -> Tensor:
+    """A scale puts the largest value in the upper half of the range. No model's own weights are as large."""
+    if data.numel():
+        codes = max(int(data.view(torch.int8).max()), int(data.view(torch.uint8).max()) - 128)  # of either sign
+        half = torch.tensor(FORMATS[data.dtype].largest / 2, device="cpu").to(data.dtype)
+        if codes >= int(half.view(torch.uint8)):
+            message = (
+                "it has fp8 weights with no scales, yet they fill the format's range. Their scales are likely lost"
+            )
+            warnings.warn(f"{file}: {message}, which makes them far too large", stacklevel=1)
+    return data
 
 
 def layer_of(name: str) -> str:

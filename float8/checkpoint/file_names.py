@@ -1,0 +1,62 @@
+"""What each file in a model's folder is to its checkpoint."""
+
+import enum
+import re
+from pathlib import Path
+
+from float8.checkpoint.formats import FAMILIES
+
+COMMITTED = ".float8-committed"
+INDEX = ".index.json"
+# In order of preference.
+ENTRY_POINTS = [
+    name + ending
+    for name in (
+        "model.safetensors",
+        "diffusion_pytorch_model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.bin",
+    )
+    for ending in ("", INDEX)
+]
+SHARD = re.compile(r"(?P<stem>.+)-\d+-of-0*(?P<count>\d+)(?P<suffix>\.safetensors|\.bin)")
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+# Configs, tokenizers, a model's own code, and its licence.
+SIDE_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
+SIDE_FOLDERS = ("[0-9]_*/*", "additional_chat_templates/*")  # the first is sentence-transformers'
+OTHER_CONFIGS = {each.config_file for each in FAMILIES if each.config_file}  # which describe the weights
+
+
+class Role(enum.IntEnum):
+    """Old files go in falling order and new ones come in rising order, so that no program opens a mixture."""
+
+    UNRELATED = 0  # may outlive the checkpoint
+    PART = 1
+    ENTRY_POINT = 2  # through which readers find the checkpoint
+
+
+def role_of(name: str) -> Role:
+    """Pickled weights are left alone, since readers prefer safetensors."""
+    shard = SHARD.fullmatch(name)
+    whole = shard["stem"] + shard["suffix"] if shard else name
+    if whole in ENTRY_POINTS and ".safetensors" in whole:
+        return Role.PART if shard else Role.ENTRY_POINT
+    return Role.PART if name in OTHER_CONFIGS else Role.UNRELATED
+
+
+def holds_own_checkpoint(folder: Path) -> bool:
+    """Whether the folder's files count, rather than what an unfinished save has committed to it."""
+    try:
+        committed_at = (folder / COMMITTED).stat().st_mtime_ns
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    present = [folder / name for name in ENTRY_POINTS if (folder / name).is_file()]
+    return any(role_of(file.name) == Role.ENTRY_POINT or file.stat().st_mtime_ns >= committed_at for file in present)
+
+
+def current_folder(folder: Path) -> Path:
+    return folder if holds_own_checkpoint(folder) else folder / COMMITTED
+
+
+def companions(weights: Path) -> list[Path]:
+    return [file for each in FAMILIES if (file := each.companion(weights))]

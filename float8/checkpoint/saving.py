@@ -1,0 +1,103 @@
+"""`save`: from a model or a state dict in memory to a checkpoint."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.checkpoint.writing import MAX_SHARD_SIZE, write_checkpoint
+from float8.model.metadata import dtype_name
+from float8.tensor import Float8Tensor
+from float8.tensor.wrapper import Wrapper
+
+
+def save(
+    model_or_state_dict: nn.Module | Mapping[str, Tensor],
+    path: str | os.PathLike,
+    format: str = "native",
+    *,
+    requantize: bool = False,
+    max_shard_size: int = MAX_SHARD_SIZE,
+) -> None:
+    """Saves a checkpoint. If that fails or is killed, what was at `path` stays whole.
+
+    Args:
+        path: one file if it ends in .safetensors. Otherwise a folder, which also gets the config and tokenizer files of
+            a transformers or diffusers model.
+        format: "native", "compressed-tensors", "fp8" or "comfy".
+        requantize: lets weights that the format cannot hold be rounded again, or stored densely.
+        max_shard_size: the most bytes of tensors in one file of a folder.
+    """
+    model = unwrap_compiled(model_or_state_dict)
+    checkpoint = _in_memory(model.state_dict() if isinstance(model, nn.Module) else model)
+    texts: dict[str, dict] = {}
+    if isinstance(model, nn.Module):
+        checkpoint.config, texts = _configs_of(model)
+        if not (Path(path).expanduser() / "tokenizer_config.json").exists():  # the user's own may have new tokens
+            checkpoint.folder = _origin_of(model)
+    write_checkpoint(checkpoint, path, format, requantize, max_shard_size, texts=texts)
+
+
+def unwrap_compiled(model: Any) -> Any:
+    return model._modules.get("_orig_mod", model) if isinstance(model, nn.Module) else model
+
+
+def _in_memory(state: Mapping[str, Tensor]) -> Checkpoint:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"save takes a model or a state dict, not a {type(state).__name__}")
+    checkpoint, first_names = Checkpoint("memory", {}), {}  # type: ignore[var-annotated]
+    for name, tensor in state.items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise TypeError(f"only tensors with names can be saved, but {name!r} is a {type(tensor).__name__}")
+        if isinstance(tensor, Wrapper) and not isinstance(tensor, Float8Tensor):
+            tensor = tensor.dequantize()
+        is_plain = type(tensor.detach()) is Tensor and tensor.layout == torch.strided
+        if not is_plain and not isinstance(tensor, Float8Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__} with {tensor.layout}; make it a plain tensor first")
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device, and has no values to save")
+        checkpoint.entries[name] = Entry.of(tensor, name)
+        if tensor.numel() and (first := first_names.setdefault(_identity(tensor), name)) != name:
+            checkpoint.ties[name] = first
+    return checkpoint
+
+
+def _identity(tensor: Tensor) -> tuple:
+    if isinstance(tensor, Float8Tensor):
+        return tensor._layout, *map(_identity, tensor._inner_tensors())
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+
+
+def _configs_of(model: Any) -> tuple[dict | None, dict[str, dict]]:
+    """config.json, and other files by name."""
+    config = getattr(model, "config", None)
+    if hasattr(type(model), "to_json_string"):  # diffusers
+        return json.loads(model.to_json_string()), {}
+    if not hasattr(config, "to_json_string"):
+        return None, {}
+    fields = json.loads(config.to_json_string())  # type: ignore[union-attr]
+    if hasattr(type(model), "save_pretrained"):
+        classes = type(model).__mro__  # a user's subclass, or FSDP's, means nothing to transformers
+        known = next((cls for cls in classes if cls.__module__.startswith("transformers.models.")), classes[0])
+        fields |= {"architectures": [known.__name__], "dtype": dtype_name(model.dtype)}
+    generation = getattr(model, "generation_config", None)
+    return fields, {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}
+
+
+def _origin_of(model: Any) -> Path | None:
+    """The folder that a transformers model was loaded from. The hub is not asked."""
+    if not isinstance(name := getattr(model, "name_or_path", None), str) or not name:
+        return None
+    if (Path(name) / "config.json").is_file():
+        return Path(name)
+    try:
+        cached = sys.modules["huggingface_hub"].try_to_load_from_cache(name, "config.json")
+    except (KeyError, ValueError):
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None

@@ -1,0 +1,115 @@
+"""What a save does to the other files in its folder, and what other programs then make of them."""
+
+import os
+import stat
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from checkpoint_support import assert_same_state, contents, mlp, tiny
+from support import assert_equal
+
+import float8
+from float8 import Recipe
+from float8.checkpoint.file_names import COMMITTED
+from float8.cli import main
+
+OWN_FILES = ("train.py", "notes.md", "requirements.txt", "results.json", "README.md")
+
+
+@pytest.fixture
+def source(tmp_path):
+    tiny("llama").save_pretrained(folder := tmp_path / "source")
+    for name in (*OWN_FILES, "tokenizer.json"):
+        (folder / name).write_text("theirs")
+    return folder
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_the_users_files_stay(has_weights, source, tmp_path, capsys):
+    (out := tmp_path / "out").mkdir()
+    if has_weights:
+        tiny("gpt2").save_pretrained(out)
+    for name in (*OWN_FILES[1:], "tokenizer.json"):
+        (out / name).write_text("mine")
+    assert main(["quantize", str(source), str(out)]) == 0
+    files = contents(out)
+    assert [files[name] for name in OWN_FILES] == [b"theirs"] + [b"mine"] * 4
+    assert files["tokenizer.json"] == (b"theirs" if has_weights else b"mine")  # it goes with the weights
+    assert ("keeps its own tokenizer.json" in capsys.readouterr().err) != has_weights
+
+
+def test_a_config_that_is_not_a_models_is_not_overwritten(tmp_path):
+    (tmp_path / "config.json").write_text('{"learning_rate": 1}')
+    with pytest.raises(ValueError, match=r"config\.json is not a model's"):
+        float8.save(tiny("llama"), tmp_path)
+    float8.save(tiny("llama"), tmp_path / "model.safetensors")
+    assert (tmp_path / "config.json").read_text() == '{"learning_rate": 1}'
+
+
+@pytest.mark.parametrize("name", ["", "model.safetensors"])
+@pytest.mark.parametrize("format", ["native", "comfy"])
+def test_transformers_is_stopped_from_dropping_the_scales(format, name, source, monkeypatch):
+    dense, ids = transformers.AutoModelForCausalLM.from_pretrained(source), torch.arange(8)[None]
+    float8.quantize_(model := float8.from_pretrained(source), Recipe("tensor", "none"))
+    float8.save(model, source / name, format)
+    with monkeypatch.context() as unregistered, pytest.raises(ValueError, match=r"float8\.from_pretrained"):
+        unregistered.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "float8")
+        transformers.AutoModelForCausalLM.from_pretrained(source)
+    assert_equal(float8.from_pretrained(source)(ids).logits, model(ids).logits)
+    float8.save(dense, source / name, format)
+    assert "float8" not in (source / "config.json").read_text()
+
+
+@pytest.mark.parametrize("format", ["native", "comfy", "compressed-tensors", "fp8"])
+def test_diffusers_refuses_every_format(format, tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.PriorTransformer(num_attention_heads=2, attention_head_dim=16, num_layers=1, embedding_dim=32)
+    float8.quantize_(model, Recipe("block" if format == "fp8" else "tensor"), lambda _, name: "to_q" in name)
+    float8.save(model, tmp_path, format)
+    with pytest.raises(ValueError, match="Unknown quantization type"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_short_blocks_that_transformers_misreads_stop_it(tmp_path):
+    float8.quantize_(model := tiny("llama", intermediate_size=192), Recipe("block"))
+    with pytest.warns(UserWarning, match="transformers will refuse .* short last blocks of .*gate_proj"):
+        float8.save(model, tmp_path, "fp8")
+    with pytest.raises(ValueError, match="short last blocks"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_state(float8.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_a_file_that_the_config_cannot_describe(tmp_path):
+    (model := tiny("llama")).save_pretrained(tmp_path, max_shard_size=10_000)
+    before = contents(tmp_path)
+    float8.quantize_(model)
+    with pytest.raises(ValueError, match=r"cannot describe both model\.safetensors and model\.safetensors\.index"):
+        float8.save(model, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match=r"does not describe model\.fp8\.safetensors"):
+        float8.save(model, tmp_path / "model.fp8.safetensors")
+    assert before.items() < contents(tmp_path).items()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_killed_save_hides_no_newer_weights(name, tmp_path):
+    float8.save(killed := mlp(), tmp_path / COMMITTED)
+    assert_same_state(float8.load(tmp_path), killed.state_dict())
+    (torch.save if name.endswith(".bin") else safetensors.torch.save_file)(newer := mlp().state_dict(), tmp_path / name)
+    float8.save(mlp(), tmp_path / "unrelated.safetensors")
+    for path in (tmp_path, tmp_path / name):
+        assert_same_state(float8.load(path), newer)
+    float8.save(latest := mlp(), tmp_path)
+    assert_same_state(float8.load(tmp_path), latest.state_dict())
+    assert not (tmp_path / COMMITTED).exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="reads modes")
+def test_files_are_staged_with_the_usual_rights(tmp_path, monkeypatch):
+    """On Windows a file keeps those of the folder that it was made in."""
+    modes, replace = set(), os.replace
+    monkeypatch.setattr(os, "replace", lambda a, b: (modes.add(stat.S_IMODE(a.parent.stat().st_mode)), replace(a, b)))
+    float8.save(mlp(), tmp_path / "out")
+    float8.save(mlp(), tmp_path / "out.safetensors")
+    assert modes == {stat.S_IMODE((tmp_path / "out").stat().st_mode)}
