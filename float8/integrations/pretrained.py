@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.config import QUANTIZATION_KEYS, set_guard, without_quantization
 from float8.checkpoint.into_model import fill_model
+from float8.integrations.completeness import check_complete
 from float8.model._transformers import MODEL_CLASSES
 from float8.model.metadata import CheckpointError
 
@@ -80,10 +81,14 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
     if mapping := getattr(model_class, MODEL_CLASSES, None):
         model_class = mapping[type(config)]  # an Auto class would look for the weights itself
     state = {key: _Unread(entry) for key, entry in entries.items()}
-    result = model_class.from_pretrained(None, config=config, state_dict=state, dtype=dtype, **given, **options)
-    model = result[0] if options.get("output_loading_info") else result
+    wants_report = options.pop("output_loading_info", False)
+    model, report = model_class.from_pretrained(
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **given, **options
+    )
+    if not weights:  # or the quantizer has checked
+        check_complete(model, report["missing_keys"], (), checkpoint.config or {}, folder)
     model.name_or_path = model.config.name_or_path = folder
-    return result
+    return (model, report) if wants_report else model
 
 
 def _empty_diffusers_model(checkpoint: Checkpoint, model_class: Any) -> nn.Module:

@@ -3,7 +3,8 @@
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -27,6 +28,7 @@ from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.config import GUARD, set_guard
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.into_model import stored_transposed
+from float8.integrations.completeness import check_complete
 from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Filter, Owner, is_transposed, select_weights
@@ -37,6 +39,20 @@ from float8.tensor.dense_view import DenseView
 from float8.tensor.quantization import check_options
 
 _CHECKS_SHAPES = "5.23"  # earlier releases check none once there is a quantizer
+
+
+class _Stored(NamedTuple):
+    """What the quantizer needs to know of a checkpoint. transformers makes deep copies of it."""
+
+    fp8_keys: list[str]
+    records_transposition: bool
+    config: dict[str, Any]
+    folder: Path | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "_Stored":
+        keys = [key for key, entry in checkpoint.entries.items() if entry.recipe]
+        return cls(keys, checkpoint.records_transposition, checkpoint.config or {}, checkpoint.folder)
 
 
 @register_quantization_config("float8")
@@ -58,15 +74,13 @@ class Float8Config(QuantizationConfigMixin):
             raise ValueError("activations='static' needs input scales: load the dense model, and use float8.quantize_")
         self.quant_method: Any = "float8"
         self.recipe, self.filter_fn, self.convolutions = recipe, filter_fn, convolutions
-        self._fp8_keys: list[str] = []
-        self._is_native = True
+        self._stored: _Stored | None = None
 
     @classmethod
     def of_stored(cls, checkpoint: Checkpoint) -> "Float8Config":
         """For a state dict that already holds Float8Tensors."""
         config = cls()
-        config._fp8_keys = [key for key, entry in checkpoint.entries.items() if entry.recipe]
-        config._is_native = checkpoint.records_transposition
+        config._stored = _Stored.of(checkpoint)
         return config
 
     @classmethod
@@ -100,6 +114,8 @@ class Float8Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Float8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.is_stored = self.pre_quantized
+        self.stored = quantization_config._stored
+        self.missing: set[str] = set()  # of the model's tensors
         self.fp8_names: set[str] = set()  # of the model's parameters that will be fp8
         self.device_map: Any = None
         self.on_disk: dict[str, Any] = {}
@@ -124,6 +140,7 @@ class Float8Quantizer(HfQuantizer):
         config = self.quantization_config
         model.is_quantized = False  # or transformers would refuse to cast it, and to train what is left dense
         self.model, self.state = model, model.state_dict()
+        self.missing = set(self.state)
         if not hasattr(HfQuantizer, "get_new_dtype"):
             # Before 5.21, only a weight that is yet to be quantized reaches a quantizer. fp8 data then arrives cast to
             # the model's dtype, which holds each value exactly.
@@ -141,6 +158,7 @@ class Float8Quantizer(HfQuantizer):
 
     def _read_scales(self, files: list[str]) -> None:
         checkpoint = open_checkpoint(files[0])
+        self.stored = _Stored.of(checkpoint)
         self.entries = {key: entry for key, entry in checkpoint.entries.items() if key not in checkpoint.ties}
         if checkpoint.format not in ("native", "dense"):
             raise ValueError(f"this checkpoint's format is {checkpoint.format}; open it with float8.from_pretrained")
@@ -151,7 +169,7 @@ class Float8Quantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
         """Notes which parameter each key is going to, and in what order."""
         self.converters = [each for each in weight_conversions if isinstance(each, WeightConverter)]
-        keys = [*self.entries, *self.quantization_config._fp8_keys]
+        keys = self.entries or (self.stored.fp8_keys if self.stored else ())
         for key, destination in internals.destinations(keys, self.model, weight_conversions).items():
             self.sources[destination].append(key)
             if key not in self.entries or self.entries[key].recipe:
@@ -205,7 +223,7 @@ class Float8Quantizer(HfQuantizer):
 
     def _finish(self, tensors: dict, model: Any, dtype: Any, missing_keys: Any = None, **context: Any) -> dict:
         """The last step for a parameter, once transformers has renamed, stacked or split what the checkpoint holds."""
-        results = {}
+        results, self.missing = {}, missing_keys  # which transformers keeps up to date
         for name, value in tensors.items():
             value = self._join(name, None, value if isinstance(value, list) else [value], dtype)[0]
             module_name, _, attribute = name.rpartition(".")
@@ -216,7 +234,8 @@ class Float8Quantizer(HfQuantizer):
                 results[name] = value.dequantize() if isinstance(value, DenseView) else value
                 continue
             w = value._without_window()
-            if not self.quantization_config._is_native and is_transposed(owner) and not w._layout.transposed:
+            is_unknown = self.stored is not None and not self.stored.records_transposition
+            if is_unknown and is_transposed(owner) and not w._layout.transposed:
                 w = stored_transposed(w)  # type: ignore[assignment]
             if internals.is_on_disk(self.device_map, name):
                 # transformers stores the bytes in its offload folder, and the scales stay here.
@@ -236,6 +255,9 @@ class Float8Quantizer(HfQuantizer):
         return quantize_weight(owner, value, self.quantization_config.recipe)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if self.stored is not None:
+            unused = self.fp8_names - self.state.keys()
+            check_complete(model, self.missing, unused, self.stored.config, self.stored.folder)
         if not has_transformers(_CHECKS_SHAPES):
             self._check_shapes(model)
         for converter in self.converters:  # transformers keeps them, to save the model and to load its adapters

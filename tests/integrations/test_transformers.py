@@ -142,7 +142,10 @@ def test_too_old_a_transformers_is_refused_only_where_it_is_needed(tmp_path, mon
 
 def test_the_private_attributes_that_are_used_exist():
     model = build("llama")
-    assert all(hasattr(model, name) for name in (internals.INITIALIZE, internals.IGNORED_KEYS, internals.HAS_ADAPTER))
+    assert all(
+        hasattr(model, name)
+        for name in (internals.INITIALIZE, internals.IGNORED_KEYS, internals.OPTIONAL_KEYS, internals.HAS_ADAPTER)
+    )
     assert getattr(model.lm_head.weight, internals.IS_INITIALIZED, None) or getattr(model, internals.IS_INITIALIZED)
     assert getattr(transformers.AutoModelForCausalLM, internals.MODEL_CLASSES)[type(model.config)] is type(model)
 
