@@ -91,9 +91,10 @@ def fill_model(
             value = _converted(entry.read(), target, adopts_dtypes)
         values[identity] = value.to(home) if target.is_meta else value  # the others wait where there is room
 
+    places = _buffer_owners(model) | owners
     for identity in list(values):
         target = tensors.pop(identity)
-        _assign(model, target, values.pop(identity).to(home if target.is_meta else target.device), owners.get(identity))
+        _assign(target, values.pop(identity).to(home if target.is_meta else target.device), places[identity])
     if device is not None:
         model.to(device)
     for listener in AFTER_QUANTIZING:
@@ -106,22 +107,25 @@ def _keys_by_name(
     """The checkpoint's keys, under the names that they would have in the model."""
     keys = checkpoint.entries
 
-    def count(prefix: str) -> int:
-        return sum(any(prefix + name in keys for name in names) for names in tied_names)
+    tensor_of = {name: index for index, names in enumerate(tied_names) for name in names}
+    found = collections.defaultdict(set)  # the model's tensors that the checkpoint has under each prefix
+    for key in keys:
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
+            if key[start:] in tensor_of:
+                found[key[:start]].add(tensor_of[key[start:]])
 
-    if prefix is None and tied_names and not count(""):
+    if prefix is None and "" not in found:
         # A transformers model with a head takes the checkpoint of its base model.
         base = f"{getattr(model, 'base_model_prefix', '')}."
-        if base != "." and any(name.removeprefix(base) in keys for names in tied_names for name in names):
+        if base != "." and any(name.removeprefix(base) in keys for name in tensor_of):
             return {base + key: key for key in keys}
-        first = tied_names[0]
-        found = {key.removesuffix(name) for key in keys for name in first if key.endswith(f".{name}")}
-        best = max(map(count, found), default=0)
-        if len(fitting := sorted(each for each in found if count(each) == best)) > 1:
+        counts = {each: len(tensors) for each, tensors in found.items() if 0 in tensors}
+        best = max(counts.values(), default=0)
+        if len(fitting := sorted(each for each in counts if counts[each] == best)) > 1:
             raise CheckpointError(f"the model fits under several prefixes; pass one: {some(fitting)}", path)
         prefix = fitting[0] if fitting else ""
     prefix = prefix or ""
-    if prefix and not prefix.endswith(".") and not count(prefix):
+    if prefix and not prefix.endswith(".") and not any(prefix + name in keys for name in tensor_of):
         prefix += "."
     return {key.removeprefix(prefix): key for key in keys if key.startswith(prefix)}
 
@@ -192,15 +196,23 @@ def _converted(value: Tensor, target: Tensor, adopts_dtypes: bool) -> Tensor:
     return stored._with(dtype=dtype, transposed=transposed, columns=columns)
 
 
-def _assign(model: nn.Module, target: Tensor, value: Tensor, owners: list[Owner] | None) -> None:
+def _buffer_owners(model: nn.Module) -> dict[int, list[Owner]]:
+    owners = collections.defaultdict(list)
+    for module_name, module in model.named_modules():
+        for attribute, buffer in module._buffers.items():
+            owners[id(buffer)].append(Owner(module, module_name, attribute))
+    return owners
+
+
+def _assign(target: Tensor, value: Tensor, owners: list[Owner]) -> None:
     is_fp8 = isinstance(value, Float8Tensor)
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if value.is_inference() != target.is_inference():
             value = value.clone()
         if not (target.is_meta or is_fp8) and value.dtype == target.dtype:
             target.copy_(value)
-        elif owners is not None:
+        elif owners[0].attribute in owners[0].module._parameters:
             replace_parameter(owners, value, requires_grad=target.requires_grad and not is_fp8)
         else:
-            for module in model.modules():
-                module._buffers.update({name: value for name, held in module._buffers.items() if held is target})
+            for owner in owners:
+                owner.module._buffers[owner.attribute] = value

@@ -171,10 +171,12 @@ def _is_router(model: nn.Module, owner: Owner) -> bool:
     parent_name, _, name = owner.module_name.rpartition(".")
     if _kind_of(owner) == "router" or _ROUTER_NAMES & set(owner.module_name.split(".")):
         return True
+    if name != "gate":
+        return False
     # "gate" also names half of a gated MLP. A router's has experts beside it.
     parent = model.get_submodule(parent_name)
     siblings = [*parent._modules, *parent._parameters, type(parent).__name__]
-    return name == "gate" and any(re.search("experts|moe", sibling, re.IGNORECASE) for sibling in siblings)
+    return any(re.search("experts|moe", sibling, re.IGNORECASE) for sibling in siblings)
 
 
 def _overlapping_memory(model: nn.Module) -> dict[int, str]:

@@ -1,7 +1,7 @@
 """What a family of formats declares: how it is detected, read and written."""
 
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,10 @@ class RawCheckpoint:
     tensors: dict[str, Entry] = field(default_factory=dict)
     metadata: dict[Path, dict[str, str]] = field(default_factory=dict)  # of each safetensors file
     ties: dict[str, str] = field(default_factory=dict)
+
+    def distinct_metadata(self) -> Iterable[tuple[Path, dict[str, str]]]:
+        """Some writers repeat the whole checkpoint's in every shard."""
+        return {frozenset(metadata.items()): (file, metadata) for file, metadata in self.metadata.items()}.values()
 
     def dense_dtype(self) -> torch.dtype:
         """What fp8 weights stand for, in formats that do not record it: the config's dtype, or the other tensors'."""

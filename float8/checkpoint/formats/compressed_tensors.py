@@ -49,10 +49,12 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             for name, fields in get(config, "config_groups", dict, {}).items()
         ]
 
+    targets = _Targets(groups)
+
     def build(parts: scales.Parts) -> Entry:
         scale = parts.required_scale()
         with blame(raw.config.file, parts.name):
-            schemes = list(dict.fromkeys(map(_scheme, _groups_of(layer_of(parts.name), groups))))
+            schemes = list(dict.fromkeys(map(_scheme, targets.groups_of(layer_of(parts.name)))))
             if len(schemes) > 1:  # they target classes, which a checkpoint does not name
                 fitting = [scheme for scheme in schemes if scales.fits(parts.data.shape, scale.shape, scheme.block)]
                 schemes = [each for each in fitting if (each.activations == "static") == bool(parts.input_scale)]
@@ -63,17 +65,22 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     return pair(raw, build)
 
 
-def _groups_of(layer: str, groups: list[_Group]) -> list[_Group]:
-    """A layer's name outranks a pattern, which outranks a class."""
-    if len(groups) == 1:
-        return groups
-    if named := [group for group in groups if layer in group.targets]:
-        return named[:1]
-    patterns = {target: group for group in groups for target in group.targets if target.startswith("re:")}
-    if matched := [patterns[target] for target in sorted(patterns) if _matches(target[3:], layer)]:
-        return matched[:1]
-    linear = [group for group in groups if "Linear" in group.targets]
-    return linear or [group for group in groups if any(re.fullmatch(r"[A-Z]\w*", t) for t in group.targets)]
+class _Targets:
+    """Finds a layer's groups. Its name outranks a pattern, which outranks a class."""
+
+    def __init__(self, groups: list[_Group]) -> None:
+        self.only = groups if len(groups) == 1 else None
+        self.by_name = {target: group for group in reversed(groups) for target in group.targets}
+        patterns = {target[3:]: group for group in groups for target in group.targets if target.startswith("re:")}
+        self.by_pattern = dict(sorted(patterns.items()))
+        linear = [group for group in groups if "Linear" in group.targets]
+        classes = [group for group in groups if any(re.fullmatch(r"[A-Z]\w*", each) for each in group.targets)]
+        self.by_class = linear or classes
+
+    def groups_of(self, layer: str) -> list[_Group]:
+        if self.only or layer in self.by_name:
+            return self.only or [self.by_name[layer]]
+        return next(([group] for each, group in self.by_pattern.items() if _matches(each, layer)), self.by_class)
 
 
 def _matches(pattern: str, layer: str) -> bool:

@@ -136,7 +136,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     """Flattened safetensors."""
     entries, dtype = dict(raw.tensors), raw.dense_dtype()
     described: dict[str, tuple[Any, str | None]] = {}
-    for file, metadata in raw.metadata.items():
+    for file, metadata in raw.distinct_metadata():
         with blame(file, "tensor_names"):
             for name in expect(parse_json(metadata.get("tensor_names", "[]")), list, "it"):
                 described[name] = file, metadata.get(expect(name, str, "a name"))
