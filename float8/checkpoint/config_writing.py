@@ -62,7 +62,9 @@ def config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) -
     guard = writer.guard(entries) if dtypes and "model_type" in config else None
     set_guard(config, guard)
     if guard and writer.needs_config:  # such a format is chosen for other libraries
-        warnings.warn(f"transformers will refuse this checkpoint. {guard.removeprefix('float8. ')}", stacklevel=1)
+        warnings.warn(
+            f"config.json tells transformers to refuse this checkpoint: {guard.removeprefix('float8. ')}", stacklevel=1
+        )
     if dtypes and writer.needs_config:  # where nothing else records what the weights stand for
         config |= {key: statistics.mode(dtypes) for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
-    return {"config.json": config}
+    return {"config.json": dict(sorted(config.items()))}

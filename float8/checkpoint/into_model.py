@@ -1,7 +1,6 @@
 """`load_`: everything is read and checked first, and only then does the model change."""
 
 import collections
-import dataclasses
 import os
 import re
 import warnings
@@ -12,16 +11,16 @@ from torch import Tensor, nn
 
 from float8.checkpoint.buffers import computed_buffers
 from float8.checkpoint.formats.scale_keys import is_cache_scale
-from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.checkpoint.hub_layout import in_model_layout
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry, stored_the_other_way
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.saving import unwrap_compiled
 from float8.model._transformers import IGNORED_KEYS
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
 from float8.model.metadata import CheckpointError, blame, some
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
-from float8.recipe import DENSE_DTYPES, granularity_of
+from float8.recipe import DENSE_DTYPES
 from float8.tensor import Float8Tensor, quantize
-from float8.tensor.base import Layout, wrap
 
 
 def load_(
@@ -57,6 +56,8 @@ def fill_model(
     device: Any = None,
     strict: bool = True,
 ) -> None:
+    if prefix is None:
+        checkpoint = in_model_layout(checkpoint, model)
     owners = {id(each[0].parameter): each for each in owners_by_parameter(model)}
     targets = model.state_dict(keep_vars=True)
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -140,9 +141,7 @@ def _check_keys(
     problems = [f"it lacks {some(missing)}"] * bool(missing)
     problems += [f"the model has no place for {some(unexpected)}"] * bool(unexpected)
     if problems:
-        may_be_renamed = len(problems) == 2 and hasattr(model, "base_model_prefix")
-        advice = ". float8.from_pretrained also applies transformers' renamings" * may_be_renamed
-        raise CheckpointError("; ".join(problems) + advice, path)
+        raise CheckpointError("; ".join(problems), path)
     if unused:
         warnings.warn(f"{path}: the model has no fp8 cache or outputs to use {some(unused)}", stacklevel=3)
 
@@ -159,17 +158,10 @@ def _fitted(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner
         raise CheckpointError(f"it is an fp8 weight, but the model's is {target.dtype}", entry.file, key)
     if owners and target.is_floating_point() and not entry.dtype.is_floating_point:
         raise CheckpointError(f"it holds {entry.dtype} data, but the model's is {target.dtype}", entry.file, key)
-    is_matrix = entry.recipe and not (entry.transposed or entry.columns)
-    if is_matrix and not checkpoint.records_transposition and owners and is_transposed(owners[0]):
-        return entry.then(stored_transposed, transposed=True)
+    may_be_turned = entry.recipe and not entry.columns and not checkpoint.records_transposition
+    if may_be_turned and owners and is_transposed(owners[0]) != entry.transposed:
+        return entry.then(stored_the_other_way, transposed=not entry.transposed)
     return entry
-
-
-def stored_transposed(w: Float8Tensor) -> Tensor:
-    """The same values, stored so that the last dimension is the outputs."""
-    qdata, (rows, columns) = w._qdata.mT.contiguous(), w._block
-    recipe = dataclasses.replace(w.recipe, granularity=granularity_of((columns, rows), qdata.shape))
-    return wrap(qdata, w._scale.mT.contiguous(), w._input_scale, Layout(recipe, w.dtype, transposed=True))
 
 
 def _check_tie(checkpoint: Checkpoint, key: str, other: str) -> None:

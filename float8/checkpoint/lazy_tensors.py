@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from float8 import ops
-from float8.recipe import Recipe, block_of, grid_shape
+from float8.recipe import Recipe, block_of, granularity_of, grid_shape
 from float8.tensor import Float8Tensor
 from float8.tensor.base import Layout, wrap
 
@@ -68,6 +68,11 @@ class Entry:
         return self.then(relabel, recipe=recipe)
 
 
+class Layer(NamedTuple):
+    name: str
+    is_linear: bool  # or a stack of experts
+
+
 @dataclass
 class Checkpoint:
     format: str
@@ -76,6 +81,8 @@ class Checkpoint:
     config: dict[str, Any] | None = None  # config.json
     folder: Path | None = None  # where the config and the tokenizer's files lie
     records_transposition: bool = False  # or only the model knows which way round a weight multiplies
+    origins: dict[str, str] = field(default_factory=dict)  # once it is rearranged: the key that each entry came from
+    layers: dict[str, list[Layer]] = field(default_factory=dict)  # that transformers loads each weight into, if known
 
 
 def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -93,3 +100,11 @@ def _with_valid_scales(w: Float8Tensor, name: Path | str) -> Float8Tensor:
     signs = torch.ones_like(w._scale).copysign(w._scale)
     qdata = ops.dequantize(w._qdata, signs, *w._block, torch.float32).to(w._qdata.dtype)
     return wrap(qdata, w._scale.abs(), w._input_scale, w._layout)
+
+
+def stored_the_other_way(w: Float8Tensor) -> Float8Tensor:
+    """The same values and fp8 bytes, with the other dimension as the outputs."""
+    w = w._without_window()
+    qdata, (rows, columns) = w._qdata.mT.contiguous(), w._block
+    recipe = dataclasses.replace(w.recipe, granularity=granularity_of((columns, rows), qdata.shape))
+    return wrap(qdata, w._scale.mT.contiguous(), w._input_scale, Layout(recipe, w.dtype, not w._layout.transposed))

@@ -10,8 +10,9 @@ from float8 import reference
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, dtype_name
-from float8.recipe import Block, Recipe, activation_dtype, block_of, format_of
+from float8.recipe import WHOLE, Block, Recipe, activation_dtype, block_of, format_of
 from float8.tensor import Float8Tensor, quantize
+from float8.tensor.base import wrap
 
 
 def quantized(name: str, entry: Entry, recipe: Recipe, transposed: bool) -> Entry:
@@ -29,6 +30,8 @@ def fitted(name: str, entry: Entry, writer: Writer, format: str, requantize: boo
     obstacle, nearest = writer.obstacle(name, entry), writer.nearest(recipe)
     if obstacle is None and nearest == recipe:
         return entry
+    if obstacle is None and _only_splits_blocks(recipe, nearest):
+        return entry.then(lambda w: _with_finer_blocks(w, nearest), recipe=nearest)
     if not requantize:
         problem, remedy = (obstacle, "store it densely") if obstacle else differences(recipe, nearest)
         raise ValueError(
@@ -44,6 +47,17 @@ def fitted(name: str, entry: Entry, writer: Writer, format: str, requantize: boo
             return _rounded_again(w, nearest)
 
     return entry.then(convert, recipe=nearest)
+
+
+def _only_splits_blocks(recipe: Recipe, nearest: Recipe) -> bool:
+    pairs = zip(block_of(recipe), block_of(nearest), strict=True)
+    divides = all(WHOLE not in (old, new) and old % new == 0 for old, new in pairs)
+    return divides and dataclasses.replace(recipe, granularity=nearest.granularity) == nearest
+
+
+def _with_finer_blocks(w: Float8Tensor, recipe: Recipe) -> Float8Tensor:
+    """Repeats scales, so no value changes."""
+    return wrap(w._qdata, w._regridded(block_of(recipe)), w._input_scale, w._layout._replace(recipe=recipe))
 
 
 def differences(recipe: Recipe, nearest: Recipe) -> tuple[str, str]:

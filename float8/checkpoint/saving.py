@@ -36,12 +36,13 @@ def save(
     """
     model = unwrap_compiled(model_or_state_dict)
     checkpoint = _in_memory(model.state_dict() if isinstance(model, nn.Module) else model)
-    texts: dict[str, dict] = {}
-    if isinstance(model, nn.Module):
-        checkpoint.config, texts = _configs_of(model)
-        if not (Path(path).expanduser() / "tokenizer_config.json").exists():  # the user's own may have new tokens
-            checkpoint.folder = _origin_of(model)
-    write_checkpoint(checkpoint, path, format, requantize, max_shard_size, texts=texts)
+    if not isinstance(model, nn.Module):
+        write_checkpoint(checkpoint, path, format, requantize, max_shard_size)
+        return
+    checkpoint.config, texts = _configs_of(model)
+    if not (Path(path).expanduser() / "tokenizer_config.json").exists():  # the user's own may have new tokens
+        checkpoint.folder = _origin_of(model)
+    write_checkpoint(checkpoint, path, format, requantize, max_shard_size, texts=texts, model=model)
 
 
 def unwrap_compiled(model: Any) -> Any:

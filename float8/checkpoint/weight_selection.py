@@ -2,10 +2,9 @@
 
 import re
 
-import torch
 from torch import nn
 
-from float8.checkpoint.config import without_quantization
+from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.formats.scale_keys import EMBEDDING, is_weight
 from float8.checkpoint.lazy_tensors import Checkpoint, swapped
 from float8.model._transformers import destinations
@@ -13,16 +12,12 @@ from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAME
 from float8.recipe import DENSE_DTYPES, Recipe
 
 
-class _NoModel(Exception):
-    pass
-
-
 def choose(checkpoint: Checkpoint, recipe: Recipe) -> tuple[dict[str, bool], str]:
     """Whether the model holds each chosen key as [..., in, out]; and how they were chosen, for the user."""
     try:
-        model = _meta_model(checkpoint)
+        model = meta_model(checkpoint.config)
         chosen, method = _by_model(checkpoint, model, recipe), f"as quantize_ chooses them in {type(model).__name__}"
-    except _NoModel as reason:
+    except NoModel as reason:
         chosen, method = _by_name(checkpoint), f"by their names and shapes, since {reason}"
 
     def shrinks(name: str) -> bool:
@@ -35,32 +30,6 @@ def choose(checkpoint: Checkpoint, recipe: Recipe) -> tuple[dict[str, bool], str
     holders = {name: checkpoint.ties.get(name, name) for name in checkpoint.entries}
     held_back = {holder for name, holder in holders.items() if name not in chosen}  # a tie goes as a whole
     return {name: transposed for name, transposed in chosen.items() if holders[name] not in held_back}, method
-
-
-def _meta_model(checkpoint: Checkpoint) -> nn.Module:
-    """Never runs code that came with the checkpoint."""
-    config = checkpoint.config
-    if config is None:
-        raise _NoModel("there is no config.json")
-    library = "diffusers" if "_diffusers_version" in config else "transformers"
-    try:
-        package = __import__(library)
-    except ImportError:
-        raise _NoModel(f"{library} is not installed") from None
-    config = without_quantization(config)
-    name = config.get("_class_name") if library == "diffusers" else config.get("architectures")
-    name = name[0] if isinstance(name, list) and name else name
-    try:
-        with torch.device("meta"):
-            if library == "diffusers":
-                return getattr(package, str(name)).from_config(config)
-            if name is None:
-                return package.AutoModel.from_config(package.AutoConfig.for_model(**config), trust_remote_code=False)
-            cls = getattr(package, str(name))
-            return cls(package.CONFIG_MAPPING[config["model_type"]].from_dict(config))
-    except Exception as error:  # noqa: BLE001  # constructors raise what they like, and the user is told
-        cause = str(error).strip().partition("\n")[0]
-        raise _NoModel(f"{library} cannot build {name or 'the model'} ({cause})") from None
 
 
 def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[str, bool]:
@@ -76,7 +45,7 @@ def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[
             is_turned = len(shape) > 1 and shape != wanted and swapped(shape) == wanted
             chosen[key] = len(shape) == len(wanted) and weights[name].transposed != is_turned
     if not matched:
-        raise _NoModel(f"its keys are not those of a {type(model).__name__}")
+        raise NoModel(f"its keys are not those of a {type(model).__name__}")
     return chosen
 
 

@@ -1,18 +1,20 @@
 """Writes a checkpoint tensor by tensor, as one file or as a folder."""
 
 import collections
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from float8.checkpoint import atomic, safetensors_file
 from float8.checkpoint.config_writing import config_beside, config_for, config_of
 from float8.checkpoint.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Writer
+from float8.checkpoint.hub_layout import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.requantizing import fitted
@@ -26,10 +28,14 @@ MAX_SHARD_SIZE = 5 * 10**9
 Progress = Callable[[int, int], None]  # takes the bytes written, and the bytes in all
 
 
-def writer_for(format: str, checkpoint: Checkpoint) -> Writer:
+def writer_for(format: str, checkpoint: Checkpoint, model: nn.Module | None = None) -> Writer:
+    """Its `checkpoint` has the names and layouts that the format wants."""
     if format not in WRITERS:
         raise ValueError(f"format must be one of {', '.join(map(repr, WRITERS))}, not {format!r}")
-    return WRITERS[format](checkpoint)
+    if (writer := WRITERS[format]).needs_config:
+        checkpoint = in_hub_layout(checkpoint, model, writer.unstacked_by_transformers)
+        checkpoint = dataclasses.replace(checkpoint, entries=dict(sorted(checkpoint.entries.items())))
+    return writer(checkpoint)
 
 
 def write_checkpoint(
@@ -40,10 +46,11 @@ def write_checkpoint(
     max_shard_size: int = MAX_SHARD_SIZE,
     progress: Progress = lambda done, total: None,
     texts: Mapping[str, dict] = {},
+    model: nn.Module | None = None,
 ) -> int:
     """Holds one tensor at a time. Returns the bytes of tensors written. `texts` are more JSON files for a folder."""
-    path, writer = Path(path).expanduser(), writer_for(format, checkpoint)
-    is_file = _is_file(path, format, writer)
+    path, writer = Path(path).expanduser(), writer_for(format, checkpoint, model)
+    checkpoint, is_file = writer.checkpoint, _is_file(path, format, writer)
     if type(max_shard_size) is not int or max_shard_size < 1:
         raise ValueError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}")
     ties = checkpoint.ties if writer.keeps_ties else {}

@@ -5,12 +5,13 @@ goes by names and shapes, and says so.
 """
 
 import argparse
+import dataclasses
 import fnmatch
 
 from float8.checkpoint import open_checkpoint
 from float8.checkpoint.requantizing import differences, quantized
 from float8.checkpoint.weight_selection import choose
-from float8.checkpoint.writing import writer_for
+from float8.checkpoint.writing import WRITERS, writer_for
 from float8.cli import output
 from float8.model.conversion import storage_bytes
 from float8.model.report import format_bytes
@@ -41,9 +42,10 @@ def granularity(text: str) -> str | tuple[int, int]:
 def run(arguments: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(arguments.source)
     entries, ties = checkpoint.entries, checkpoint.ties
-    writer = writer_for(arguments.format, checkpoint)
     recipe = Recipe(
-        arguments.granularity or writer.default_granularity, arguments.activations, _DTYPES[arguments.dtype]
+        arguments.granularity or WRITERS[arguments.format].default_granularity,
+        arguments.activations,
+        _DTYPES[arguments.dtype],
     )
     before = sum(storage_bytes(entry.meta()) for name, entry in entries.items() if name not in ties)
     chosen, method = choose(checkpoint, recipe)
@@ -53,7 +55,11 @@ def run(arguments: argparse.Namespace) -> None:
         chosen = {name: turned for name, turned in chosen.items() if ties.get(name, name) not in matches}
 
     new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
-    obstacles = {name: why for name, entry in new.items() if (why := writer.obstacle(name, entry))}
+    writer = writer_for(arguments.format, dataclasses.replace(checkpoint, entries=entries | new))
+    found = {key: writer.obstacle(key, entry) for key, entry in writer.checkpoint.entries.items() if entry.recipe}
+    obstacles = {
+        name: why for key, why in found.items() if why and (name := writer.checkpoint.origins.get(key, key)) in new
+    }
     if obstacles and not arguments.requantize:
         name, why = next(iter(obstacles.items()))
         raise ValueError(f"{name}: the {arguments.format} format cannot hold {why}; --exclude it, or use native")
@@ -62,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         advice = "; it is fp8 already, so use `float8 convert`" * any(entry.recipe for entry in entries.values())
         raise ValueError(f"{arguments.source} has no weights to quantize{advice}")
     entries.update(new)
-    if (nearest := writer.nearest(recipe)) != recipe:
+    if (nearest := type(writer)(checkpoint).nearest(recipe)) != recipe:
         raise ValueError(f"the {arguments.format} format cannot hold {'; '.join(differences(recipe, nearest))}")
     print(f"Weights are chosen {method}.", flush=True)
     after = output.write(checkpoint, arguments)

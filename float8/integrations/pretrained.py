@@ -1,16 +1,18 @@
 """`from_pretrained`: the model that a checkpoint's config.json describes, with its weights kept in fp8."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from float8.checkpoint import Checkpoint, Entry, open_checkpoint
-from float8.checkpoint.config import QUANTIZATION_KEYS, set_guard, without_quantization
+from float8.checkpoint import Checkpoint, Entry, experts, open_checkpoint
+from float8.checkpoint.architecture import transformers_config
+from float8.checkpoint.config import without_quantization
 from float8.checkpoint.into_model import fill_model
 from float8.integrations.completeness import check_complete
 from float8.model._transformers import MODEL_CLASSES
-from float8.model.metadata import CheckpointError
+from float8.model.metadata import CheckpointError, blame, get, read_json
 
 
 def from_pretrained(
@@ -58,28 +60,19 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
 
     from float8.integrations.transformers import Float8Config
 
-    folder, entries = str(checkpoint.folder), checkpoint.entries
-    dtype = options.pop("dtype", "auto")
+    folder, dtype = str(checkpoint.folder), options.pop("dtype", "auto")
     given = {key: options.pop(key) for key in ("quantization_config",) if key in options}
-    configs = getattr(model_class, "config_class", None) or transformers.AutoConfig
-    config, options = configs.from_pretrained(folder, return_unused_kwargs=True, trust_remote_code=False, **options)
-    options.pop("trust_remote_code", None)
-    options.pop("name_or_path", None)
-    for section in (config, config.get_text_config(decoder=True)):
-        for key in QUANTIZATION_KEYS:
-            vars(section).pop(key, None)
-    set_guard(vars(config), None)
+    model_class, config, options = _class_and_config(checkpoint, model_class, options)
+    checkpoint = experts.stacked(checkpoint, config.model_type)
+    entries = checkpoint.entries
     weights = [entry for entry in entries.values() if entry.recipe]
     if weights:
         config.quantization_config = Float8Config.of_stored(checkpoint)
     floats = weights or [entry for entry in entries.values() if entry.dtype.is_floating_point]
     config.dtype = config.dtype or (floats[0].dtype if floats else None)
-    if os.path.isfile(os.path.join(folder, "generation_config.json")):
-        options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(folder))
+    if (file := Path(folder, "generation_config.json")).is_file():
+        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(read_json(file)))
 
-    model_class = model_class or _named_class(transformers, (config.architectures or ["AutoModel"])[0], folder)
-    if mapping := getattr(model_class, MODEL_CLASSES, None):
-        model_class = mapping[type(config)]  # an Auto class would look for the weights itself
     state = {key: _Unread(entry) for key, entry in entries.items()}
     wants_report = options.pop("output_loading_info", False)
     model, report = model_class.from_pretrained(
@@ -89,6 +82,32 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
         check_complete(model, report["missing_keys"], (), checkpoint.config or {}, folder)
     model.name_or_path = model.config.name_or_path = folder
     return (model, report) if wants_report else model
+
+
+def _class_and_config(checkpoint: Checkpoint, model_class: Any, options: dict[str, Any]) -> tuple[Any, Any, dict]:
+    """Also returns the options that the config did not take."""
+    import transformers
+
+    fields, config_class = checkpoint.config or {}, getattr(model_class, "config_class", None)
+    with blame(Path(checkpoint.folder or "", "config.json")):
+        names = get(fields, "architectures", list, None) or ["AutoModel"]
+        if config_class is None and (model_type := get(fields, "model_type", str)) not in transformers.CONFIG_MAPPING:
+            is_known = hasattr(getattr(transformers, str(names[0]), None), "config_class")
+            known = f"transformers.{names[0]}" if is_known else "..."
+            raise ValueError(
+                f"transformers does not know the model_type {model_type!r}, and code in the folder is never run. "
+                f"If the model has another's architecture, pass that class: model_class={known}"
+            )
+    config, options = transformers_config(fields, config_class, **options)
+    model_class = model_class or _named_class(transformers, names[0], checkpoint.folder)
+    if mapping := getattr(model_class, MODEL_CLASSES, None):  # an Auto class would look for the weights itself
+        if type(config) not in mapping:
+            raise CheckpointError(f"{model_class.__name__} has no model for {type(config).__name__}", checkpoint.folder)
+        classes = found if isinstance(found := mapping[type(config)], tuple | list) else [found]
+        model_class = next((each for each in classes if each.__name__ in names), classes[0])
+        if model_class.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()
+    return model_class, config, options
 
 
 def _empty_diffusers_model(checkpoint: Checkpoint, model_class: Any) -> nn.Module:

@@ -27,7 +27,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.config import GUARD, set_guard
 from float8.checkpoint.formats.native import Native
-from float8.checkpoint.into_model import stored_transposed
+from float8.checkpoint.lazy_tensors import stored_the_other_way
 from float8.integrations.completeness import check_complete
 from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
@@ -171,7 +171,7 @@ class Float8Quantizer(HfQuantizer):
         self.converters = [each for each in weight_conversions if isinstance(each, WeightConverter)]
         keys = self.entries or (self.stored.fp8_keys if self.stored else ())
         for key, destination in internals.destinations(keys, self.model, weight_conversions).items():
-            self.sources[destination].append(key)
+            self.sources[destination.parameter, destination.pattern].append(key)
             if key not in self.entries or self.entries[key].recipe:
                 self.fp8_names.add(destination.parameter)
         if not self.pre_quantized:  # or get_new_dtype does this
@@ -235,8 +235,8 @@ class Float8Quantizer(HfQuantizer):
                 continue
             w = value._without_window()
             is_unknown = self.stored is not None and not self.stored.records_transposition
-            if is_unknown and is_transposed(owner) and not w._layout.transposed:
-                w = stored_transposed(w)  # type: ignore[assignment]
+            if is_unknown and not w._layout.columns and is_transposed(owner) != w._layout.transposed:
+                w = stored_the_other_way(w)  # type: ignore[assignment]
             if internals.is_on_disk(self.device_map, name):
                 # transformers stores the bytes in its offload folder, and the scales stay here.
                 results[f"{name}.codes"] = w._qdata.view(torch.uint8).contiguous()

@@ -1,5 +1,7 @@
 """The internals of transformers and accelerate that this package relies on. Each is imported only when it is used."""
 
+import copy
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -17,8 +19,13 @@ MODEL_CLASSES = "_model_mapping"
 
 
 class Destination(NamedTuple):
-    parameter: str
-    pattern: str | None  # of the converter that stacks or splits the key, if one does
+    parameters: tuple[str, ...]  # several if the key is split
+    pattern: str | None = None  # by which a converter takes the key, to stack or split it
+    converter: Any = None
+
+    @property
+    def parameter(self) -> str:
+        return self.parameters[0]
 
 
 def has_transformers(oldest: str) -> bool:
@@ -36,11 +43,54 @@ def destinations(keys: Iterable[str], model: Any, conversions: list | None = Non
     conversions = conversion_mapping.get_model_conversion_mapping(model) if conversions is None else conversions
     renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     state, found = model.state_dict(), {}
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        found[key] = Destination(key, None) if name not in state and key in state else Destination(name, pattern)
+        if name not in state and key in state:
+            found[key] = Destination((key,))
+        elif pattern is None:
+            found[key] = Destination((name,))
+        else:
+            first, *others = by_pattern[pattern].target_patterns
+            names = (name, *(name.replace(first, other) for other in others))
+            found[key] = Destination(names, pattern, by_pattern[pattern])
     return found
+
+
+def converted(tensors: dict[str, Tensor], found: dict[str, Destination], model: Any) -> dict[str, Tensor]:
+    """The parameters that transformers makes of keys with one destination."""
+    first = found[next(iter(tensors))]
+    converter = copy.deepcopy(first.converter)
+    for key, tensor in tensors.items():
+        converter.add_tensor(first.parameter, key, found[key].pattern, tensor)
+    results = converter.convert(first.parameter, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+class Reversal:
+    """From a model's own names and layouts back to those of its architecture's checkpoints."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers import conversion_mapping
+        from transformers import core_model_loading as loading
+
+        # A prefix is put back only where the model's own checkpoint had it.
+        used = {(*each.source_patterns, each.scope_prefix) for each in getattr(model, CONVERSIONS, None) or ()}
+        conversions = [
+            each
+            for each in conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+            if not isinstance(each, loading.PrefixChange) or (*each.source_patterns, each.scope_prefix) in used
+        ]
+        self._converters = [c.reverse_transform() for c in conversions[::-1] if isinstance(c, loading.WeightConverter)]
+        stand_in = copy.copy(model)
+        setattr(stand_in, CONVERSIONS, conversions)
+        self.apply = functools.partial(loading.revert_weight_conversion, stand_in)  # to a part of a state dict
+
+    def group_of(self, name: str) -> str | None:
+        """The same for parameters that are converted together. None for one that is at most renamed."""
+        matches = (converter.rename_source_key(name) for converter in self._converters)
+        return next((renamed for renamed, pattern in matches if pattern is not None), None)
 
 
 def is_on_disk(device_map: Any, name: str) -> bool:

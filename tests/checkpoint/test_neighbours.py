@@ -74,7 +74,7 @@ def test_diffusers_refuses_every_format(format, tmp_path):
 
 def test_short_blocks_that_transformers_misreads_stop_it(tmp_path):
     float8.quantize_(model := tiny("llama", intermediate_size=192), Recipe("block"))
-    with pytest.warns(UserWarning, match="transformers will refuse .* short last blocks of .*gate_proj"):
+    with pytest.warns(UserWarning, match="transformers to refuse .* short last blocks of .*down_proj"):
         float8.save(model, tmp_path, "fp8")
     with pytest.raises(ValueError, match="short last blocks"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

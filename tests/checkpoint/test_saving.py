@@ -229,7 +229,7 @@ def test_a_transformers_model_brings_its_config_and_tokenizer(tmp_path):
     assert "lm_head.weight" not in safetensors.torch.load(files["model.safetensors"])
     assert_expected_inline(
         json.dumps(config["quantization_config"]),
-        """{"quant_method": "compressed-tensors", "format": "float-quantized", "quantization_status": "compressed", "config_groups": {"group_0": {"format": "float-quantized", "targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "symmetric": true, "strategy": "channel", "dynamic": false}, "input_activations": {"num_bits": 8, "type": "float", "symmetric": true, "strategy": "token", "dynamic": true}, "output_activations": null}}, "ignore": ["model.embed_tokens", "lm_head"], "kv_cache_scheme": null}""",
+        """{"quant_method": "compressed-tensors", "format": "float-quantized", "quantization_status": "compressed", "config_groups": {"group_0": {"format": "float-quantized", "targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "symmetric": true, "strategy": "channel", "dynamic": false}, "input_activations": {"num_bits": 8, "type": "float", "symmetric": true, "strategy": "token", "dynamic": true}, "output_activations": null}}, "ignore": ["lm_head", "model.embed_tokens"], "kv_cache_scheme": null}""",
     )
 
 

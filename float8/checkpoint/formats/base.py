@@ -42,7 +42,8 @@ class RawCheckpoint:
 
 class Writer:
     default_granularity: str = "row"
-    needs_config = False  # and so a folder
+    needs_config = False  # and so a folder, which has the layout of the hub's checkpoints
+    unstacked_by_transformers: tuple[str, ...] = ()  # architectures whose experts it then takes only one by one
     can_shard = True
     keeps_ties = False
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
-from float8.checkpoint.formats.scale_keys import beside, dense_layers, layer_of, only_linear, pair
+from float8.checkpoint.formats.base import Format, RawCheckpoint
+from float8.checkpoint.formats.scale_keys import beside, layer_of, pair
+from float8.checkpoint.formats.serving import ServingWriter
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, expect, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of
@@ -115,11 +116,8 @@ def _scheme(group: _Group) -> _Scheme:
     return _Scheme(scales.TENSOR if strategy == "tensor" else scales.ROW, activations)
 
 
-class CompressedTensors(Writer):
-    needs_config = True
-
-    def obstacle(self, name: str, entry: Entry) -> str | None:
-        return only_linear(name, entry)
+class CompressedTensors(ServingWriter):
+    unstacked_by_transformers = ("llama4",)
 
     def nearest(self, recipe: Recipe) -> Recipe:
         return scales.as_e4m3(recipe)
@@ -128,25 +126,30 @@ class CompressedTensors(Writer):
         parts = {name: w.qdata, f"{name}_scale": w.scale.reshape(1) if w.recipe.granularity == "tensor" else w.scale}
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale.reshape(1)}
 
-    def guard(self, entries: dict[str, Entry]) -> str | None:
-        return None
-
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
-        layers = collections.defaultdict(list)
+        layers: dict[tuple[Block, str], list[str]] = collections.defaultdict(list)
         for name, entry in entries.items():
             if recipe := entry.recipe:
-                layers[block_of(recipe), recipe.activations.replace("auto", "dynamic")].append(layer_of(name))
+                layers[block_of(recipe), recipe.activations.replace("auto", "dynamic")] += self.names_of(name)
         commonest = max(layers, key=lambda scheme: len(layers[scheme]))
-        groups = [_group(*scheme, ["Linear"] if scheme == commonest else names) for scheme, names in layers.items()]
+        # A head is no Linear layer to vLLM.
+        layers[commonest] = ["Linear", *(name for name in layers[commonest] if name.endswith("lm_head"))]
+        groups = [_group(*scheme, list(dict.fromkeys(names))) for scheme, names in layers.items()]
+        dense = self.dense_layers(entries)
         formats = {group["format"] for group in groups}
         return {
             "quant_method": "compressed-tensors",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": dense_layers(entries),
+            "ignore": dense + [_each_expert(name) for name in dense if name.endswith(".experts")],
             "kv_cache_scheme": None,
         }
+
+
+def _each_expert(name: str) -> str:
+    """A pattern for the layers inside `name`. It leaves the start open, which servers rename only in plain names."""
+    return "re:(.*\\.)?" + re.escape(re.sub(r"^.*?\.(?=\w+\.\d+\.)", "", name)) + "\\..*"
 
 
 def _group(block: Block, activations: str, targets: list[str]) -> dict[str, Any]:

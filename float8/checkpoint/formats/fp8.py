@@ -1,14 +1,16 @@
 """`quant_method: "fp8"`: DeepSeek's and Qwen's blocks, transformers' and AutoFP8's per-tensor scales, and "mxfp8"."""
 
-import collections
 import functools
+import math
+import statistics
 from typing import Any
 
 from torch import Tensor
 
 from float8.checkpoint.formats import scales
-from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
-from float8.checkpoint.formats.scale_keys import dense_layers, only_linear, pair
+from float8.checkpoint.formats.base import Format, RawCheckpoint
+from float8.checkpoint.formats.scale_keys import pair
+from float8.checkpoint.formats.serving import ServingWriter
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of, count_blocks, granularity_of
@@ -25,18 +27,19 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     return pair(raw, lambda parts: parts.weight(block, "auto" if scheme == "dynamic" else "static"))
 
 
-class Fp8(Writer):
+class Fp8(ServingWriter):
     default_granularity = "block"
-    needs_config = True
 
     @functools.cached_property
     def _block(self) -> Block:
-        """The config has room for only one."""
+        """The config has room for only one. Splitting experts inside a block leaves finer ones, which all can take."""
         blocks = [block_of(entry.recipe) for entry in self.checkpoint.entries.values() if entry.recipe]
-        return collections.Counter([b for b in blocks if WHOLE not in b] or [(128, 128)]).most_common(1)[0][0]
+        blocks = [block for block in blocks if WHOLE not in block] or [(128, 128)]
+        rows, columns = statistics.mode(blocks)
+        return math.gcd(rows, *(each[0] for each in blocks if each[1] == columns and each[0] > 1)), columns
 
-    def obstacle(self, name: str, entry: Entry) -> str | None:
-        return only_linear(name, entry, ndims=(2, 3))
+    def holds_stack(self, name: str) -> bool:
+        return True
 
     def nearest(self, recipe: Recipe) -> Recipe:
         granularity = recipe.granularity if block_of(recipe) == self._block else granularity_of(self._block, ())
@@ -46,35 +49,21 @@ class Fp8(Writer):
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
         return {name: w.qdata, f"{name}_scale_inv": w.scale}
 
-    def guard(self, entries: dict[str, Entry]) -> str | None:
-        """Without an fp8 GPU, transformers dequantizes as it loads, and does not know every layout."""
-        for name, entry in entries.items():
-            if entry.recipe and (fault := _misreading(entry.stored_shape, self._block)):
-                return (
-                    f"float8. On a CPU or before sm89, transformers misreads the {fault} of {name}. Open this "
-                    "checkpoint with float8.from_pretrained, or on a later GPU pass fusion_config={}"
-                )
-        return None
+    def misreading(self, name: str, entry: Entry) -> str | None:
+        for size, step in zip(entry.shape[-2:], self._block, strict=True):
+            # Where it dequantizes, it takes the blocks to be equal if their number divides the size.
+            if size > step and size % step and not size % count_blocks(size, step):
+                return f"misreads the short last blocks of {name}, unless it has an sm89 GPU or later"
+        return super().misreading(name, entry)
 
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
-        dense_experts = [n for n, e in entries.items() if len(e.shape) == 3 and e.recipe is None and "expert" in n]
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(self._block),
-            "modules_to_not_convert": dense_layers(entries) + sorted({n.rpartition(".")[0] for n in dense_experts}),
+            "modules_to_not_convert": self.dense_layers(entries),
         }
-
-
-def _misreading(shape: tuple[int, ...], block: Block) -> str | None:
-    if len(shape) > 2:
-        return "stacked experts"
-    # It takes the blocks to be equal wherever their number divides the size.
-    for size, step in zip(shape, block, strict=True):
-        if size > step and size % step and not size % count_blocks(size, step):
-            return "short last blocks"
-    return None
 
 
 FORMAT, MXFP8 = Format("fp8", _read, writer=Fp8), Format("mxfp8", _read)

@@ -130,21 +130,14 @@ def refuse_unclaimed(entries: dict[str, Entry]) -> None:
             raise CheckpointError("this scale is unclaimed: no fp8 weight takes it", entry.file, key)
 
 
-def only_linear(name: str, entry: Entry, ndims: tuple[int, ...] = (2,)) -> str | None:
+def only_linear(name: str, entry: Entry) -> str | None:
     """The obstacle in formats whose readers look for scales in Linear layers alone."""
     if entry.transposed:
-        return "a transposed weight"
+        return "transposed experts" if len(entry.shape) == 3 else "a transposed weight"
     if entry.columns:
         return "a convolution"
-    if len(entry.shape) not in ndims:
+    if len(entry.shape) != 2:
         return "stacked experts"
     if EMBEDDING.search(name):
         return "an embedding"
-    return None if is_weight(name) or len(entry.shape) == 3 else "a weight that is not a Linear layer's"
-
-
-def dense_layers(entries: dict[str, Entry]) -> list[str]:
-    """The layers that other readers must be told to leave alone. A tied head is one, though it is not stored."""
-    matrices = [name for name, entry in entries.items() if len(entry.shape) == 2 and entry.recipe is None]
-    layers = [layer_of(name) for name in matrices if is_weight(name)]
-    return layers + ["lm_head"] * ("lm_head.weight" not in entries)
+    return None if is_weight(name) else "a weight that is not a Linear layer's"

@@ -1,0 +1,61 @@
+"""What the formats that vLLM, SGLang and transformers read have in common."""
+
+import re
+
+from float8.checkpoint.experts import ONE_EXPERT, unconverted_architecture
+from float8.checkpoint.formats.base import Writer
+from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linear
+from float8.checkpoint.lazy_tensors import Entry
+
+_EXPERTS = re.compile(r".+\.experts(?=\.|$)")
+
+
+class ServingWriter(Writer):
+    needs_config = True
+
+    def obstacle(self, name: str, entry: Entry) -> str | None:
+        obstacle = only_linear(name, entry)
+        if obstacle == "stacked experts" and len(entry.shape) == 3 and self.holds_stack(name):
+            return None
+        is_linear = all(layer.is_linear for layer in self.checkpoint.layers.get(name, ()))
+        return obstacle or (None if is_linear else "a weight that is not a Linear layer's")
+
+    def holds_stack(self, name: str) -> bool:
+        return is_weight(name)  # as in Granite's checkpoints
+
+    def guard(self, entries: dict[str, Entry]) -> str | None:
+        for name, entry in entries.items():
+            if entry.recipe and (fault := self.misreading(name, entry)):
+                return f"float8. transformers {fault}. Open this checkpoint with float8.from_pretrained"
+        return None
+
+    def misreading(self, name: str, entry: Entry) -> str | None:
+        """What transformers would get wrong about an fp8 weight, without an error."""
+        if len(entry.shape) > 2:
+            return f"drops the scales of stacked experts, such as {name}"
+        architecture = unconverted_architecture((self.checkpoint.config or {}).get("model_type"))
+        if architecture not in (None, *self.unstacked_by_transformers) and ONE_EXPERT.fullmatch(name):
+            return f"has no place for this architecture's experts one by one, such as {name}"
+        return None
+
+    def names_of(self, key: str) -> list[str]:
+        """Of a weight's layer. Servers go by the checkpoint's name for it, and transformers by the model's."""
+        own = layer_of(key) if is_weight(key) else key.rpartition(".")[0]
+        return list(dict.fromkeys([own, *(layer.name for layer in self.checkpoint.layers.get(key, ()))]))
+
+    def dense_layers(self, entries: dict[str, Entry]) -> list[str]:
+        """Those that readers must be told to leave alone. A layer's experts have one name, if all are dense."""
+        unstored = [key for key in (*self.checkpoint.layers, "lm_head.weight") if key not in entries]
+        weights = [
+            key
+            for key, entry in entries.items()
+            if len(entry.shape) > 1 and (is_weight(key) or (len(entry.shape) == 3 and "expert" in key))
+        ]
+        fp8 = {name for key in weights if entries[key].recipe for name in self.names_of(key)}
+        fp8 |= {_experts_or(name) for name in fp8}
+        dense = (name for key in (*unstored, *weights) for name in self.names_of(key) if name not in fp8)
+        return sorted({name if _experts_or(name) in fp8 else _experts_or(name) for name in dense})
+
+
+def _experts_or(name: str) -> str:
+    return match[0] if (match := _EXPERTS.match(name)) else name
