@@ -1,5 +1,8 @@
 """config.json: where it says how the weights are stored."""
 
+import copy
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,7 @@ from float8.model.metadata import DTYPES, blame, get, read_json
 from float8.recipe import DENSE_DTYPES
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_TEXT_CONFIGS = ("text_config", "decoder", "generator", "llm_config", "language_config", "thinker_config")
 # transformers skips a quant_method that it does not know, and would run the data without its scales. An unknown entry
 # in `fusion_config` does stop it, with an error that quotes the entry.
 GUARD = "float8. Open this checkpoint with float8.from_pretrained, or first run: from float8 import Float8Config"
@@ -29,7 +33,7 @@ def read_config(folder: Path | None) -> Config:
     if folder is None or not file.is_file():
         return Config(file)
     with blame(file):
-        sections = (fields := read_json(file), get(fields, "text_config", dict, {}))
+        sections = list(_sections(fields := read_json(file)))
         candidates = (get(section, key, dict, {}) for section in sections for key in QUANTIZATION_KEYS)
         found: dict[str, Any] = next(filter(None, candidates), {})
         dtypes = (DTYPES.get(str(each.get(key))) for each in sections for key in ("dtype", "torch_dtype"))
@@ -37,10 +41,17 @@ def read_config(folder: Path | None) -> Config:
         return Config(file, fields, found, get(found, "quant_method", str, None), dtype)
 
 
+def _sections(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield fields
+    for key in _TEXT_CONFIGS:
+        if isinstance(fields.get(key), dict):
+            yield from _sections(fields[key])
+
+
 def without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
-    fields = {key: value for key, value in fields.items() if key not in QUANTIZATION_KEYS}
-    if isinstance(fields.get("text_config"), dict):
-        fields["text_config"] = without_quantization(fields["text_config"])
+    fields = copy.deepcopy(fields)
+    for section, key in itertools.product(_sections(fields), QUANTIZATION_KEYS):
+        section.pop(key, None)
     set_guard(fields, None)
     return fields
 

@@ -8,7 +8,18 @@ import types
 
 import pytest
 import torch
-from checkpoint_support import FOREIGN, assert_same_state, copy_of, edit_json, expected, fp8_data, mlp, on_meta, write
+from checkpoint_support import (
+    FOREIGN,
+    assert_same_state,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    expected,
+    fp8_data,
+    mlp,
+    on_meta,
+    write,
+)
 from stored_cases import Conv1D
 from support import E4M3, E5M2, FNUZ, assert_equal
 from torch import nn
@@ -95,6 +106,10 @@ def test_groups_go_by_name_then_pattern_then_class(tmp_path):
         (
             "deepseek_block_ragged",
             lambda c: c.update(text_config={"quantization_config": c.pop("quantization_config")}),
+        ),
+        (
+            "deepseek_block_ragged",
+            lambda c: c.update(thinker_config={"text_config": {"quantization_config": c.pop("quantization_config")}}),
         ),
         ("modelopt_fp8_block", lambda c: c.pop("quantization_config")),
     ],
@@ -297,3 +312,59 @@ def test_scales_in_a_file_beside_the_weights(tmp_path):
 def test_data_that_fills_the_range_is_no_plain_cast(dtype, share, tmp_path, recwarn):
     float8.load(write(tmp_path, {"a.weight": torch.tensor([[-1, 1, share * torch.finfo(dtype).max]]).to(dtype)}))
     assert ["scales are likely lost" in str(each.message) for each in recwarn] == [True] * (abs(share) >= 0.5)
+
+
+def quark(qscheme, inputs=None, **weight):
+    inputs = None if inputs is None else {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": inputs == "auto"}
+    return {"weight": {"dtype": "fp8_e4m3", "qscheme": qscheme} | weight, "input_tensors": inputs}
+
+
+def test_quark(tmp_path):
+    data, scales = (
+        fp8_data(8, 8),
+        {"a": torch.rand(()), "b.0": torch.rand(8), "c": torch.rand(2, 2), "d": torch.rand(8, 2)},
+    )
+    tensors = {f"{layer}.weight": data.clone() for layer in scales} | {
+        f"{k}.weight_scale": v for k, v in scales.items()
+    }
+    layers = {"b.*": quark("per_channel", "auto", ch_axis=0), "c": quark("per_block", "auto", block_size=[5, 6])}
+    layers["d"] = quark("per_group", ch_axis=-1, group_size=4)
+    config = {
+        "quant_method": "quark",
+        "global_quant_config": quark("per_tensor", "static"),
+        "layer_quant_config": layers,
+    }
+    state = float8.load(write(tmp_path, tensors | {"a.input_scale": torch.tensor(0.5)}, config))
+    for (layer, scale), block in zip(scales.items(), [(8, 8), (1, 8), (5, 6), (1, 4)], strict=True):
+        grid = scale.reshape(-1, 1) if scale.ndim < 2 else scale
+        assert_equal(values(state[f"{layer}.weight"]), data.float() * spread(grid, block, data.shape))
+    assert [w.recipe.activations for w in state.values()] == ["static", "auto", "auto", "none"]
+    for scheme, cause in ((quark("per_channel", ch_axis=1), "along axis 1"), (quark("per_tensor", dtype="fp4"), "fp4")):
+        with pytest.raises(ValueError, match=rf"config\.json: a\.weight: .*{cause}"):
+            float8.load(write(tmp_path, tensors, config | {"global_quant_config": scheme}))
+
+
+@pytest.mark.parametrize("scheme", ["TENSOR", "BLOCK", "compressed-tensors"])
+def test_mistrals_own_layout(scheme, tmp_path):
+    data, scale = fp8_data(8, 8), torch.rand(()) if scheme == "TENSOR" else torch.rand(2, 2)
+    settings = {"qformat_weight": "fp8_e4m3", "qscheme_weight": scheme, "qscheme_act": scheme}
+    params = {"quantization": settings | {"block_size_out": 5, "block_size_in": 6}}
+    if scheme == "compressed-tensors":
+        group = {"targets": ["Linear"], "weights": {"strategy": "block", "block_structure": [5, 6]}}
+        params = {"quantization_config": {"config_groups": {"a": group | {"input_activations": {"dynamic": True}}}}}
+    tensors = {"attention.wq.weight": data, "attention.wq.qscale_weight": scale}
+    tensors |= {"attention.wq.qscale_act": torch.tensor(0.5)} if scheme == "TENSOR" else {}
+    write(tmp_path, tensors | {"attention.k_fake_quantizer.qscale_act": torch.ones(())}, BLOCKS)
+    (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    cache_scale, weight = float8.load(tmp_path).values()
+    assert_equal(values(weight), data.float() * (scale if scheme == "TENSOR" else spread(scale, (5, 6), data.shape)))
+    assert (cache_scale.item(), weight.recipe.activations) == (1, "static" if scheme == "TENSOR" else "auto")
+
+
+def test_tensors_that_share_one_scale(tmp_path):
+    shards = {f"table.shard_{i}.weight": fp8_data(200, 4) for i in range(2)}
+    state = float8.load(write(tmp_path, shards | {"table.weight_scale": torch.tensor([0.25]).bfloat16()}, BLOCKS))
+    assert_same_state({key: values(w) for key, w in state.items()}, {key: w.float() / 4 for key, w in shards.items()})
+    with pytest.raises(ValueError, match="its scale is missing"):  # the scale is the table's own
+        float8.load(edit_tensors(tmp_path, {"table.weight": fp8_data(4, 4)}))

@@ -223,6 +223,20 @@ def test_from_pretrained_takes_transformers_options(tmp_path):
         assert logits(loaded.float()).dtype == torch.float32
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_with_transformers_spelling_of_inf(tmp_path, encoding, capsys):
+    config = transformers.Mamba2Config(hidden_size=32, num_heads=4, head_dim=16, n_groups=1, num_hidden_layers=1, vocab_size=100, chunk_size=8)  # fmt: skip
+    (model := transformers.Mamba2ForCausalLM(config).eval()).save_pretrained(tmp_path / "dense")
+    assert "__float__" in (tmp_path / "dense" / "config.json").read_text()
+    for file in (tmp_path / "dense").glob("*.json"):
+        file.write_text(file.read_text(), encoding=encoding)
+    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "fp8")])
+    assert "chooses them in Mamba2ForCausalLM" in capsys.readouterr().out
+    assert_equal(logits(float8.from_pretrained(tmp_path / "dense")), logits(model))
+    float8.quantize_(model)
+    assert_same_model(float8.from_pretrained(tmp_path / "fp8"), model)
+
+
 def test_a_process_that_has_not_registered_the_quantizer_is_told_what_to_do(tmp_path):
     float8.quantize_(model := build("llama"))
     model.save_pretrained(tmp_path)

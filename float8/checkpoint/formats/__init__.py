@@ -6,15 +6,28 @@ from float8.checkpoint.formats import (
     fbgemm,
     fp8,
     hunyuan,
+    mistral,
     modelopt,
     native,
+    quark,
     torchao,
     unmarked,
 )
 
 # The first that detects a checkpoint reads it. Marks in the files come before config.json, which may be stale.
 FAMILIES = (
-    *(native.FORMAT, torchao.FORMAT, comfy.FORMAT),
-    *(compressed_tensors.FORMAT, fp8.FORMAT, fp8.MXFP8, fbgemm.FORMAT, modelopt.FORMAT),
-    *(hunyuan.FORMAT, unmarked.SCALED, unmarked.PLAIN_CAST, unmarked.DENSE),
+    native.FORMAT,
+    torchao.FORMAT,
+    comfy.FORMAT,
+    mistral.FORMAT,
+    compressed_tensors.FORMAT,
+    fp8.FORMAT,
+    fp8.MXFP8,
+    fbgemm.FORMAT,
+    modelopt.FORMAT,
+    quark.FORMAT,
+    hunyuan.FORMAT,
+    unmarked.SCALED,
+    unmarked.PLAIN_CAST,
+    unmarked.DENSE,
 )

@@ -1,5 +1,6 @@
 """Pairs fp8 weights with their scales, by their keys."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable
@@ -27,7 +28,7 @@ _NOT_FP8 = re.compile(
 EMBEDDING = re.compile(
     r"(^|\.)(wte|wpe|shared|relative_attention_bias|embed(_[a-z_]+)?|\w*(embeddings?|_embed|_emb))\.weight$"
 )
-_FOR_THE_CACHE = re.compile(r"(^|\.)(k|v|q|kv|prob|output)_scale$")
+_FOR_THE_CACHE = re.compile(r"(^|\.)((k|v|q|kv|prob|output|prob_output)_scale|\w+_fake_quantizer\.qscale_act)$")
 
 
 def plain_cast(parts: Parts) -> Entry:
@@ -87,6 +88,13 @@ def scale_keys(tensors: dict[str, Entry], name: str) -> tuple[list[str], list[st
     return present(leaves, _SCALE_ENDINGS), present(_INPUT_LEAVES, _INPUT_ENDINGS)
 
 
+def shared_scale_key(tensors: dict[str, Entry], name: str) -> str | None:
+    """A table that is stored in pieces, `T.shard_0.weight` and so on, may have one scale for all: `T.weight_scale`."""
+    whole = re.sub(r"\w+\.weight$", "weight", name)
+    keys = (whole + ending for ending in _SCALE_ENDINGS if whole not in tensors)
+    return next((key for key in keys if key in tensors and math.prod(tensors[key].shape) == 1), None)
+
+
 def pair(raw: RawCheckpoint, build: Callable[[Parts], Entry]) -> dict[str, Entry]:
     """Hands each fp8 matrix with its scales to `build`. A scale that is left over is an error."""
     tensors, dtype = raw.tensors, raw.dense_dtype()
@@ -102,6 +110,9 @@ def pair(raw: RawCheckpoint, build: Callable[[Parts], Entry]) -> dict[str, Entry
                     scales.require_fp8(data)
             elif len(data.shape) < 2 and not own:
                 entries[name] = widened(data, dtype)
+            elif not own and (shared := shared_scale_key(tensors, name)):
+                entries.pop(shared, None)
+                entries[name] = Parts(name, data, tensors[shared], None, dtype).weight(scales.TENSOR, "none")
             elif len(own) > 1 or len(inputs) > 1:
                 raise ValueError(f"it has more than one scale of a kind: {', '.join(own + inputs)}")
             else:

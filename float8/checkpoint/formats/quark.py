@@ -1,0 +1,50 @@
+"""AMD's Quark."""
+
+import fnmatch
+from typing import Any
+
+from float8.checkpoint.formats import scales
+from float8.checkpoint.formats.base import Format, RawCheckpoint
+from float8.checkpoint.formats.scale_keys import layer_of, pair
+from float8.checkpoint.lazy_tensors import Entry
+from float8.model.metadata import blame, get, sizes
+from float8.recipe import Block
+
+
+def _read(raw: RawCheckpoint) -> dict[str, Entry]:
+    config = raw.config.quantization
+    with blame(raw.config.file):
+        if (form := get(get(config, "export", dict, {}), "weight_format", str, "real_quantized")) != "real_quantized":
+            raise ValueError(f"its weight_format is {form!r}, so the weights are not stored in fp8")
+        by_layer = get(config, "layer_quant_config", dict, {})
+        default = get(config, "layer_type_quant_config", dict, {}).get("Linear") or config.get("global_quant_config")
+
+    def build(parts: scales.Parts) -> Entry:
+        layer = layer_of(parts.name)
+        with blame(raw.config.file, parts.name):
+            matches = (scheme for pattern, scheme in by_layer.items() if fnmatch.fnmatchcase(layer, pattern))
+            scheme = by_layer.get(layer) or next(matches, default)
+            weight, inputs = get(scheme, "weight", dict), get(scheme, "input_tensors", dict, None)
+            for fields in filter(None, (weight, inputs)):
+                if not (dtype := get(fields, "dtype", str)).startswith("fp8_"):
+                    raise ValueError(f"its scheme uses {dtype}, which is not fp8")
+            block = _block(weight, len(parts.data.shape))
+        return parts.weight(block, "none" if not inputs else "auto" if inputs.get("is_dynamic") else "static")
+
+    return pair(raw, build)
+
+
+def _block(weight: dict[str, Any], ndim: int) -> Block:
+    scheme, axis = get(weight, "qscheme", str), get(weight, "ch_axis", int, None)
+    if scheme == "per_tensor":
+        return scales.TENSOR
+    if scheme == "per_block":
+        return sizes(weight.get("block_size"), "block_size", 2)
+    if scheme == "per_channel" and axis in (None, 0, -2):
+        return scales.ROW
+    if scheme == "per_group" and axis in (None, -1, ndim - 1):
+        return sizes([1, weight.get("group_size")], "the block of group_size")
+    raise ValueError(f"the qscheme {scheme!r} along axis {axis} is not read")
+
+
+FORMAT = Format("quark", _read)
