@@ -2,9 +2,10 @@
 
 import enum
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from float8.checkpoint.formats import FAMILIES
+from float8.model.metadata import blame, expect, get, read_json
 
 COMMITTED = ".float8-committed"
 INDEX = ".index.json"
@@ -60,3 +61,19 @@ def current_folder(folder: Path) -> Path:
 
 def companions(weights: Path) -> list[Path]:
     return [file for each in FAMILIES if (file := each.companion(weights))]
+
+
+def read_weight_map(index: Path) -> dict[str, Path]:
+    """The shard that holds each key."""
+    with blame(index):
+        names = get(read_json(index), "weight_map", dict)
+    files: dict[str, Path] = {}
+    for key, name in names.items():
+        if not isinstance(name, str) or name not in files:
+            with blame(index, key):
+                # Only the name is judged. A shard may be a link to elsewhere, as all are in the hub's cache.
+                windows = PureWindowsPath(expect(name, str, "the name of its shard"))
+                if windows.anchor or ".." in windows.parts or "\0" in name:
+                    raise ValueError(f"its shard {name!r} lies outside the checkpoint's folder")
+            files[name] = index.parent.joinpath(*windows.parts)
+    return {key: files[name] for key, name in names.items()}

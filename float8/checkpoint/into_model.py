@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from float8.checkpoint.buffers import computed_buffers
 from float8.checkpoint.formats.scale_keys import is_cache_scale
+from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.hub_layout import in_model_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, stored_the_other_way
 from float8.checkpoint.reading import open_checkpoint
@@ -31,6 +32,11 @@ def load_(
     device: str | torch.device | None = None,
     activations: str | None = None,
     strict: bool = True,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    local_files_only: bool = False,
+    subfolder: str | None = None,
 ) -> None:
     """Loads a checkpoint into a model, which may be on the meta device. Bad input raises before anything changes.
 
@@ -41,10 +47,11 @@ def load_(
         prefix: what the checkpoint's keys have in front of the model's. Keys without it are left out. By default it is
             found, if only one fits.
         device: where the model ends up. By default tensors stay where they are, and meta ones go to the CPU.
-        activations: as for `load`.
+        activations, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
         strict: False allows keys that only the checkpoint has, and keys that only the model has and has values for.
     """
-    checkpoint = open_checkpoint(path, activations, mapped=device is None or torch.device(device).type == "cpu")
+    hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder)
+    checkpoint = open_checkpoint(path, activations, hub, mapped=device is None or torch.device(device).type == "cpu")
     fill_model(unwrap_compiled(model), checkpoint, path, prefix, device, strict)
 
 

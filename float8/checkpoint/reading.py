@@ -14,6 +14,7 @@ from float8.checkpoint.config import read_config
 from float8.checkpoint.data_file import DataFile
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Format, RawCheckpoint
+from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.model.metadata import CheckpointError, blame, refuse_lfs_pointer
 from float8.recipe import Recipe
@@ -23,7 +24,15 @@ _OLD_TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 def load(
-    path: str | os.PathLike, device: str | torch.device = "cpu", *, activations: str | None = None
+    path: str | os.PathLike,
+    device: str | torch.device = "cpu",
+    *,
+    activations: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    local_files_only: bool = False,
+    subfolder: str | None = None,
 ) -> dict[str, Tensor]:
     """Reads a state dict, with its fp8 weights as Float8Tensors. Tied names give the same tensor.
 
@@ -31,15 +40,20 @@ def load(
         path: a file, a folder, an index, any one shard, or a name on the Hugging Face hub.
         activations: replaces the mode of every fp8 weight. By default it is the checkpoint's, and "auto" where another
             tool's says dynamic.
+        revision, token, cache_dir, local_files_only: for a name on the hub, as in huggingface_hub.
+        subfolder: the checkpoint's folder inside `path`.
     """
+    hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder)
     is_meta = torch.device(device).type == "meta"
-    checkpoint = open_checkpoint(path, activations, mapped=torch.device(device).type == "cpu")
+    checkpoint = open_checkpoint(path, activations, hub, mapped=torch.device(device).type == "cpu")
     stored = {name: entry for name, entry in checkpoint.entries.items() if name not in checkpoint.ties}
     tensors = {name: entry.meta() if is_meta else entry.read().to(device) for name, entry in stored.items()}
     return {name: tensors[checkpoint.ties.get(name, name)] for name in checkpoint.entries}
 
 
-def open_checkpoint(path: str | os.PathLike, activations: str | None = None, *, mapped: bool = False) -> Checkpoint:
+def open_checkpoint(
+    path: str | os.PathLike, activations: str | None = None, hub: HubOptions | None = None, *, mapped: bool = False
+) -> Checkpoint:
     """Reads names, shapes and recipes. From any thread, `entry.read()` then gives a CPU tensor.
 
     Args:
@@ -47,7 +61,7 @@ def open_checkpoint(path: str | os.PathLike, activations: str | None = None, *, 
     """
     if activations is not None:
         Recipe(activations=activations)
-    source = sources.locate(path)
+    source = sources.locate(path, hub or HubOptions())
     raw = RawCheckpoint(source.files, source.folder, read_config(source.folder))
     pickled = _read_files(raw, source, mapped)
     family = next(f for f in FAMILIES if (f.detect(raw) if f.detect else f.name == raw.config.method))

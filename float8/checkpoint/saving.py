@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8.checkpoint.hub import cached_folder
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.checkpoint.writing import MAX_SHARD_SIZE, write_checkpoint
+from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, write_checkpoint
+from float8.model._transformers import COMMIT
 from float8.model.metadata import dtype_name
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
@@ -42,6 +45,10 @@ def save(
     checkpoint.config, texts = _configs_of(model)
     if not (Path(path).expanduser() / "tokenizer_config.json").exists():  # the user's own may have new tokens
         checkpoint.folder = _origin_of(model)
+        name = getattr(model, "name_or_path", None)
+        if name and checkpoint.folder is None and Path(path).suffix not in FILE_SUFFIXES:
+            message = f"the files that came with {name} cannot be found. Save its tokenizer to {path}"
+            warnings.warn(message, stacklevel=2)
     write_checkpoint(checkpoint, path, format, requantize, max_shard_size, texts=texts, model=model)
 
 
@@ -92,13 +99,11 @@ def _configs_of(model: Any) -> tuple[dict | None, dict[str, dict]]:
 
 
 def _origin_of(model: Any) -> Path | None:
-    """The folder that a transformers model was loaded from. The hub is not asked."""
+    """The folder that a transformers model was loaded from."""
     if not isinstance(name := getattr(model, "name_or_path", None), str) or not name:
         return None
-    if (Path(name) / "config.json").is_file():
-        return Path(name)
-    try:
-        cached = sys.modules["huggingface_hub"].try_to_load_from_cache(name, "config.json")
-    except (KeyError, ValueError):
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
+    for folder in (getattr(getattr(model, "hf_quantizer", None), "source_folder", None), Path(name)):
+        if folder is not None and (folder / "config.json").is_file():
+            return folder
+    commit = getattr(getattr(model, "config", None), COMMIT, None)
+    return cached_folder(name, commit) if "huggingface_hub" in sys.modules else None

@@ -23,6 +23,7 @@ from float8.model.metadata import CheckpointError, some
 from float8.recipe import FORMATS
 
 WRITERS = {each.name: each.writer for each in FAMILIES if each.writer}
+FILE_SUFFIXES = (".safetensors", ".sft")
 MAX_SHARD_SIZE = 5 * 10**9
 
 Progress = Callable[[int, int], None]  # takes the bytes written, and the bytes in all
@@ -118,7 +119,7 @@ def _check_opens(staged: Path, path: Path) -> None:
 def _is_file(path: Path, format: str, writer: Writer) -> bool:
     if path.is_dir():
         return False
-    if path.suffix in (".safetensors", ".sft"):
+    if path.suffix in FILE_SUFFIXES:
         if writer.needs_config:
             raise ValueError(f"the {format} format needs a config.json, so save it to a folder, not to {path}")
         return True

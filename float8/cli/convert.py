@@ -2,7 +2,6 @@
 
 import argparse
 
-from float8.checkpoint import open_checkpoint
 from float8.cli import output
 from float8.model.report import format_bytes
 from float8.recipe import ACTIVATION_MODES
@@ -14,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    checkpoint = open_checkpoint(arguments.source, arguments.activations)
+    checkpoint = output.open_source(arguments, arguments.activations)
     if not any(entry.recipe for entry in checkpoint.entries.values()):
         raise ValueError(f"{arguments.source} has no fp8 weights; use `float8 quantize`")
     size = output.write(checkpoint, arguments)

@@ -5,21 +5,21 @@ import collections
 import json
 from typing import Any
 
-from float8.checkpoint import Checkpoint, open_checkpoint
+from float8.checkpoint import Checkpoint
 from float8.checkpoint.formats.native import describe
-from float8.cli.output import SOURCE_HELP
+from float8.cli.output import add_source, open_source
 from float8.model.conversion import storage_bytes
 from float8.model.metadata import dtype_name
 from float8.model.report import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help=SOURCE_HELP)
+    add_source(parser, "PATH")
     parser.add_argument("--json", action="store_true", help="print every tensor, as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    summary = _summary(open_checkpoint(arguments.path))
+    summary = _summary(open_source(arguments))
     print(json.dumps(summary, indent=2) if arguments.json else _table(summary))
 
 

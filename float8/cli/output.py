@@ -1,20 +1,29 @@
-"""What the subcommands that write a checkpoint share: their arguments, and a progress bar."""
+"""What the subcommands for checkpoints share: their arguments, and a progress bar."""
 
 import argparse
 import re
 import sys
 import time
 
-from float8.checkpoint import Checkpoint
+from float8.checkpoint import Checkpoint, open_checkpoint
+from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.writing import MAX_SHARD_SIZE, WRITERS, write_checkpoint
 from float8.model.report import format_bytes
 
-SOURCE_HELP = "a file, a folder, or a name on the Hugging Face hub"
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "GI": 2**30}
 
 
+def add_source(parser: argparse.ArgumentParser, metavar: str = "SOURCE") -> None:
+    parser.add_argument("source", metavar=metavar, help="a file, a folder, or a name on the Hugging Face hub")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub; default: main")
+
+
+def open_source(arguments: argparse.Namespace, activations: str | None = None) -> Checkpoint:
+    return open_checkpoint(arguments.source, activations, HubOptions(revision=arguments.revision))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source(parser)
     parser.add_argument("out", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
     parser.add_argument("--format", choices=WRITERS, default="native", help="default: native")
     parser.add_argument("--max-shard-size", type=size, default=MAX_SHARD_SIZE, metavar="SIZE", help="default: 5GB")

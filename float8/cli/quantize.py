@@ -8,7 +8,6 @@ import argparse
 import dataclasses
 import fnmatch
 
-from float8.checkpoint import open_checkpoint
 from float8.checkpoint.requantizing import differences, quantized
 from float8.checkpoint.weight_selection import choose
 from float8.checkpoint.writing import WRITERS, writer_for
@@ -40,7 +39,7 @@ def granularity(text: str) -> str | tuple[int, int]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    checkpoint = open_checkpoint(arguments.source)
+    checkpoint = output.open_source(arguments)
     entries, ties = checkpoint.entries, checkpoint.ties
     recipe = Recipe(
         arguments.granularity or WRITERS[arguments.format].default_granularity,

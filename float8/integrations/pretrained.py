@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from float8.checkpoint import Checkpoint, Entry, experts, open_checkpoint
 from float8.checkpoint.architecture import transformers_config
 from float8.checkpoint.config import without_quantization
+from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.into_model import fill_model
 from float8.integrations.completeness import check_complete
 from float8.model._transformers import MODEL_CLASSES
@@ -16,16 +17,26 @@ from float8.model.metadata import CheckpointError, blame, get, read_json
 
 
 def from_pretrained(
-    name_or_folder: str | os.PathLike, *, model_class: Any = None, activations: str | None = None, **options: Any
+    name_or_folder: str | os.PathLike,
+    *,
+    model_class: Any = None,
+    activations: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    local_files_only: bool = False,
+    subfolder: str | None = None,
+    **options: Any,
 ) -> Any:
     """Opens a transformers or diffusers model in any format that `load` reads. Code in the folder is never run.
 
     Args:
         model_class: by default, the one that config.json names.
-        activations: as for `load`.
+        activations, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
         options: for transformers' own `from_pretrained`, such as `dtype` and `device_map`.
     """
-    checkpoint = open_checkpoint(name_or_folder, activations, mapped=not options.get("disable_mmap"))
+    hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder)
+    checkpoint = open_checkpoint(name_or_folder, activations, hub, mapped=not options.get("disable_mmap"))
     if checkpoint.config is None:
         raise CheckpointError(
             "no config.json says what model it is; build one, and use float8.load_", str(name_or_folder)

@@ -117,6 +117,7 @@ class Float8Quantizer(HfQuantizer):
         self.stored = quantization_config._stored
         self.missing: set[str] = set()  # of the model's tensors
         self.fp8_names: set[str] = set()  # of the model's parameters that will be fp8
+        self.source_folder: Path | None = None  # where `save` finds the tokenizer. transformers records only a name
         self.device_map: Any = None
         self.on_disk: dict[str, Any] = {}
         self.model: Any = None
@@ -141,6 +142,7 @@ class Float8Quantizer(HfQuantizer):
         model.is_quantized = False  # or transformers would refuse to cast it, and to train what is left dense
         self.model, self.state = model, model.state_dict()
         self.missing = set(self.state)
+        self.source_folder = Path(checkpoint_files[0]).parent if checkpoint_files else None
         if not hasattr(HfQuantizer, "get_new_dtype"):
             # Before 5.21, only a weight that is yet to be quantized reaches a quantizer. fp8 data then arrives cast to
             # the model's dtype, which holds each value exactly.
@@ -271,6 +273,7 @@ class Float8Quantizer(HfQuantizer):
         # What loading needed would keep the model from being pickled.
         model.config.quantization_config = Float8Config(self.quantization_config.recipe)
         model.hf_quantizer = Float8Quantizer(model.config.quantization_config)
+        model.hf_quantizer.source_folder = self.source_folder
 
     def _check_shapes(self, model: Any) -> None:
         for name, loaded in (*model.named_parameters(), *model.named_buffers()):

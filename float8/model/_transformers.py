@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 OLDEST_TRANSFORMERS = "5.17"  # as in pyproject.toml
-# Attributes of a model, of a parameter, and of an Auto class.
+# Attributes of a model, of a parameter, of a config, and of an Auto class.
 INITIALIZE = "_init_weights"
 IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
 OPTIONAL_KEYS = "_keys_to_ignore_on_load_missing"
 CONVERSIONS = "_weight_conversions"  # that save_pretrained undoes; None stands for the architecture's usual ones
 HAS_ADAPTER = "_hf_peft_config_loaded"
 IS_INITIALIZED = "_is_hf_initialized"
+COMMIT = "_commit_hash"  # that the hub supplied. Only older releases record it
 MODEL_CLASSES = "_model_mapping"
 
 

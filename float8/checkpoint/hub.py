@@ -1,0 +1,90 @@
+"""Names on the Hugging Face hub: `owner/model`, perhaps followed by a folder or a file in it."""
+
+import contextlib
+import glob
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from float8.checkpoint.file_names import (
+    ENTRY_POINTS,
+    INDEX,
+    PICKLE_SUFFIXES,
+    SHARD,
+    SIDE_FILES,
+    SIDE_FOLDERS,
+    companions,
+    read_weight_map,
+)
+
+_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<inside>(/\w[\w.-]*)*)", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".json", *PICKLE_SUFFIXES)
+_MISTRALS_OWN = ("consolidated.safetensors", f"consolidated.safetensors{INDEX}")
+
+
+class HubOptions(NamedTuple):
+    revision: str | None = None
+    token: str | bool | None = None
+    cache_dir: str | os.PathLike | None = None
+    local_files_only: bool = False
+    subfolder: str | None = None
+
+
+def download(name: str | os.PathLike, options: HubOptions) -> Path:
+    """Fetches one set of weights, and the files that go with them."""
+    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    owner, _, model = match["repository"].partition("/") if match else ("", "", "")
+    if not match or Path(owner).exists() or model.endswith(_FILE_SUFFIXES):
+        raise FileNotFoundError(f"{Path(name, options.subfolder) if options.subfolder else name} does not exist")
+    try:
+        import huggingface_hub
+    except ImportError:
+        message = f"{name} does not exist. To fetch it from the hub, run: pip install 'float8[hub]'"
+        raise FileNotFoundError(message) from None
+
+    inside = PurePosixPath(options.subfolder or "", match["inside"].lstrip("/"))
+    is_file = inside.suffix in _FILE_SUFFIXES
+    subfolder = inside.parent if is_file else inside
+    arguments: dict[str, Any] = options._asdict()
+    del arguments["subfolder"]
+
+    def fetch(*patterns: str) -> Path:
+        allowed = [str(subfolder / pattern) for pattern in patterns]
+        try:
+            snapshot = huggingface_hub.snapshot_download(match["repository"], allow_patterns=allowed, **arguments)
+        except (OSError, ValueError) as error:
+            # Offline, the cache holds only what was needed before. That may well be enough.
+            if not (snapshot := getattr(error, "snapshot_path", "")):
+                reason = " ".join(str(error).split())
+                raise FileNotFoundError(f"{name} is not a path, and the hub did not supply it: {reason}") from None
+        arguments["revision"] = Path(snapshot).name  # the commit, since a branch may move between two requests
+        return Path(snapshot, subfolder)
+
+    folder = fetch(*SIDE_FILES, *SIDE_FOLDERS)
+    names = [inside.name] if is_file else [*ENTRY_POINTS, *_MISTRALS_OWN]
+    if shard := SHARD.fullmatch(inside.name):
+        names = [shard["stem"] + shard["suffix"] + INDEX]
+    # What is there already comes first among safetensors, which spares a request.
+    for each in sorted(names, key=lambda each: (each in _MISTRALS_OWN, ".bin" in each, not (folder / each).exists())):
+        if not each.endswith(INDEX):
+            fetch(each, *map(str, companions(Path(each))))
+        elif (folder / each).exists():
+            shards = {file.relative_to(folder).as_posix() for file in read_weight_map(folder / each).values()}
+            fetch(*map(glob.escape, shards))
+        if (folder / each).exists():
+            return folder / each
+    where = "in the cache" if options.local_files_only else "on the hub"
+    raise FileNotFoundError(f"{name} has no {names[0]} {where}; add the path of a folder or file in it to its name")
+
+
+def cached_folder(name: str, commit: str | None) -> Path | None:
+    """Where the default cache has a model that transformers loaded. The hub is not asked."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):  # it is no name on the hub
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=commit), str):
+            return Path(config).parent
+    # It was loaded at some revision. If the cache has only one, it is that.
+    snapshots = list(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*"))
+    return snapshots[0] if len(snapshots) == 1 and commit is None else None
