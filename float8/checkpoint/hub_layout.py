@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from float8.checkpoint import experts
+from float8.checkpoint import experts, flux
 from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.lazy_tensors import Checkpoint, Layer
 from float8.checkpoint.rearranging import Step, rearranged
@@ -78,6 +78,8 @@ def _layers(keys: list[str], model: nn.Module) -> dict[str, list[Layer]]:
 
 def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
     """Renames and stacks as transformers does when it loads. Prefixes are left as they are."""
+    if is_a(model, "FluxTransformer2DModel"):
+        return flux.with_diffusers_names(checkpoint, model)
     if not _has_conversions(model):
         return checkpoint
     checkpoint = experts.stacked(checkpoint, model.config.model_type)

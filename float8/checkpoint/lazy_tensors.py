@@ -81,6 +81,8 @@ class Checkpoint:
     config: dict[str, Any] | None = None  # config.json
     folder: Path | None = None  # where the config and the tokenizer's files lie
     records_transposition: bool = False  # or only the model knows which way round a weight multiplies
+    metadata: dict[str, str] = field(default_factory=dict)  # of the safetensors headers, less the format's own
+    quantization: dict[str, Any] = field(default_factory=dict)  # wherever the config has it
     origins: dict[str, str] = field(default_factory=dict)  # once it is rearranged: the key that each entry came from
     layers: dict[str, list[Layer]] = field(default_factory=dict)  # that transformers loads each weight into, if known
 

@@ -76,6 +76,8 @@ def open_checkpoint(
         raw.config.fields,
         source.folder,
         (pickled or family).records_transposition,
+        _other_metadata(raw),
+        raw.config.quantization,
     )
     for name, entry in checkpoint.entries.items():
         if entry.recipe and activations not in (None, entry.recipe.activations):
@@ -84,6 +86,13 @@ def open_checkpoint(
                 raise CheckpointError(message, entry.file, name)
             checkpoint.entries[name] = entry.relabelled(dataclasses.replace(entry.recipe, activations=activations))
     return checkpoint
+
+
+def _other_metadata(raw: RawCheckpoint) -> dict[str, str]:
+    """What the headers say besides how the tensors are stored. A hash of the data would no longer be true."""
+    own = {"format", "modelspec.hash_sha256", *raw.claimed_metadata}
+    items = (item for _, metadata in raw.distinct_metadata() for item in metadata.items())
+    return {key: text for key, text in items if key not in own}
 
 
 def _read_files(raw: RawCheckpoint, source: sources.Source, mapped: bool) -> Format | None:

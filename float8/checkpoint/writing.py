@@ -1,9 +1,9 @@
 """Writes a checkpoint tensor by tensor, as one file or as a folder."""
 
 import collections
-import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from float8.checkpoint.config_writing import config_beside, config_for, config_o
 from float8.checkpoint.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Writer
-from float8.checkpoint.hub_layout import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.requantizing import fitted
@@ -29,14 +28,10 @@ MAX_SHARD_SIZE = 5 * 10**9
 Progress = Callable[[int, int], None]  # takes the bytes written, and the bytes in all
 
 
-def writer_for(format: str, checkpoint: Checkpoint, model: nn.Module | None = None) -> Writer:
-    """Its `checkpoint` has the names and layouts that the format wants."""
+def writer_for(format: str, checkpoint: Checkpoint, requantize: bool, model: nn.Module | None = None) -> Writer:
     if format not in WRITERS:
         raise ValueError(f"format must be one of {', '.join(map(repr, WRITERS))}, not {format!r}")
-    if (writer := WRITERS[format]).needs_config:
-        checkpoint = in_hub_layout(checkpoint, model, writer.unstacked_by_transformers)
-        checkpoint = dataclasses.replace(checkpoint, entries=dict(sorted(checkpoint.entries.items())))
-    return writer(checkpoint)
+    return WRITERS[format](WRITERS[format].arranged(checkpoint, model, requantize))
 
 
 def write_checkpoint(
@@ -50,7 +45,7 @@ def write_checkpoint(
     model: nn.Module | None = None,
 ) -> int:
     """Holds one tensor at a time. Returns the bytes of tensors written. `texts` are more JSON files for a folder."""
-    path, writer = Path(path).expanduser(), writer_for(format, checkpoint, model)
+    path, writer = Path(path).expanduser(), writer_for(format, checkpoint, requantize, model)
     checkpoint, is_file = writer.checkpoint, _is_file(path, format, writer)
     if type(max_shard_size) is not int or max_shard_size < 1:
         raise ValueError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}")
@@ -62,6 +57,8 @@ def write_checkpoint(
     }
     layouts = {name: writer.parts(name, entry.meta()) for name, entry in entries.items()}
     _check_keys(layouts, checkpoint.entries)
+    for message in writer.warnings(entries):
+        warnings.warn(message, stacklevel=3)
     sizes = {name: sum(part.nbytes for part in parts.values()) for name, parts in layouts.items()}
     done, total = 0, sum(sizes.values())
     aliases = collections.defaultdict(list)
@@ -76,7 +73,9 @@ def write_checkpoint(
 
     def write_file(file: Path, names: list[str]) -> None:
         own_ties = {alias: name for name in names for alias in aliases[name]}
-        metadata = {"format": "pt"} | writer.metadata({name: entries[name] for name in names}, own_ties)
+        metadata = (
+            {"format": "pt"} | checkpoint.metadata | writer.metadata({name: entries[name] for name in names}, own_ties)
+        )
         layout = {key: part for name in names for key, part in layouts[name].items()}
         safetensors_file.write(file, layout, metadata, stream(names))
 

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         chosen = {name: turned for name, turned in chosen.items() if ties.get(name, name) not in matches}
 
     new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
-    writer = writer_for(arguments.format, dataclasses.replace(checkpoint, entries=entries | new))
+    writer = writer_for(arguments.format, dataclasses.replace(checkpoint, entries=entries | new), arguments.requantize)
     found = {key: writer.obstacle(key, entry) for key, entry in writer.checkpoint.entries.items() if entry.recipe}
     obstacles = {
         name: why for key, why in found.items() if why and (name := writer.checkpoint.origins.get(key, key)) in new

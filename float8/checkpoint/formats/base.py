@@ -1,5 +1,6 @@
 """What a family of formats declares: how it is detected, read and written."""
 
+import functools
 import statistics
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from float8.checkpoint.config import GUARD, Config
+from float8.checkpoint.formats import scales
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.torch_file import TorchFile
-from float8.recipe import DENSE_DTYPES, FORMATS, Recipe
+from float8.recipe import DENSE_DTYPES, FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor
 
 
@@ -26,6 +28,7 @@ class RawCheckpoint:
     tensors: dict[str, Entry] = field(default_factory=dict)
     metadata: dict[Path, dict[str, str]] = field(default_factory=dict)  # of each safetensors file
     ties: dict[str, str] = field(default_factory=dict)
+    claimed_metadata: set[str] = field(default_factory=set)  # the keys that the reader took as its own
 
     def distinct_metadata(self) -> Iterable[tuple[Path, dict[str, str]]]:
         """Some writers repeat the whole checkpoint's in every shard."""
@@ -42,13 +45,23 @@ class RawCheckpoint:
 
 class Writer:
     default_granularity: str = "row"
-    needs_config = False  # and so a folder, which has the layout of the hub's checkpoints
-    unstacked_by_transformers: tuple[str, ...] = ()  # architectures whose experts it then takes only one by one
+    needs_config = False  # and so a folder
     can_shard = True
     keeps_ties = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+
+    @classmethod
+    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
+        """With the names and layouts that the format's readers want. `model` is the one it came from, if any."""
+        return checkpoint
+
+    @functools.cached_property
+    def is_mxfp8(self) -> bool:
+        """Whether there are groups of 32, and all have powers of two as scales. Only their values tell."""
+        groups = [e for e in self.checkpoint.entries.values() if e.recipe and block_of(e.recipe) == scales.MX]
+        return bool(groups) and all(map(scales.is_mxfp8, groups))
 
     def obstacle(self, name: str, entry: Entry) -> str | None:
         """Why this weight cannot be stored in fp8 under any recipe."""
@@ -64,6 +77,10 @@ class Writer:
 
     def parts(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         return self.split(name, tensor) if isinstance(tensor, Float8Tensor) else {name: tensor}
+
+    def warnings(self, entries: dict[str, Entry]) -> list[str]:
+        """About what the format holds, but its readers do not take."""
+        return []
 
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
         """For the header of the file that holds these entries."""

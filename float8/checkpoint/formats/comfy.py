@@ -1,24 +1,39 @@
 """ComfyUI's single files: the legacy marker, the metadata header, and a `comfy_quant` tensor in each layer."""
 
 import dataclasses
+import functools
 import json
 import math
+import re
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from float8.checkpoint import flux
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
-from float8.checkpoint.lazy_tensors import Entry
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
-from float8.recipe import FORMATS, Recipe
+from float8.recipe import FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor
 
 _HEADER, _PER_LAYER, _MARKER = "_quantization_metadata", "comfy_quant", "scaled_fp8"
 _FULL_PRECISION = "full_precision_matrix_mult"
+_WAS_DYNAMIC, _REFUSAL = "float8_dynamic_activations", "float8_refusal"  # this package's own
+_CLIP_LAYER = re.compile(r"(^|\.)(text_model\.encoder\.layers|transformer\.resblocks)\.\d")
+_USUAL_PREFIX = re.compile(r"^(model\.diffusion_model|model\.model|net|model)\.")
+# Keys by which ComfyUI knows a diffusers model. It then renames the weights, but not their scales.
+_RENAMED_BY_COMFY = (
+    ("joint_transformer_blocks.0.attn.add_k_proj.weight",),  # AuraFlow
+    ("adaln_single.emb.timestep_embedder.linear_1.bias", "pos_embed.proj.bias"),  # PixArt
+    ("noise_refiner.0.attention.norm_k.weight",),  # Z-Image
+    ("x_embedder.weight", "transformer_blocks.0.attn.to_q.weight"),  # Flux
+    ("pos_embed.proj.weight", "transformer_blocks.0.attn.add_q_proj.weight"),  # SD3
+    ("conv_in.weight", "down_blocks.0.resnets.0.conv1.weight"),  # UNets
+)
 _FORMATS = {"mxfp8": torch.float8_e4m3fn} | {dtype_name(dtype): dtype for dtype in FORMATS}
 
 
@@ -33,6 +48,7 @@ def _leaf(key: str) -> str:
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     tensors = dict(raw.tensors)
+    raw.claimed_metadata.add(_HEADER)
     markers = {key.removesuffix(_MARKER): tensors.pop(key) for key in raw.tensors if _leaf(key) == _MARKER}
     settings = _settings_by_weight(raw, tensors)
     for name, conf in settings.items():
@@ -54,7 +70,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         if conf is None:
             conf = {_FULL_PRECISION: marker is not None and math.prod(marker.shape) == 2}
         activations = "auto" if parts.input_scale is None else "static"
-        if get(conf, _FULL_PRECISION, bool, False):
+        if get(conf, _FULL_PRECISION, bool, False) and not conf.get(_WAS_DYNAMIC):
             if parts.input_scale is not None:
                 message = "input scales are not used where the file asks for full-precision products"
                 warnings.warn(f"{parts.data.file}: {message}", stacklevel=1)
@@ -84,7 +100,7 @@ def _settings_by_weight(raw: RawCheckpoint, tensors: dict[str, Entry]) -> dict[s
                 header = parse_json(metadata[_HEADER])
                 if not (version := str(get(header, "format_version", object, "1.0"))).startswith("1"):
                     raise ValueError(f"format_version {version} is newer than this release of float8 reads")
-                layers = get(header, "layers", dict)
+                layers = {} if _REFUSAL in header else get(header, "layers", dict)
             prefix = _prefix([f"{layer}.weight" for layer in layers], tensors)
             found += [(file, f"{prefix}{layer}.weight", conf) for layer, conf in layers.items()]
 
@@ -117,22 +133,62 @@ class Comfy(Writer):
     default_granularity = "tensor"
     can_shard = False
 
+    @classmethod
+    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
+        return flux.with_original_names(checkpoint) if requantize else checkpoint  # q, k and v then share a scale
+
+    @functools.cached_property
+    def _holds_mxfp8(self) -> bool:
+        shapes = [e.shape for e in self.checkpoint.entries.values() if e.recipe and block_of(e.recipe) == scales.MX]
+        return not any(size % 32 for shape in shapes for size in shape) and self.is_mxfp8
+
     def obstacle(self, name: str, entry: Entry) -> str | None:
         return only_linear(name, entry)
 
     def nearest(self, recipe: Recipe) -> Recipe:
         dtype = torch.float8_e4m3fn if recipe.dtype == torch.float8_e4m3fnuz else recipe.dtype
-        return dataclasses.replace(recipe, granularity="tensor", dtype=dtype, activation_cap=None)
+        stays = block_of(recipe) == scales.MX and recipe.activations != "static" and self._holds_mxfp8
+        return dataclasses.replace(
+            recipe, granularity=scales.MX if stays else "tensor", dtype=dtype, activation_cap=None
+        )
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
-        flags = {_FULL_PRECISION: True} if w.recipe.activations == "none" else {}
-        conf = {"format": dtype_name(w.recipe.dtype)} | flags
+        is_mxfp8, activations = block_of(w.recipe) == scales.MX, w.recipe.activations
+        conf: dict[str, Any] = {"format": "mxfp8" if is_mxfp8 else dtype_name(w.recipe.dtype)}
+        if activations == "none":
+            conf[_FULL_PRECISION] = True
+        elif activations != "static" and not is_mxfp8:
+            # ComfyUI has no dynamic scales. It would take a scale of 1, and clip activations at 448.
+            conf |= {_FULL_PRECISION: True, _WAS_DYNAMIC: True}
         parts = {
             name: w.qdata,
-            f"{name}_scale": w.scale.reshape(()),
+            f"{name}_scale": scales.swizzled(scales.exponents(w.scale)) if is_mxfp8 else w.scale.reshape(()),
             beside(name, _PER_LAYER): torch.tensor(list(json.dumps(conf).encode()), dtype=torch.uint8, device="cpu"),
         }
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale}
+
+    def warnings(self, entries: dict[str, Entry]) -> list[str]:
+        if (model := _misread_model(entries)) is None:
+            return []
+        advice = "Quantize the model's original checkpoint instead, or give ComfyUI this part in a dense file"
+        if flux.is_diffusers_flux(entries):
+            advice = "Pass requantize=True (--requantize) to write it under its original names"
+        return [f"ComfyUI drops the scales of {model}, so the file is marked for it to refuse. {advice}"]
+
+    def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
+        """A header without `layers` stops ComfyUI's loaders."""
+        model = _misread_model(entries)
+        return {} if model is None else {_HEADER: json.dumps({_REFUSAL: f"ComfyUI drops the scales of {model}"})}
+
+
+def _misread_model(entries: dict[str, Entry]) -> str | None:
+    """What the file is, if ComfyUI would open it and then run fp8 data without its scales."""
+    fp8 = [name for name, entry in entries.items() if entry.recipe]
+    if any(_CLIP_LAYER.search(name) for name in fp8):
+        return "a CLIP text encoder"
+    bare = {_USUAL_PREFIX.sub("", name) for name in entries}
+    is_renamed = any(bare.issuperset(keys) for keys in _RENAMED_BY_COMFY)
+    return "a model under diffusers' names" if fp8 and is_renamed else None
 
 
 FORMAT = Format("comfy", _read, _detect, Comfy)

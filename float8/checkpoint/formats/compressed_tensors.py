@@ -123,7 +123,8 @@ class CompressedTensors(ServingWriter):
         return scales.as_e4m3(recipe)
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
-        parts = {name: w.qdata, f"{name}_scale": w.scale.reshape(1) if w.recipe.granularity == "tensor" else w.scale}
+        scale = w.scale.reshape(1) if w.recipe.granularity == "tensor" else self.stored_scale(w)
+        parts = {name: w.qdata, f"{name}_scale": scale}
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale.reshape(1)}
 
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
@@ -134,7 +135,7 @@ class CompressedTensors(ServingWriter):
         commonest = max(layers, key=lambda scheme: len(layers[scheme]))
         # A head is no Linear layer to vLLM.
         layers[commonest] = ["Linear", *(name for name in layers[commonest] if name.endswith("lm_head"))]
-        groups = [_group(*scheme, list(dict.fromkeys(names))) for scheme, names in layers.items()]
+        groups = [_group(*scheme, list(dict.fromkeys(names)), self.is_mxfp8) for scheme, names in layers.items()]
         dense = self.dense_layers(entries)
         formats = {group["format"] for group in groups}
         return {
@@ -143,8 +144,15 @@ class CompressedTensors(ServingWriter):
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": dense + [_each_expert(name) for name in dense if name.endswith(".experts")],
-            "kv_cache_scheme": None,
+            "kv_cache_scheme": self._cache_scheme(entries),
         }
+
+    def _cache_scheme(self, entries: dict[str, Entry]) -> dict[str, Any] | None:
+        """The source's. Formats that have no place for one leave only its scales."""
+        stated = self.checkpoint.quantization.get("kv_cache_scheme")
+        stated = stated if isinstance(stated, dict) else None
+        shapes = {entry.shape for name, entry in entries.items() if name.endswith(("attn.k_scale", "attn.v_scale"))}
+        return stated or (_FP8 | {"strategy": "tensor", "dynamic": False} if shapes == {(1,)} else None)
 
 
 def _each_expert(name: str) -> str:
@@ -152,7 +160,7 @@ def _each_expert(name: str) -> str:
     return "re:(.*\\.)?" + re.escape(re.sub(r"^.*?\.(?=\w+\.\d+\.)", "", name)) + "\\..*"
 
 
-def _group(block: Block, activations: str, targets: list[str]) -> dict[str, Any]:
+def _group(block: Block, activations: str, targets: list[str], is_mxfp8: bool) -> dict[str, Any]:
     weights: dict[str, Any] = {"strategy": "tensor" if block == scales.TENSOR else "channel"}
     inputs: dict[str, Any] = {"strategy": "token", "dynamic": True}
     if block[1] != WHOLE:
@@ -160,10 +168,14 @@ def _group(block: Block, activations: str, targets: list[str]) -> dict[str, Any]
         weights = {"strategy": "group", "group_size": block[1]}
         if block[0] > 1:
             weights = {"strategy": "block", "block_structure": list(block)}
+    format = "naive-quantized" if activations == "none" else "float-quantized"
+    if is_mxfp8 and block == scales.MX:
+        format, exponents = "mxfp8-quantized", {"scale_dtype": "torch.uint8"}
+        weights, inputs = weights | exponents, inputs | exponents
     if activations == "static":
         inputs = {"strategy": "tensor", "dynamic": False}
     return {
-        "format": "naive-quantized" if activations == "none" else "float-quantized",
+        "format": format,
         "targets": targets,
         "weights": _FP8 | weights | {"dynamic": False},
         "input_activations": None if activations == "none" else _FP8 | inputs,

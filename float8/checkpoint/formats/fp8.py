@@ -47,7 +47,7 @@ class Fp8(ServingWriter):
         return scales.as_e4m3(recipe, granularity=granularity, activations=activations)
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
-        return {name: w.qdata, f"{name}_scale_inv": w.scale}
+        return {name: w.qdata, f"{name}_scale_inv": self.stored_scale(w)}
 
     def misreading(self, name: str, entry: Entry) -> str | None:
         for size, step in zip(entry.shape[-2:], self._block, strict=True):
@@ -57,8 +57,9 @@ class Fp8(ServingWriter):
         return super().misreading(name, entry)
 
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
-        return {
-            "quant_method": "fp8",
+        cache_scheme = self.checkpoint.quantization.get("kv_cache_scheme")
+        return ({"kv_cache_scheme": cache_scheme} if cache_scheme else {}) | {
+            "quant_method": "mxfp8" if self._block == scales.MX and self.is_mxfp8 else "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(self._block),

@@ -46,6 +46,7 @@ def _detect(raw: RawCheckpoint) -> bool:
 
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:
+    raw.claimed_metadata.add(KEY)
     entries, (weights, aliases) = raw.tensors, _descriptions(raw)
     for name, (file, fields) in weights.items():
         with blame(file, name):

@@ -157,3 +157,20 @@ def unswizzled(scale: Entry, data: Entry, block: Block) -> Entry:
 
 def as_e4m3(recipe: Recipe, **changes: Any) -> Recipe:
     return dataclasses.replace(recipe, dtype=torch.float8_e4m3fn, activation_cap=None, **changes)
+
+
+def exponents(scale: Tensor) -> Tensor:
+    """The bytes of e8m0, from float32 powers of two."""
+    return (scale.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def is_mxfp8(entry: Entry) -> bool:
+    w: Any = entry.read()
+    powers_of_two = exponents(w.scale).view(torch.float8_e8m0fnu).float()
+    return w.recipe.dtype == torch.float8_e4m3fn and torch.equal(powers_of_two, w.scale)
+
+
+def swizzled(grid: Tensor) -> Tensor:
+    """The reverse of `unswizzled`, for one matrix's exponents."""
+    padded = torch.nn.functional.pad(grid, (0, -grid.shape[1] % 4, 0, -grid.shape[0] % 128))
+    return padded.reshape(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4).transpose(1, 3).reshape(padded.shape)

@@ -1,17 +1,34 @@
 """What the formats that vLLM, SGLang and transformers read have in common."""
 
+import dataclasses
 import re
+from typing import Any
+
+from torch import Tensor
 
 from float8.checkpoint.experts import ONE_EXPERT, unconverted_architecture
+from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linear
-from float8.checkpoint.lazy_tensors import Entry
+from float8.checkpoint.hub_layout import in_hub_layout
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.recipe import block_of
+from float8.tensor import Float8Tensor
 
 _EXPERTS = re.compile(r".+\.experts(?=\.|$)")
 
 
 class ServingWriter(Writer):
     needs_config = True
+    unstacked_by_transformers: tuple[str, ...] = ()  # architectures whose experts it then takes only one by one
+
+    @classmethod
+    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
+        checkpoint = in_hub_layout(checkpoint, model, cls.unstacked_by_transformers)
+        return dataclasses.replace(checkpoint, entries=dict(sorted(checkpoint.entries.items())))
+
+    def stored_scale(self, w: Float8Tensor) -> Tensor:
+        return scales.exponents(w.scale) if block_of(w.recipe) == scales.MX and self.is_mxfp8 else w.scale
 
     def obstacle(self, name: str, entry: Entry) -> str | None:
         obstacle = only_linear(name, entry)

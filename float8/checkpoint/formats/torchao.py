@@ -140,6 +140,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         with blame(file, "tensor_names"):
             for name in expect(parse_json(metadata.get("tensor_names", "[]")), list, "it"):
                 described[name] = file, metadata.get(expect(name, str, "a name"))
+    raw.claimed_metadata |= {"tensor_names", *described}
     for name, (file, text) in described.items():
         with blame(file, name):
             _unflatten(name, parse_json(expect(text, str, "its metadata")), entries, dtype)
