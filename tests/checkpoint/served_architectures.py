@@ -20,7 +20,7 @@ FAMILIES = {
     "mixtral": ("MixtralForCausalLM", _ONE | {"num_local_experts": 11}),  # so that 10 sorts before 2
     "deepseek_v3": (
         "DeepseekV3ForCausalLM",
-        _TEXT | _ROUTED | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+        _TEXT | _ROUTED | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"}
         | {"kv_lora_rank": 64, "q_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
     ),
     "qwen3_next": ("Qwen3NextForCausalLM", _TWO | _ROUTED | _LINEAR_ATTENTION | {"num_experts": 3}),
@@ -30,7 +30,7 @@ FAMILIES = {
     ),
     "qwen3_vl_moe": (
         "Qwen3VLMoeForConditionalGeneration",
-        {"text_config": _ONE | _ROUTED | {"num_experts": 3, "moe_intermediate_size": 256, "rope_parameters": _MROPE}, "vision_config": _QWEN_VISION},
+        {"text_config": _ONE | _ROUTED | {"num_experts": 3, "moe_intermediate_size": 256, "rope_parameters": _MROPE, "norm_topk_prob": True}, "vision_config": _QWEN_VISION},
     ),
     "gpt_oss": ("GptOssForCausalLM", _ONE | {"num_local_experts": 3, "num_experts_per_tok": 2}),
     "llama4": ("Llama4ForCausalLM", _ONE | {"num_local_experts": 3, "intermediate_size_mlp": 128}),

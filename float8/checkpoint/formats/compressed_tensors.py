@@ -117,6 +117,7 @@ def _scheme(group: _Group) -> _Scheme:
 
 
 class CompressedTensors(ServingWriter):
+    has_config_groups = True
     unstacked_by_transformers = ("llama4",)
 
     def nearest(self, recipe: Recipe) -> Recipe:

@@ -10,6 +10,7 @@ from float8.checkpoint.experts import ONE_EXPERT, unconverted_architecture
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linear
+from float8.checkpoint.formats.vllm_rules import vllm_warnings
 from float8.checkpoint.hub_layout import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.recipe import block_of
@@ -20,6 +21,7 @@ _EXPERTS = re.compile(r".+\.experts(?=\.|$)")
 
 class ServingWriter(Writer):
     needs_config = True
+    has_config_groups = False
     unstacked_by_transformers: tuple[str, ...] = ()  # architectures whose experts it then takes only one by one
 
     @classmethod
@@ -39,6 +41,9 @@ class ServingWriter(Writer):
 
     def holds_stack(self, name: str) -> bool:
         return is_weight(name)  # as in Granite's checkpoints
+
+    def warnings(self, entries: dict[str, Entry]) -> list[str]:
+        return vllm_warnings(entries, self.is_mxfp8, self.has_config_groups)
 
     def guard(self, entries: dict[str, Entry]) -> str | None:
         for name, entry in entries.items():

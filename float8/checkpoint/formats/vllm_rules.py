@@ -1,0 +1,98 @@
+"""What the serving formats can hold, but vLLM does not support."""
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from float8.checkpoint.experts import ONE_EXPERT
+from float8.checkpoint.formats import scales
+from float8.checkpoint.formats.scale_keys import is_weight, layer_of
+from float8.checkpoint.lazy_tensors import Entry
+from float8.model.metadata import some
+from float8.recipe import WHOLE, Block, block_of
+
+# Siblings that vLLM joins into one layer, in its order.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_EXPERT_SCHEMES = {(scales.ROW, "dynamic"), (scales.TENSOR, "static"), ((128, 128), "dynamic"), (scales.MX, "dynamic")}
+_LEAVE_DENSE = "Leave them dense with filter_fn (--exclude)"
+# Each rule, with the way out.
+_GROUPS = "its only groups are MXFP8's. Use granularity='row' or 'block'"
+_STATIC_BLOCKS = "it has no blocks with static activations. Use activations='dynamic'"
+_EXPERTS = (
+    "experts need rows or whole 128 x 128 blocks with dynamic activations, or one scale with static ones. "
+    "Use the default recipe and compressed-tensors"
+)
+_STACKED = "it does not take these experts stacked. Save the model itself, as compressed-tensors"
+_MAMBA_1 = f"its Mamba-1 layers are always dense. {_LEAVE_DENSE}"
+_HEAD = f"only compressed-tensors gives it an fp8 head. {_LEAVE_DENSE}"
+_MIXED = "it joins them into one layer. Give them all one recipe, or leave them all dense"
+_PARTS = f"it loads them as parts of one layer, which must be whole blocks. {_LEAVE_DENSE}, or use granularity='row'"
+
+
+class _Scheme(NamedTuple):
+    block: Block
+    activations: str
+
+
+def vllm_warnings(entries: dict[str, Entry], is_mxfp8: bool, is_compressed_tensors: bool) -> list[str]:
+    """One for each rule that is broken."""
+    layers: dict[str, set[str]] = collections.defaultdict(set)
+    for key, rule in (*_alone(entries, is_mxfp8, is_compressed_tensors), *_together(entries)):
+        expert = ONE_EXPERT.fullmatch(key)
+        layers[rule].add(expert["experts"] if expert else layer_of(key))
+    return [f"vLLM does not support {some(sorted(names))}: {rule}" for rule, names in layers.items()]
+
+
+def _scheme(entry: Entry) -> _Scheme | None:
+    if entry.recipe is None:
+        return None
+    return _Scheme(block_of(entry.recipe), entry.recipe.activations.replace("auto", "dynamic"))
+
+
+def _alone(entries: dict[str, Entry], is_mxfp8: bool, is_compressed_tensors: bool) -> Iterator[tuple[str, str]]:
+    for key, entry in entries.items():
+        if (scheme := _scheme(entry)) is None:
+            continue
+        (rows, columns), is_stack = scheme.block, len(entry.shape) == 3
+        parent, _, leaf = layer_of(key).rpartition(".")
+        broken = {
+            _GROUPS: rows == 1 and columns != WHOLE and not (is_mxfp8 and scheme.block == scales.MX),
+            _STATIC_BLOCKS: rows > 1 and scheme.activations == "static",
+            _EXPERTS: (is_stack or ONE_EXPERT.fullmatch(key)) and scheme not in _EXPERT_SCHEMES,
+            _STACKED: is_stack and not (is_weight(key) and is_compressed_tensors),
+            _MAMBA_1: f"{parent}.dt_proj.weight" in entries and f"{parent}.x_proj.weight" in entries,
+            _HEAD: leaf == "lm_head" and not is_compressed_tensors,
+            _PARTS: rows > 1 and leaf == "in_proj" and any(size % rows for size in _mamba_2_parts(entries, parent)),
+        }
+        yield from ((key, rule) for rule, is_broken in broken.items() if is_broken)
+
+
+def _mamba_2_parts(entries: dict[str, Entry], mixer: str) -> tuple[int, ...]:
+    """How many of in_proj's outputs are the gate, and how many are B. Only the layer's other weights tell."""
+    convolution, output = entries.get(f"{mixer}.conv1d.weight"), entries.get(f"{mixer}.out_proj.weight")
+    if convolution is None or output is None or f"{mixer}.dt_bias" not in entries:
+        return ()
+    return output.shape[-1], (convolution.shape[0] - output.shape[-1]) // 2
+
+
+def _together(entries: dict[str, Entry]) -> Iterator[tuple[str, str]]:
+    first_schemes: dict[str, _Scheme | None] = {}  # of each layer's experts
+    for key, entry in entries.items():
+        scheme, expert = _scheme(entry), ONE_EXPERT.fullmatch(key)
+        if expert and first_schemes.setdefault(expert["experts"], scheme) != scheme:
+            yield key, _MIXED
+        parent, _, leaf = layer_of(key).rpartition(".")
+        for leaves in (leaves for leaves in _FUSED if leaf == leaves[0]):
+            keys = [name for each in leaves if (name := f"{parent}.{each}.weight") in entries]
+            if any(_scheme(entries[name]) != scheme for name in keys):
+                yield from ((name, _MIXED) for name in keys)
+            elif scheme and any(entries[name].shape[0] % (scheme.block[0] or 1) for name in keys[:-1]):
+                yield from ((name, _PARTS) for name in keys)
