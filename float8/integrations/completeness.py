@@ -8,6 +8,7 @@ from float8.model._transformers import IGNORED_KEYS, OPTIONAL_KEYS
 from float8.model.metadata import CheckpointError, some
 
 _PREDICTION = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")  # multi-token prediction, which transformers' models lack
+_SELDOM_SAVED = {"pooler", "mask_token", "masked_spec_embed"}  # in the body, but only for some tasks or for training
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.")
 
 
@@ -22,7 +23,7 @@ def check_complete(model: Any, missing: Collection[str], unused: Collection[str]
 
     def may_be_new(name: str) -> bool:
         is_head = model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
-        is_optional = _matches(model, OPTIONAL_KEYS, name) or "pooler" in name.split(".")
+        is_optional = _matches(model, OPTIONAL_KEYS, name) or not _SELDOM_SAVED.isdisjoint(name.split("."))
         return is_optional or (is_head and is_other_task) or not state[name].is_floating_point()
 
     def may_be_left(name: str) -> bool:

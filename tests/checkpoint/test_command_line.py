@@ -38,6 +38,15 @@ def test_quantize_gives_the_bytes_of_quantize_(name, run, tmp_path):
     assert_same_state(state, {key: model.state_dict()[key] for key in state})
 
 
+def test_a_diffusers_model_has_the_same_weights_chosen(run, tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.PriorTransformer(num_attention_heads=2, attention_head_dim=16, num_layers=1, embedding_dim=32)
+    model.save_pretrained(tmp_path / "dense")
+    assert "chooses them in PriorTransformer" in run("quantize", tmp_path / "dense", tmp_path / "out")
+    float8.quantize_(model)
+    assert_same_state(float8.load(tmp_path / "out"), model.state_dict())
+
+
 def test_experts_that_are_stored_one_by_one(run, tmp_path):
     (model := tiny("mixtral")).save_pretrained(tmp_path / "dense")
     run("quantize", tmp_path / "dense", tmp_path / "out", "--format", "compressed-tensors")

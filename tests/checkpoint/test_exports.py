@@ -170,6 +170,17 @@ def test_stacked_experts_in_an_fp8_folder_still_open(tmp_path):
         alone(model, tmp_path)
 
 
+def test_qwen3_vls_own_release_has_its_experts_stacked_and_transposed(tmp_path):
+    (model := quantized("qwen3_vl_moe", "fp8")).save_pretrained(tmp_path)
+    turned = {k: Float8Tensor(w.qdata.mT, w.scale.mT, w.recipe, w.dtype) for k, w in model.state_dict().items() if "experts" in k}  # fmt: skip
+    float8.save(model.state_dict() | turned, tmp_path, "fp8")
+    assert main(["convert", str(tmp_path), str(tmp_path / "out"), "--format", "fp8"]) == 0
+    for folder in (tmp_path, tmp_path / "out"):
+        float8.load_(other := build("qwen3_vl_moe"), folder)
+        for loaded in (other, float8.from_pretrained(folder)):
+            assert_same_state(loaded.state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize("family", ["llama4", "qwen3_moe"])
 def test_a_missing_expert_raises(family, tmp_path):
     float8.save(quantized(family, "compressed-tensors"), tmp_path, "compressed-tensors")

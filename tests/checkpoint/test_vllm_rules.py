@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from checkpoint_support import FOREIGN
 from served_architectures import build
 
 import float8
@@ -56,3 +57,9 @@ def test_a_layers_experts_must_agree(tmp_path, recwarn):
     stack.down_proj = torch.nn.Parameter(float8.quantize(stack.down_proj), requires_grad=False)
     (told,) = warnings_of(model, CT, tmp_path, recwarn)
     assert "block_sparse_moe.experts: it joins them" in told
+
+
+@pytest.mark.parametrize("format", [CT, "fp8"])
+def test_mxfp8(format, tmp_path, recwarn):
+    told = warnings_of(float8.load(FOREIGN / "ct_mxfp8"), format, tmp_path, recwarn)
+    assert ["it takes MXFP8 as compressed-tensors" in each for each in told] == [True] * (format != CT)

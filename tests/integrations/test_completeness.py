@@ -84,3 +84,12 @@ def test_a_wrappers_folder_opens_only_in_the_wrapper(wrapper, tmp_path):
         float8.from_pretrained(tmp_path, model_class=transformers.AutoModelForCausalLM)
     float8.load_(other := wrapped(), tmp_path)
     assert all(map(torch.equal, other.parameters(), model.parameters()))
+
+
+def test_what_only_training_uses_may_be_absent(tmp_path):
+    sizes = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embeddings": 4}
+    config = transformers.Wav2Vec2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, **sizes)
+    state = (model := transformers.Wav2Vec2ForCTC(config)).state_dict()
+    del state["wav2vec2.masked_spec_embed"]
+    model.save_pretrained(tmp_path, state_dict=dict(state))
+    assert_equal(float8.from_pretrained(tmp_path).lm_head.weight.data, state["lm_head.weight"])

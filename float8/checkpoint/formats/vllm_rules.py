@@ -25,6 +25,7 @@ _EXPERT_SCHEMES = {(scales.ROW, "dynamic"), (scales.TENSOR, "static"), ((128, 12
 _LEAVE_DENSE = "Leave them dense with filter_fn (--exclude)"
 # Each rule, with the way out.
 _GROUPS = "its only groups are MXFP8's. Use granularity='row' or 'block'"
+_MXFP8 = "it takes MXFP8 as compressed-tensors. Use that format"
 _STATIC_BLOCKS = "it has no blocks with static activations. Use activations='dynamic'"
 _EXPERTS = (
     "experts need rows or whole 128 x 128 blocks with dynamic activations, or one scale with static ones. "
@@ -65,6 +66,7 @@ def _alone(entries: dict[str, Entry], is_mxfp8: bool, is_compressed_tensors: boo
         parent, _, leaf = layer_of(key).rpartition(".")
         broken = {
             _GROUPS: rows == 1 and columns != WHOLE and not (is_mxfp8 and scheme.block == scales.MX),
+            _MXFP8: is_mxfp8 and scheme.block == scales.MX and not is_compressed_tensors,
             _STATIC_BLOCKS: rows > 1 and scheme.activations == "static",
             _EXPERTS: (is_stack or ONE_EXPERT.fullmatch(key)) and scheme not in _EXPERT_SCHEMES,
             _STACKED: is_stack and not (is_weight(key) and is_compressed_tensors),
