@@ -48,7 +48,10 @@ def new_files(folder: Path) -> Iterator[Path]:
         for path in (*staged.rglob("*"), staged):
             _flush(path)
         if (committed := folder / COMMITTED).exists():  # by a save that was killed
-            committed.rename(scratch / "superseded") if holds_own_checkpoint(folder) else _publish(folder)
+            if holds_own_checkpoint(folder):
+                committed.rename(scratch / "superseded")
+            else:
+                _publish(folder)
         staged.rename(committed)
         _flush(folder)
         _publish(folder)

@@ -16,40 +16,40 @@ def _describes_a_model(config: dict) -> bool:
     return not config.keys().isdisjoint(("model_type", "_class_name", "_diffusers_version", *QUANTIZATION_KEYS))
 
 
+def stem_for(config: dict | None) -> str:
+    """How the names of the files of weights begin."""
+    return "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
+
+
 def config_of(checkpoint: Checkpoint, folder: Path) -> dict | None:
     """The checkpoint's, or else the folder's, which must not go on describing the old weights."""
     file = current_folder(folder) / "config.json"
     if checkpoint.config is None:
         return read_json(file) if file.is_file() else None
-    has_weights = any(file.with_name(name).exists() for name in ENTRY_POINTS)
-    if (
-        file.is_file()
-        and not has_weights
-        and not _describes_a_model(own := read_json(file))
-        and own != checkpoint.config
-    ):
-        raise ValueError(f"{file} is not a model's, and would be overwritten; choose another folder")
+    if file.is_file() and not any(file.with_name(name).exists() for name in ENTRY_POINTS):
+        own = read_json(file)
+        if not _describes_a_model(own) and own != checkpoint.config:
+            raise ValueError(f"{file} is not a model's, and would be overwritten; choose another folder")
     return checkpoint.config
 
 
 def config_beside(file: Path, writer: Writer, entries: dict[str, Entry]) -> dict[str, dict]:
     """config.json, if libraries would read one file of weights by it, and it has to change."""
-    is_entry_point = role_of(file.name) == Role.ENTRY_POINT
-    is_variant = re.fullmatch(r"(diffusion_pytorch_)?model[.-].+\.safetensors", file.name)
     config_file = current_folder(file.parent) / "config.json"
-    if not (
-        (is_entry_point or is_variant) and config_file.is_file() and _describes_a_model(old := read_json(config_file))
-    ):
+    name = re.fullmatch(r"(?P<stem>(diffusion_pytorch_)?model)(?P<variant>[.-].+)?\.safetensors", file.name)
+    old = read_json(config_file) if name and config_file.is_file() else {}
+    if not name or not _describes_a_model(old) or name["stem"] != stem_for(old):
         return {}
     if (texts := config_for(old, writer, entries)) == {"config.json": old} and config_file.parent == file.parent:
         return {}
-    others = [each.name for each in file.parent.iterdir() if role_of(each.name) == Role.ENTRY_POINT and each != file]
-    if is_entry_point and others:
-        raise ValueError(f"{config_file} cannot describe both {file.name} and {some(others)}; save to a folder")
-    if is_variant:
+    if name["variant"]:
         message = f"{config_file} does not describe {file.name}, so other libraries would misread it; save to a folder"
         warnings.warn(message, stacklevel=1)
-    return texts if is_entry_point else {}
+        return {}
+    others = [each.name for each in file.parent.iterdir() if role_of(each.name) == Role.ENTRY_POINT and each != file]
+    if others:
+        raise ValueError(f"{config_file} cannot describe both {file.name} and {some(others)}; save to a folder")
+    return texts
 
 
 def config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) -> dict[str, dict]:
@@ -62,9 +62,8 @@ def config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) -
     guard = writer.guard(entries) if dtypes and "model_type" in config else None
     set_guard(config, guard)
     if guard and writer.needs_config:  # such a format is chosen for other libraries
-        warnings.warn(
-            f"config.json tells transformers to refuse this checkpoint: {guard.removeprefix('float8. ')}", stacklevel=1
-        )
+        reason = guard.removeprefix("float8. ")
+        warnings.warn(f"config.json tells transformers to refuse this checkpoint: {reason}", stacklevel=1)
     if dtypes and writer.needs_config:  # where nothing else records what the weights stand for
         config |= {key: statistics.mode(dtypes) for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     return {"config.json": dict(sorted(config.items()))}

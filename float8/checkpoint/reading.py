@@ -72,12 +72,12 @@ def open_checkpoint(
     checkpoint = Checkpoint(
         f"{pickled.name} (torch.save)" if pickled else family.name,
         entries,
-        {alias: name for alias, name in raw.ties.items() if {alias, name} <= untouched},
-        raw.config.fields,
-        source.folder,
-        (pickled or family).records_transposition,
-        _other_metadata(raw),
-        raw.config.quantization,
+        ties={alias: name for alias, name in raw.ties.items() if {alias, name} <= untouched},
+        config=raw.config.fields,
+        folder=source.folder,
+        records_transposition=(pickled or family).records_transposition,
+        metadata=_other_metadata(raw),
+        quantization=raw.config.quantization,
     )
     for name, entry in checkpoint.entries.items():
         if entry.recipe and activations not in (None, entry.recipe.activations):

@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from float8.checkpoint import atomic, safetensors_file
-from float8.checkpoint.config_writing import config_beside, config_for, config_of
+from float8.checkpoint.config_writing import config_beside, config_for, config_of, stem_for
 from float8.checkpoint.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Writer
@@ -90,7 +90,7 @@ def write_checkpoint(
         shards = {path.name: list(entries)}
     else:
         config = config_of(checkpoint, folder)
-        stem = _stem(folder, config)
+        _check_stem(folder, stem := stem_for(config))
         shards = _shards(stem, sizes, max_shard_size if writer.can_shard else total)
         texts = dict(texts) | config_for(config, writer, entries)
         if len(shards) > 1:
@@ -144,13 +144,10 @@ def _check_keys(layouts: dict[str, dict[str, Tensor]], entries: dict[str, Entry]
             raise ValueError(f"{some(clashes)} cannot be saved beside the fp8 weight {name}{advice}")
 
 
-def _stem(folder: Path, config: dict | None) -> str:
-    """How the names of the files of weights begin."""
-    stem = "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
+def _check_stem(folder: Path, stem: str) -> None:
     entry_points = [file.name for file in folder.glob("*") if role_of(file.name) == Role.ENTRY_POINT]
     if others := [name for name in entry_points if not name.startswith(stem)]:
         raise ValueError(f"{folder} holds another kind of model's {some(others)}; choose another folder")
-    return stem
 
 
 def _shards(stem: str, sizes: dict[str, int], limit: int) -> dict[str, list[str]]:

@@ -1,7 +1,7 @@
 """Small models of the families that people serve. Their sizes are multiples of a block."""
 
 import torch
-import transformers
+from architectures import transformers
 
 _TEXT = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 128, "max_position_embeddings": 256}
 _TEXT |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_attention_heads": 4, "num_key_value_heads": 4}

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-import transformers
+from architectures import transformers
 from checkpoint_support import assert_same_state, contents, edit_tensors, raw
 from served_architectures import FAMILIES, build, logits
 from support import assert_equal, codes, relative_error

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-import transformers
+from architectures import transformers
 from checkpoint_support import assert_same_state, on_meta, tiny
 
 import float8

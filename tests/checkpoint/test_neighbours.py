@@ -6,7 +6,7 @@ import stat
 import pytest
 import safetensors.torch
 import torch
-import transformers
+from architectures import transformers
 from checkpoint_support import assert_same_state, contents, mlp, tiny
 from support import assert_equal
 
@@ -89,6 +89,15 @@ def test_a_file_that_the_config_cannot_describe(tmp_path):
         float8.save(model, tmp_path / "model.safetensors")
     with pytest.warns(UserWarning, match=r"does not describe model\.fp8\.safetensors"):
         float8.save(model, tmp_path / "model.fp8.safetensors")
+    assert before.items() < contents(tmp_path).items()
+
+
+def test_a_file_that_the_configs_library_does_not_read_leaves_it_alone(tmp_path):
+    (tmp_path / "config.json").write_text('{"_diffusers_version": "0.43.0"}')
+    float8.save(model := mlp(), tmp_path)
+    before = contents(tmp_path)
+    float8.quantize_(model)
+    float8.save(model, tmp_path / "model.safetensors")
     assert before.items() < contents(tmp_path).items()
 
 
