@@ -1,5 +1,7 @@
 """transformers' mixtures of experts, with each of its implementations that needs no kernel from the hub."""
 
+import functools
+
 import pytest
 import torch
 from architectures import build, dequantized, logits
@@ -7,19 +9,24 @@ from support import assert_equal
 
 import float8
 from float8 import Float8Tensor
+from float8.kernels import casts, dispatch
 from float8.model._transformers import has_transformers
 
 
 @pytest.fixture
 def bytes_read(monkeypatch):
     """The size of each fp8 matrix that reaches a product or is dequantized, from inside an operator too."""
-    sizes, plan, dequantize = [], float8.ops.table.plan, float8.ops.casts.dequantize
+    sizes, plan, dequantize = [], dispatch.plan, casts.dequantize
 
-    def counting(function, position):
-        return lambda *args: (sizes.append(args[position].numel()), function(*args))[1]
+    def counted(multiply, operands):
+        if operands.offsets is None:  # a grouped product goes on to one for each expert
+            sizes.extend(weight.qdata.numel() for weight in operands.weights)
+        return multiply(operands)
 
-    monkeypatch.setattr(float8.ops.table, "plan", lambda *args: counting(plan(*args), 1))
-    monkeypatch.setattr(float8.ops.casts, "dequantize", counting(dequantize, 0))
+    monkeypatch.setattr(dispatch, "plan", lambda *args: functools.partial(counted, plan(*args)))
+    monkeypatch.setattr(
+        casts, "dequantize", lambda qdata, *args: sizes.append(qdata.numel()) or dequantize(qdata, *args)
+    )
     return sizes
 
 
