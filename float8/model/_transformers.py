@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 OLDEST_TRANSFORMERS = "5.17"  # as in pyproject.toml
 # Attributes of a model, of a parameter, of a config, and of an Auto class.
@@ -69,6 +70,15 @@ def converted(tensors: dict[str, Tensor], found: dict[str, Destination], model: 
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
+class _SqueezeOnlyExperts(TorchFunctionMode):
+    """Older releases unstack experts with `squeeze()`, which would dequantize them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is Tensor.squeeze and len(args) == 1 and not kwargs and args[0].shape[:-2] == (1,):
+            args = (*args, 0)
+        return function(*args, **(kwargs or {}))
+
+
 class Reversal:
     """From a model's own names and layouts back to those of its architecture's checkpoints."""
 
@@ -86,7 +96,11 @@ class Reversal:
         self._converters = [c.reverse_transform() for c in conversions[::-1] if isinstance(c, loading.WeightConverter)]
         stand_in = copy.copy(model)
         setattr(stand_in, CONVERSIONS, conversions)
-        self.apply = functools.partial(loading.revert_weight_conversion, stand_in)  # to a part of a state dict
+        self._revert = functools.partial(loading.revert_weight_conversion, stand_in)
+
+    def apply(self, part_of_state_dict: dict[str, Any]) -> dict[str, Any]:
+        with _SqueezeOnlyExperts():
+            return self._revert(part_of_state_dict)
 
     def group_of(self, name: str) -> str | None:
         """The same for parameters that are converted together. None for one that is at most renamed."""
