@@ -38,7 +38,7 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
     if not match or Path(owner).exists() or model.endswith(_FILE_SUFFIXES):
         raise FileNotFoundError(f"{Path(name, options.subfolder) if options.subfolder else name} does not exist")
     try:
-        import huggingface_hub
+        import huggingface_hub.constants
     except ImportError:
         message = f"{name} does not exist. To fetch it from the hub, run: pip install 'float8[hub]'"
         raise FileNotFoundError(message) from None
@@ -48,9 +48,11 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
     subfolder = inside.parent if is_file else inside
     arguments: dict[str, Any] = options._asdict()
     del arguments["subfolder"]
+    arguments["local_files_only"] = options.local_files_only or huggingface_hub.constants.HF_HUB_OFFLINE
 
     def fetch(*patterns: str) -> Path:
-        allowed = [str(subfolder / pattern) for pattern in patterns]
+        """With the side files each time, since a branch may move between two requests."""
+        allowed = [str(subfolder / pattern) for pattern in (*SIDE_FILES, *SIDE_FOLDERS, *patterns)]
         try:
             snapshot = huggingface_hub.snapshot_download(match["repository"], allow_patterns=allowed, **arguments)
         except (OSError, ValueError) as error:
@@ -58,23 +60,22 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
             if not (snapshot := getattr(error, "snapshot_path", "")):
                 reason = " ".join(str(error).split())
                 raise FileNotFoundError(f"{name} is not a path, and the hub did not supply it: {reason}") from None
-        arguments["revision"] = Path(snapshot).name  # the commit, since a branch may move between two requests
         return Path(snapshot, subfolder)
 
-    folder = fetch(*SIDE_FILES, *SIDE_FOLDERS)
+    folder = fetch()
     names = [inside.name] if is_file else [*ENTRY_POINTS, *_MISTRALS_OWN]
     if shard := SHARD.fullmatch(inside.name):
         names = [shard["stem"] + shard["suffix"] + INDEX]
     # What is there already comes first among safetensors, which spares a request.
     for each in sorted(names, key=lambda each: (each in _MISTRALS_OWN, ".bin" in each, not (folder / each).exists())):
         if not each.endswith(INDEX):
-            fetch(each, *map(str, companions(Path(each))))
+            folder = fetch(each, *map(str, companions(Path(each))))
         elif (folder / each).exists():
             shards = {file.relative_to(folder).as_posix() for file in read_weight_map(folder / each).values()}
-            fetch(*map(glob.escape, shards))
+            folder = fetch(*map(glob.escape, shards))
         if (folder / each).exists():
             return folder / each
-    where = "in the cache" if options.local_files_only else "on the hub"
+    where = "in the cache" if arguments["local_files_only"] else "on the hub"
     raise FileNotFoundError(f"{name} has no {names[0]} {where}; add the path of a folder or file in it to its name")
 
 
