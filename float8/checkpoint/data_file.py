@@ -1,7 +1,6 @@
 """A file of tensors. It is open only during a read, so any number may be in use, and a save may replace it."""
 
 import contextlib
-import ctypes
 import os
 import threading
 from collections.abc import Iterator
@@ -46,21 +45,17 @@ class DataFile:
 
     def read(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
         """A flat CPU tensor that shares memory with no other."""
+        if not count:
+            return torch.empty(0, dtype=dtype, device="cpu")
         with self._lock:
             is_first = start not in self._lent
             self._lent.add(start)
         with self.open() as stream:
-            if self._mapping is not None and is_first and count and start % dtype.itemsize == 0:
+            if self._mapping is not None and is_first and start % dtype.itemsize == 0:
                 part = self._mapping[start : start + count * dtype.itemsize]
                 return torch.empty(0, dtype=dtype, device="cpu").set_(part)
-            flat = torch.empty(count, dtype=dtype, device="cpu")
-            stream.seek(start if count else 0)
-            is_whole = stream.readinto(memory_of(flat)) == flat.nbytes  # type: ignore[attr-defined]
-        if not is_whole:
-            raise CheckpointError("the file is truncated", self.path)
-        return flat
-
-
-def memory_of(tensor: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, which the caller keeps alive. torch itself offers them only by numpy."""
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))
+            data = bytearray(count * dtype.itemsize)  # torch's aligned blocks fragment the heap over many reads
+            stream.seek(start)
+            if stream.readinto(data) != len(data):  # type: ignore[attr-defined]
+                raise CheckpointError("the file is truncated", self.path)
+        return torch.frombuffer(data, dtype=dtype)

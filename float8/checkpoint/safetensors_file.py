@@ -1,6 +1,7 @@
 """safetensors files, read and written one tensor at a time."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import math
@@ -11,7 +12,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from float8.checkpoint.data_file import DataFile, memory_of
+from float8.checkpoint.data_file import DataFile
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, get, parse_json, sizes
 
@@ -94,5 +95,10 @@ def write(
                 raise RuntimeError(f"{key} changed its shape or dtype while it was being saved")
             tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
             stream.seek(8 + len(text) + header[key]["data_offsets"][0])
-            stream.write(memory_of(tensor))
+            stream.write(_memory_of(tensor))
             del tensor  # before the next one is made
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which the caller keeps alive. torch itself offers them only by numpy."""
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))
