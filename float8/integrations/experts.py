@@ -1,12 +1,15 @@
 """transformers' experts implementation "float8". Importing this registers it."""
 
+import collections
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from float8 import ops
+from float8.model._transformers import DEFAULT_GATE
 from float8.tensor import Float8Tensor
 
 NAME = "float8"
@@ -49,19 +52,20 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
 
 def _has_default_gate(module: Any) -> bool:
-    return getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
+    return getattr(module._apply_gate, "__name__", None) == DEFAULT_GATE
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
 
 
-def update_implementation(model: Any) -> None:
+def update_implementations(model: nn.Module) -> None:
     """A model takes this implementation in place of its default exactly while it has fp8 experts."""
-    experts = [
-        each for each in model.modules() if hasattr(each, "has_gate") and vars(each).get("config") is model.config
-    ]
-    if experts:
-        has_fp8 = any(isinstance(getattr(each, "down_proj", None), Float8Tensor) for each in experts)
-        current, default = model.get_experts_implementation()[""], model.get_correct_experts_implementation(None)
-        if current == (default if has_fp8 else NAME):
-            model.set_experts_implementation(NAME if has_fp8 else default)
+    has_fp8: dict[int, bool] = collections.defaultdict(bool)  # by the config that chooses for the experts
+    for module in model.modules():
+        if hasattr(module, "has_gate") and "config" in vars(module):
+            has_fp8[id(module.config)] |= isinstance(getattr(module, "down_proj", None), Float8Tensor)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and (is_fp8 := has_fp8.get(id(part.config))) is not None:
+            default = part.get_correct_experts_implementation(None)
+            if part.get_experts_implementation()[""] == (default if is_fp8 else NAME):
+                part.set_experts_implementation(NAME if is_fp8 else default)

@@ -29,6 +29,7 @@ from float8.checkpoint.config import GUARD, set_guard
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.lazy_tensors import stored_the_other_way
 from float8.integrations.completeness import check_complete
+from float8.integrations.experts import update_implementations
 from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Filter, Owner, is_transposed, select_weights
@@ -274,6 +275,7 @@ class Float8Quantizer(HfQuantizer):
         model.config.quantization_config = Float8Config(self.quantization_config.recipe)
         model.hf_quantizer = Float8Quantizer(model.config.quantization_config)
         model.hf_quantizer.source_folder = self.source_folder
+        update_implementations(model)
 
     def _check_shapes(self, model: Any) -> None:
         for name, loaded in (*model.named_parameters(), *model.named_buffers()):
@@ -322,6 +324,7 @@ def update_quantizer(model: Any) -> None:
         model.hf_quantizer = Float8Quantizer(Float8Config())
     elif not has_fp8 and isinstance(getattr(model, "hf_quantizer", None), Float8Quantizer):
         _detach(model)
+    update_implementations(model)
 
 
 def _detach(model: Any) -> None:

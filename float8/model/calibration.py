@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from float8 import reference
+from float8._torch import TorchDispatchMode, tree_leaves
 from float8.model.selection import Filter, select_weights
 from float8.recipe import Recipe, activation_dtype
 from float8.tensor.quantization import check_options

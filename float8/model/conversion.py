@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8 import ops, reference
+from float8 import _torch, ops, reference
 from float8.model import selection
 from float8.model.report import Report, WeightReport
 from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed, local_part
@@ -18,6 +18,7 @@ from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
 from float8.tensor.quantization import check_options, checked_input_scale
+from float8.tensor.strides import strides_of_copy
 
 # Called with each model that has gained or lost fp8 weights. Integrations, which this cannot import, add themselves.
 AFTER_QUANTIZING: list[Callable[[nn.Module], None]] = []
@@ -93,7 +94,7 @@ def dequantize_(model: nn.Module) -> None:
         if isinstance(local := local_part(weight), Float8Tensor):
             requires_grad = weight.requires_grad or weight.__dict__.pop("_was_trainable", False)
             with torch.inference_mode(weight.is_inference()), torch.no_grad():
-                dense = local.dequantize()
+                dense = local._dense_twin()
                 if _is_sharded(weight):
                     placing = (weight.device_mesh, weight.placements)
                     dense = type(weight).from_local(dense, *placing, shape=weight.shape, stride=weight.stride())
@@ -108,7 +109,7 @@ def quantize_weight(owner: Owner, values: Tensor, recipe: Recipe, **options: Any
         recipe = dataclasses.replace(recipe, activations="none")
     stored = quantize(as_matrices(owner, values), recipe, **options)
     if is_convolution(owner):
-        return stored._with(columns=tuple(values.shape[1:]))
+        return stored._with(strides_of_copy(values), columns=tuple(values.shape[1:]))
     return stored._with(transposed=is_transposed(owner))
 
 
@@ -136,7 +137,7 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
         new.__dict__["_was_trainable"] = True
     # A swap also reaches references from outside the model, but torch refuses one while a view, an autograd graph or
     # compiled code refers to the parameter.
-    if old._use_count() == 1 and not weakref.getweakrefs(old):  # type: ignore[attr-defined]
+    if _torch.use_count(old) == 1 and not weakref.getweakrefs(old):
         torch.utils.swap_tensors(old, new)
     else:
         for owner in owners:

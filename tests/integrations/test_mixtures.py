@@ -19,7 +19,7 @@ def bytes_read(monkeypatch):
     sizes, plan, dequantize = [], dispatch.plan, casts.dequantize
 
     def counted(multiply, operands):
-        if operands.offsets is None:  # a grouped product goes on to one for each expert
+        if operands.offsets is None and operands.ids is None:  # a grouped product goes on to one for each expert
             sizes.extend(weight.qdata.numel() for weight in operands.weights)
         return multiply(operands)
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from support import assert_equal, assert_same_storage, weight
 from torch import nn
 
+import float8
+
 CALLS = {
     "t, contiguous": lambda w: w.t().contiguous(),
     "columns, contiguous": lambda w: w[:, :8].contiguous(),
@@ -94,3 +96,13 @@ def test_a_compiled_function_copies_where_eager_code_does(device, fresh_compiler
     x, w = torch.randn(2, 16, device=device), weight(12, 16, device=device)
     expected = F.linear(x, w)
     assert_equal(torch.compile(product_after_a_write_to_a_copy, backend="aot_eager", fullgraph=True)(x, w), expected)
+
+
+def test_quantizing_and_compiling_keep_channels_last(device, fresh_compiler):
+    layer = nn.Conv2d(8, 12, 3, device=device).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 8, 5, 5, device=device)
+    expected = layer(x).stride()
+    float8.quantize_(layer, convolutions=True)
+    assert layer(x).stride() == torch.compile(layer, backend="aot_eager")(x).stride() == expected
+    float8.dequantize_(layer)
+    assert layer(x).stride() == expected
