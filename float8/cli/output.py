@@ -2,12 +2,11 @@
 
 import argparse
 import re
-import sys
-import time
 
 from float8.checkpoint import Checkpoint, open_checkpoint
 from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.writing import MAX_SHARD_SIZE, WRITERS, write_checkpoint
+from float8.model.progress import ProgressBar
 from float8.model.report import format_bytes
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "GI": 2**30}
@@ -40,7 +39,7 @@ def size(text: str) -> int:
 
 
 def write(checkpoint: Checkpoint, arguments: argparse.Namespace) -> int:
-    bar = _Bar()
+    bar = ProgressBar(lambda done, total: f"{format_bytes(done):>8} of {format_bytes(total)}")
     try:
         return write_checkpoint(
             checkpoint, arguments.out, arguments.format, arguments.requantize, arguments.max_shard_size, bar.show
@@ -49,21 +48,3 @@ def write(checkpoint: Checkpoint, arguments: argparse.Namespace) -> int:
         raise OSError(f"{arguments.out} was not written: {error}") from None
     finally:
         bar.close()
-
-
-class _Bar:
-    """Redraws one line on a terminal. A log gets a line every ten seconds, and the last."""
-
-    def __init__(self) -> None:
-        self._redraws, self._is_open, self._shown_at = sys.stderr.isatty(), False, time.monotonic()
-
-    def show(self, done: int, total: int) -> None:
-        if done < total and time.monotonic() - self._shown_at < (0.1 if self._redraws else 10):
-            return
-        share, self._shown_at, self._is_open = done / total if total else 1, time.monotonic(), self._redraws
-        line = f"{share:4.0%} [{'#' * int(30 * share):30}] {format_bytes(done):>8} of {format_bytes(total)}"
-        print(f"\r{line}" if self._redraws else f"{line}\n", end="", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._is_open:
-            print(file=sys.stderr)
