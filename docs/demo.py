@@ -14,14 +14,6 @@ TEXT = Path(__file__).parents[1] / "tests/model/sample_text_gpl3.txt"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def mean_kl(original, model, windows):
-    total = 0.0
-    for window in windows.split(1):
-        expected, actual = (each(window).logits.float().log_softmax(-1) for each in (original, model))
-        total += (expected.exp() * (expected - actual)).sum(-1).mean().item()
-    return total / len(windows)
-
-
 def main(folder):
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
@@ -38,9 +30,9 @@ def main(folder):
     answer = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
     print(f"> {chat[0]['content']}\n{answer}")
 
-    windows = tokenizer(TEXT.read_text("utf-8"), return_tensors="pt")["input_ids"][0, :2048].view(4, 512).to(DEVICE)
+    windows = tokenizer(TEXT.read_text("utf-8"), return_tensors="pt")["input_ids"][:, :2048].split(512, dim=1)
     original = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)
-    print(f"KL from the float32 original, over 2,048 tokens: {mean_kl(original, model, windows):.4f}")
+    print(f"\nAgainst the float32 original, over 2,048 tokens:\n{float8.compare(original, model, windows)}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from float8.checkpoint import load, load_, save
 from float8.integrations import from_pretrained
 from float8.lora import apply_lora_, merge_lora
-from float8.model import calibrate, dequantize_, quantize_
+from float8.model import calibrate, compare, dequantize_, quantize_
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
 from float8.tensor.base import _rebuild as _rebuild
@@ -13,6 +13,7 @@ __all__ = [
     "Recipe",
     "apply_lora_",
     "calibrate",
+    "compare",
     "dequantize_",
     "explain",
     "from_pretrained",
