@@ -32,6 +32,7 @@ from float8.integrations.completeness import check_complete
 from float8.integrations.experts import update_implementations
 from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
+from float8.model.overrides import Overrides, check_overrides
 from float8.model.selection import Filter, Owner, is_transposed, select_weights
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor
@@ -68,13 +69,16 @@ class Float8Config(QuantizationConfigMixin):
         recipe: Recipe = Recipe(),  # noqa: B008
         filter_fn: Filter | None = None,
         *,
+        overrides: Overrides | None = None,
         convolutions: bool = False,
     ) -> None:
         check_options(recipe, "nearest", None)
-        if recipe.activations == "static":
+        check_overrides(overrides := {} if overrides is None else overrides)
+        if any(each and each.activations == "static" for each in (recipe, *overrides.values())):
             raise ValueError("activations='static' needs input scales: load the dense model, and use float8.quantize_")
         self.quant_method: Any = "float8"
         self.recipe, self.filter_fn, self.convolutions = recipe, filter_fn, convolutions
+        self.overrides = dict(overrides)
         self._stored: _Stored | None = None
 
     @classmethod
@@ -118,6 +122,7 @@ class Float8Quantizer(HfQuantizer):
         self.stored = quantization_config._stored
         self.missing: set[str] = set()  # of the model's tensors
         self.fp8_names: set[str] = set()  # of the model's parameters that will be fp8
+        self.recipes: dict[str, Recipe] = {}  # of those, if they are quantized as they are read
         self.source_folder: Path | None = None  # where `save` finds the tokenizer. transformers records only a name
         self.device_map: Any = None
         self.on_disk: dict[str, Any] = {}
@@ -149,11 +154,12 @@ class Float8Quantizer(HfQuantizer):
             # the model's dtype, which holds each value exactly.
             self.pre_quantized = False
         if not self.is_stored:
-            weights = select_weights(model, config.recipe, config.filter_fn, config.convolutions)
-            self.fp8_names = {owner.name for weight in weights if not weight.skipped for owner in weight.owners}
-            for tied in model.all_tied_weights_keys.items():  # it ties them only after loading
-                if not self.fp8_names.issuperset(tied):
-                    self.fp8_names.difference_update(tied)
+            ties = model.all_tied_weights_keys  # it ties them only after loading
+            weights = select_weights(
+                model, config.recipe, config.filter_fn, config.convolutions, config.overrides, ties
+            )
+            self.recipes = {owner.name: each.recipe for each in weights if not each.skipped for owner in each.owners}
+            self.fp8_names = set(self.recipes)
         elif checkpoint_files:
             self._read_scales(checkpoint_files)
             ignored = getattr(model, internals.IGNORED_KEYS) or ()
@@ -255,7 +261,7 @@ class Float8Quantizer(HfQuantizer):
         if value.shape != getattr(owner.parameter, "_local_tensor", owner.parameter).shape:
             self.fp8_names.discard(owner.name)  # transformers checks only the shapes of what it takes for dense
             return value
-        return quantize_weight(owner, value, self.quantization_config.recipe)
+        return quantize_weight(owner, value, self.recipes[owner.name])
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if self.stored is not None:

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,11 @@ from torch import Tensor, nn
 
 from float8 import _torch, ops, reference
 from float8.model import selection
+from float8.model.fitting.driver import fit_weights
+from float8.model.overrides import Overrides
+from float8.model.progress import ProgressBar
 from float8.model.report import Report, WeightReport
+from float8.model.running import check_batches
 from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed, local_part
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
@@ -29,6 +33,8 @@ def quantize_(
     recipe: Recipe = Recipe(),  # noqa: B008
     filter_fn: Filter | None = None,
     *,
+    overrides: Overrides | None = None,
+    batches: Iterable[Any] | None = None,
     convolutions: bool = False,
     input_scales: Mapping[str, float | Tensor] | None = None,
     rounding: str = "nearest",
@@ -39,6 +45,10 @@ def quantize_(
     Args:
         filter_fn: takes a module and its name, and says whether to quantize its weights. It replaces the default,
             which is to leave output heads, embeddings, MoE routers and LoRA adapters alone.
+        overrides: maps globs on module names to a recipe, or to None for dense. The first match counts. A layer that
+            would be left alone is taken only by a glob that ends in its own name, as "lm_head" or "*.gate" does.
+        batches: inputs of the model, as for `calibrate`. Scales and rounding are fitted to them, and static input
+            scales are taken from them. If that fails midway, each weight is either as it was or done.
         convolutions: also stores convolutions' weights in fp8. That saves memory, but they run dequantized.
         input_scales: for `activations="static"`: each weight's input scale, under the weight's name.
         rounding: "nearest" or "stochastic".
@@ -47,42 +57,71 @@ def quantize_(
     check_options(recipe, rounding, seed)
     if seed is not None:
         ops.seed_tensor(seed, torch.device("cpu"))  # refuses a bad one
-    weights = selection.select_weights(model, recipe, filter_fn, convolutions)
+    weights = selection.select_weights(model, recipe, filter_fn, convolutions, overrides)
     _refuse_fsdp(model, "quantize_ it before fully_shard, on the meta device if it does not fit")
-    chosen = [weight.owners[0] for weight in weights if not weight.skipped]
-    scales = _input_scales_of([owner for owner in chosen if not is_convolution(owner)], recipe, input_scales)
-    if broken := [owner.name for owner in chosen if not _is_finite(owner.parameter)]:
-        raise ValueError(f"NaN or inf in {', '.join(broken)}, which fp8 weights cannot store; the model is unchanged")
-    for owner in chosen:
-        if _is_sharded(owner.parameter):  # a rehearsal on the meta device raises if the shards cannot be represented
-            blank = torch.empty(owner.parameter.shape, device="meta")
-            unscaled = dataclasses.replace(recipe, activations="none")
-            _sharded_like(owner.parameter, quantize_weight(owner, blank, unscaled))
-
-    def convert(weight: Weight) -> WeightReport:
-        owner = weight.owners[0]
-        name, dense = owner.name, owner.parameter
-        shape, size = tuple(dense.shape), storage_bytes(dense)
-        if weight.skipped:
-            return WeightReport(name, shape, size, size, None, weight.skipped)
-        own_seed = None if seed is None else seed_for(name, seed)
-        options = {"input_scale": scales.get(name), "rounding": rounding, "seed": own_seed}
-        with torch.inference_mode(dense.is_inference()), torch.no_grad():
-            # Blocks may span ranks. Gathering one weight at a time gives the bytes that a single process would get.
-            whole = dense.full_tensor() if _is_sharded(dense) else dense.detach()  # type: ignore[attr-defined]
-            stored = quantize_weight(owner, whole, recipe, **options)
-            error = None if whole.is_meta else _relative_error(as_matrices(owner, whole), stored)
-            del whole
-            stored = _sharded_like(dense, stored) if _is_sharded(dense) else stored
-            size_after = storage_bytes(stored)
-            replace_parameter(weight.owners, stored, requires_grad=False)
-        return WeightReport(name, shape, size, size_after, error, None)
+    chosen = [weight for weight in weights if not weight.skipped]
+    products = [weight for weight in chosen if not is_convolution(weight.owners[0])]
+    if input_scales is not None and all(
+        each.activations != "static" for each in (recipe, *(w.recipe for w in weights))
+    ):
+        raise ValueError("input_scales have no effect without activations='static'")
+    scales = _input_scales_of(products, input_scales or {}, are_needed=batches is None)
+    _check_values(chosen)
+    if batches is not None:
+        batches = _checked_batches(batches, products, rounding)
 
     bytes_before = sum(storage_bytes(parameter) for parameter in model.parameters())
-    reports = tuple(convert(weight) for weight in weights)
-    for listener in AFTER_QUANTIZING:
-        listener(model)
-    return Report(reports, bytes_before, bytes_before - sum(each.bytes_before - each.bytes_after for each in reports))
+    reports = {weight.name: _report_of_skipped(weight) for weight in weights if weight.skipped}
+    try:
+        if batches is not None and products:
+            reports |= _fit(model, products, batches, scales)
+        for weight in chosen:
+            if weight.name not in reports:
+                own_seed = None if seed is None else seed_for(weight.name, seed)
+                report = _convert(weight, input_scale=scales.get(weight.name), rounding=rounding, seed=own_seed)
+                fallback = None if batches is None else "convolutions are not fitted"
+                reports[weight.name] = dataclasses.replace(report, fallback=fallback)
+    finally:
+        for listener in AFTER_QUANTIZING:
+            listener(model)
+    saved = sum(report.bytes_before - report.bytes_after for report in reports.values())
+    return Report(tuple(reports[weight.name] for weight in weights), bytes_before, bytes_before - saved)
+
+
+def _fit(
+    model: nn.Module, weights: list[Weight], batches: list[Any], input_scales: dict[str, Tensor]
+) -> dict[str, WeightReport]:
+    reports, bar = {}, ProgressBar(lambda done, total: f"{done} of {total} weights fitted")
+    try:
+        for weight, stored, fallback in fit_weights(model, weights, batches, input_scales):
+            reports[weight.name] = dataclasses.replace(_convert(weight, stored), fitted=not fallback, fallback=fallback)
+            bar.show(len(reports), len(weights))
+    finally:
+        bar.close()
+    return reports
+
+
+def _convert(weight: Weight, stored: Float8Tensor | None = None, **options: Any) -> WeightReport:
+    """Replaces the weight with `stored`, or else with what `quantize` makes of it."""
+    owner = weight.owners[0]
+    dense = owner.parameter
+    shape, size = tuple(dense.shape), storage_bytes(dense)
+    with torch.inference_mode(dense.is_inference()), torch.no_grad():
+        # Blocks may span ranks. Gathering one weight at a time gives the bytes that a single process would get.
+        whole = dense.full_tensor() if _is_sharded(dense) else dense.detach()  # type: ignore[attr-defined]
+        stored = quantize_weight(owner, whole, weight.recipe, **options) if stored is None else stored
+        error = None if whole.is_meta else _relative_error(as_matrices(owner, whole), stored)
+        del whole
+        placed = _sharded_like(dense, stored) if _is_sharded(dense) else stored
+        size_after = storage_bytes(placed)
+        replace_parameter(weight.owners, placed, requires_grad=False)
+    return WeightReport(weight.name, shape, size, size_after, error, None)
+
+
+def _report_of_skipped(weight: Weight) -> WeightReport:
+    parameter = weight.owners[0].parameter
+    size = storage_bytes(parameter)
+    return WeightReport(weight.name, tuple(parameter.shape), size, size, None, weight.skipped)
 
 
 def dequantize_(model: nn.Module) -> None:
@@ -144,16 +183,39 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
             owner.module._parameters[owner.attribute] = new
 
 
-def _input_scales_of(
-    chosen: list[Owner], recipe: Recipe, given: Mapping[str, float | Tensor] | None
-) -> dict[str, Tensor]:
-    if recipe.activations != "static":
-        if given is not None:
-            raise ValueError("input_scales have no effect without activations='static'")
-        return {}
-    if missing := [owner.name for owner in chosen if owner.name not in (given or {})]:
-        raise ValueError(f"activations='static' needs input_scales for {', '.join(missing)}")
-    return {owner.name: checked_input_scale((given or {})[owner.name], owner.parameter, owner.name) for owner in chosen}
+def _input_scales_of(weights: list[Weight], given: Mapping[str, float | Tensor], are_needed: bool) -> dict[str, Tensor]:
+    static = [weight.owners[0] for weight in weights if weight.recipe.activations == "static"]
+    if are_needed and (missing := [owner.name for owner in static if owner.name not in given]):
+        raise ValueError(f"activations='static' needs batches, or input_scales for {', '.join(missing)}")
+    return {
+        owner.name: checked_input_scale(given[owner.name], owner.parameter, owner.name)
+        for owner in static
+        if owner.name in given
+    }
+
+
+def _check_values(weights: list[Weight]) -> None:
+    if broken := [weight.name for weight in weights if not _is_finite(weight.owners[0].parameter)]:
+        raise ValueError(f"NaN or inf in {', '.join(broken)}, which fp8 weights cannot store; the model is unchanged")
+    for weight in weights:
+        owner = weight.owners[0]
+        if _is_sharded(owner.parameter):  # a rehearsal on the meta device raises if the shards cannot be represented
+            blank = torch.empty(owner.parameter.shape, device="meta")
+            unscaled = dataclasses.replace(weight.recipe, activations="none")
+            _sharded_like(owner.parameter, quantize_weight(owner, blank, unscaled))
+
+
+def _checked_batches(batches: Iterable[Any], weights: list[Weight], rounding: str) -> list[Any]:
+    check_batches(batches)
+    if rounding != "nearest":
+        raise ValueError("batches choose the rounding, so they do not go with rounding='stochastic'")
+    for weight in weights:
+        if (parameter := weight.owners[0].parameter).is_meta or _is_sharded(parameter):
+            state = "offloaded or on the meta device" if parameter.is_meta else "sharded"
+            raise ValueError(f"{weight.name} is {state}, and fitting to batches needs each weight whole in memory")
+    if not (listed := list(batches)):
+        raise ValueError("batches is empty, so there is nothing to fit to")
+    return listed
 
 
 def _refuse_fsdp(model: nn.Module, advice: str) -> None:

@@ -11,6 +11,8 @@ class WeightReport:
     bytes_after: int
     error: float | None  # the norm of the change over the weight's norm; None if skipped or on the meta device
     skipped: str | None  # the reason, or None if it was quantized
+    fitted: bool = False  # to batches, in all of its parts. That raises `error`, but lowers the error of its outputs
+    fallback: str | None = None  # why, in spite of batches, it or some of its experts were rounded to nearest
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +27,7 @@ class Report:
         rows = [("weight", "shape", "before", "after", "error")]
         for weight in self.weights:
             outcome = "" if weight.error is None else f"{weight.error:.2%}"
+            outcome += f"  nearest: {weight.fallback}" if weight.fallback else "  fitted" * weight.fitted
             sizes = (format_bytes(weight.bytes_before), format_bytes(weight.bytes_after))
             shape = " x ".join(map(str, weight.shape))
             rows.append((weight.name, shape, *sizes, f"skipped: {weight.skipped}" if weight.skipped else outcome))

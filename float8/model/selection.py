@@ -3,12 +3,15 @@
 import collections
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from float8.model import mixtures
+from float8.model.overrides import Overrides, check_overrides, matching
 from float8.recipe import DENSE_DTYPES, Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
 
@@ -43,6 +46,11 @@ class Weight(NamedTuple):
     owners: list[Owner]  # several if it is tied
     transposed: bool  # stored [..., in, out]
     skipped: str | None  # why it is left alone
+    recipe: Recipe
+
+    @property
+    def name(self) -> str:
+        return self.owners[0].name
 
 
 def owners_by_parameter(model: nn.Module) -> list[list[Owner]]:
@@ -58,41 +66,100 @@ def owners_by_parameter(model: nn.Module) -> list[list[Owner]]:
 
 
 def select_weights(
-    model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None, convolutions: bool = False
+    model: nn.Module,
+    recipe: Recipe,
+    filter_fn: Filter | None = None,
+    convolutions: bool = False,
+    overrides: Overrides | None = None,
+    ties: Mapping[str, str] | None = None,
 ) -> list[Weight]:
-    """What `quantize_` would do to each weight. It reads no values, so the model may be on the meta device."""
+    """What `quantize_` would do to each weight. It reads no values, so the model may be on the meta device.
+
+    `ties` maps the names of parameters that are yet to be tied to the names of their sources.
+    """
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
-    tied = [owners for owners in owners_by_parameter(model) if not nn.parameter.is_lazy(owners[0].parameter)]
+    check_overrides(overrides := {} if overrides is None else overrides)
+    tied = _owners_of_weights(model, ties or {})
     overlaps = _overlapping_memory(model)
     heads = _output_heads(model)
+    matched: set[str] = set()
+    effective: set[str] = set()
 
     def unwanted(owner: Owner) -> str | None:
-        if (kind := _kind_of(owner)) is None:
+        kind = _kind_of(model, owner)
+        if kind is None or (kind == "stack" and filter_fn is None):
             return f"not the weight of a product ({type(owner.module).__name__})"
         if kind == "convolution" and not convolutions:
             return "convolution"
         if filter_fn is not None:
-            return None if filter_fn(owner.module, owner.module_name) else "excluded by filter_fn"
+            return None if _passes(filter_fn, owner) else "excluded by filter_fn"
         if kind == "embedding":
             return "embedding"
         if id(owner.module) in heads:
             return "output head"
-        if _is_router(model, owner):
+        if kind == "router" or (kind == "linear" and _is_router(model, owner)):
             return "MoE router"
         return "LoRA adapter" if re.search(r"(^|\.)lora_", owner.module_name) else None
 
     def decide(owners: list[Owner]) -> Weight:
-        first, *others = owners
-        reason = "already fp8" if isinstance(local_part(first.parameter), Float8Tensor) else unwanted(first)
-        for other in others:
-            if reason is None and (objection := unwanted(other)):
-                reason = f"tied to {other.name}: {objection}"
+        first, own_recipe = owners[0], recipe
+        reason = _objection(owners, unwanted)
+        matches = matching(overrides, [owner.name for owner in owners])
+        matched.update(match.glob for match in matches)
+        # A recipe for a whole block must not take in its router. What is left alone has to be named.
+        may_be_named = bool(matches) and all(is_product(model, owner) for owner in owners)
+        matches = [match for match in matches if not (match.recipe and reason) or (match.is_named and may_be_named)]
+        effective.update(match.glob for match in matches)
+        if matches:
+            reason = None if matches[0].recipe else f"excluded by {matches[0].glob!r}"
+            own_recipe = matches[0].recipe or recipe
+        if isinstance(local_part(first.parameter), Float8Tensor):
+            reason = "already fp8"
+        if reason is None and any("modules_to_save" in owner.module_name.split(".") for owner in owners):
+            reason = "trained in full by PEFT"
         if reason is None and id(first.parameter) in overlaps:
             reason = f"shares memory with {overlaps[id(first.parameter)]}"
-        return Weight(owners, is_transposed(first), reason or _unfit(first, recipe))
+        return Weight(owners, is_transposed(first), reason or _unfit(first, own_recipe), own_recipe)
 
-    return [decide(owners) for owners in tied if owners[0].parameter.ndim >= 2]
+    weights = [decide(owners) for owners in tied]
+    for glob in overrides:
+        if glob not in matched:
+            example = f", as in {weights[len(weights) // 2].name!r}" if weights else ""
+            raise ValueError(
+                f"{glob!r} in overrides matches no weight. Names are whole{example}; * stands for any text"
+            )
+        if glob not in effective:
+            raise ValueError(
+                f"{glob!r} in overrides takes no weight: those that it covers are not the weights of products, or are "
+                "left alone unless a glob ends in their module's own name"
+            )
+    return weights
+
+
+def _owners_of_weights(model: nn.Module, ties: Mapping[str, str]) -> list[list[Owner]]:
+    groups: dict[str, list[Owner]] = collections.defaultdict(list)
+    for owners in owners_by_parameter(model):
+        if not nn.parameter.is_lazy(owners[0].parameter) and owners[0].parameter.ndim >= 2:
+            groups[ties.get(owners[0].name, owners[0].name)] += owners
+    return list(groups.values())
+
+
+def _objection(owners: list[Owner], unwanted: Callable[[Owner], str | None]) -> str | None:
+    """A tie goes as a whole."""
+    for owner in owners:
+        if reason := unwanted(owner):
+            return reason if owner is owners[0] else f"tied to {owner.name}: {reason}"
+    return None
+
+
+def _passes(filter_fn: Filter, owner: Owner) -> bool:
+    if isinstance(verdict := filter_fn(owner.module, owner.module_name), Recipe):
+        raise TypeError(
+            f"filter_fn returned a Recipe for {owner.module_name!r}, but can only say yes or no. "
+            "To give layers their own recipes, pass overrides={glob: recipe}"
+        )
+    return bool(verdict)
 
 
 def quantized_bytes(shape: Sequence[int], recipe: Recipe) -> int:
@@ -125,12 +192,17 @@ def _unfit(owner: Owner, recipe: Recipe) -> str | None:
     return "would not get smaller" if quantized_bytes(shape, recipe) >= shape.numel() * parameter.itemsize else None
 
 
-def is_a(module: nn.Module, class_name: str) -> bool:
+def is_a(module: object, class_name: str) -> bool:
     """Goes by name, so as not to import the library that has the class."""
     return any(cls.__name__ == class_name for cls in type(module).__mro__)
 
 
-def _kind_of(owner: Owner) -> str | None:
+def is_product(model: nn.Module, owner: Owner) -> bool:
+    """Whether it is a weight that a user may choose."""
+    return _kind_of(model, owner) is not None
+
+
+def _kind_of(model: nn.Module, owner: Owner) -> str | None:
     module, attribute, ndim = owner.module, owner.attribute, owner.parameter.ndim
     if is_convolution(owner):
         return "convolution"
@@ -143,8 +215,11 @@ def _kind_of(owner: Owner) -> str | None:
             return "router"
     if attribute in _ATTENTION_WEIGHTS and ndim == 2:
         return "attention"
-    is_expert = re.search("expert|moe", f"{type(module).__name__} {owner.name}", re.IGNORECASE)
-    return "experts" if ndim == 3 and is_expert and "bias" not in attribute else None
+    if not mixtures.is_stack(attribute, owner.parameter) or isinstance(module, parametrize.ParametrizationList):
+        return None
+    parent_name, _, name = owner.module_name.rpartition(".")
+    parent = model.get_submodule(parent_name)
+    return "experts" if mixtures.holds_experts(module, f"{name} {attribute}", parent, owner.parameter) else "stack"
 
 
 def is_transposed(owner: Owner) -> bool:
@@ -169,14 +244,9 @@ def _output_heads(model: nn.Module) -> set[int]:
 
 def _is_router(model: nn.Module, owner: Owner) -> bool:
     parent_name, _, name = owner.module_name.rpartition(".")
-    if _kind_of(owner) == "router" or _ROUTER_NAMES & set(owner.module_name.split(".")):
+    if _ROUTER_NAMES & set(owner.module_name.split(".")):
         return True
-    if name != "gate":
-        return False
-    # "gate" also names half of a gated MLP. A router's has experts beside it.
-    parent = model.get_submodule(parent_name)
-    siblings = [*parent._modules, *parent._parameters, type(parent).__name__]
-    return any(re.search("experts|moe", sibling, re.IGNORECASE) for sibling in siblings)
+    return mixtures.is_beside_experts(owner.parameter, name, model.get_submodule(parent_name))
 
 
 def _overlapping_memory(model: nn.Module) -> dict[int, str]:

@@ -1,0 +1,1 @@
+"""Fitting scales and rounding to the inputs that each weight meets."""

@@ -1,0 +1,46 @@
+"""Stacked experts and their routers, told by how a mixture of experts is built."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+
+def is_stack(attribute: str, parameter: Tensor) -> bool:
+    """Of matrices. Class tokens and position embeddings have three dimensions too, but one of size 1."""
+    return parameter.ndim == 3 and min(parameter.shape) > 1 and "bias" not in attribute
+
+
+def holds_experts(module: nn.Module, name: str, parent: nn.Module, parameter: Tensor) -> bool:
+    """Whether a stack of the module's has a matrix for each expert. `name` is what the parent calls the module."""
+    count, *sizes = parameter.shape
+    if "expert" in f"{type(module).__name__} {name}".lower():
+        return True
+    if any("expert" in key and type(value) is int and value == count for key, value in vars(module).items()):
+        return True
+    others = [other for other in _stacks_of(module) if other is not parameter and len(other) == count]
+    if count <= min(sizes) and any(set(other.shape[1:]) & set(sizes) for other in others):  # the layers of an MLP
+        return True
+    return any(_routes_to(other, parameter) for other in parent.parameters() if not nn.parameter.is_lazy(other))
+
+
+def is_beside_experts(weight: Tensor, name: str, parent: nn.Module) -> bool:
+    """Whether a Linear's weight, in the parent's child `name`, scores the experts that lie beside it."""
+    stacks = (stack for module in (parent, *parent.children()) for stack in _stacks_of(module))
+    if any(len(weight) == len(stack) and _routes_to(weight, stack) for stack in stacks):
+        return True
+    # "gate" also names half of a gated MLP.
+    lists = (child for child in parent.children() if isinstance(child, nn.ModuleList | nn.ModuleDict))
+    is_labelled = any("expert" in sibling.lower() for sibling in (*parent._modules, *parent._parameters))
+    return name == "gate" and (is_labelled or any(len(each) == len(weight) for each in lists))
+
+
+def _stacks_of(module: nn.Module) -> Iterator[Tensor]:
+    if not isinstance(module, nn.modules.conv._ConvNd):
+        named = module.named_parameters(recurse=False)
+        yield from (each for name, each in named if not nn.parameter.is_lazy(each) and is_stack(name, each))
+
+
+def _routes_to(matrix: Tensor, stack: Tensor) -> bool:
+    """A router takes the experts' input, and gives a score for each of them."""
+    count, *sizes = stack.shape
+    return any(count < size and tuple(matrix.shape) in ((count, size), (size, count)) for size in sizes)
