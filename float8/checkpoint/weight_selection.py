@@ -1,6 +1,8 @@
 """Which of a checkpoint's tensors `quantize_` would choose, found without loading the model."""
 
+import glob
 import re
+from collections.abc import Collection
 
 from torch import nn
 
@@ -8,17 +10,34 @@ from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.formats.scale_keys import EMBEDDING, is_weight
 from float8.checkpoint.lazy_tensors import Checkpoint, swapped
 from float8.model._transformers import destinations
-from float8.model.selection import _ATTENTION_WEIGHTS, _HEAD_NAMES, _ROUTER_NAMES, is_a, quantized_bytes, select_weights
+from float8.model.selection import (
+    _ATTENTION_WEIGHTS,
+    _HEAD_NAMES,
+    _ROUTER_NAMES,
+    is_a,
+    is_convolution,
+    is_product,
+    owners_by_parameter,
+    quantized_bytes,
+    select_weights,
+)
 from float8.recipe import DENSE_DTYPES, Recipe
 
 
-def choose(checkpoint: Checkpoint, recipe: Recipe) -> tuple[dict[str, bool], str]:
-    """Whether the model holds each chosen key as [..., in, out]; and how they were chosen, for the user."""
+def choose(checkpoint: Checkpoint, recipe: Recipe, included: Collection[str] = ()) -> tuple[dict[str, bool], str]:
+    """Whether the model holds each chosen key as [..., in, out]; and how they were chosen, for the user.
+
+    Keys that are `included` are taken even if they would be left alone, with what is tied to them.
+    """
+    holders = {name: checkpoint.ties.get(name, name) for name in checkpoint.entries}
+    wanted = {holders[name] for name in included}
+    included = {name for name, holder in holders.items() if holder in wanted}
     try:
         model = meta_model(checkpoint.config)
-        chosen, method = _by_model(checkpoint, model, recipe), f"as quantize_ chooses them in {type(model).__name__}"
+        chosen = _by_model(checkpoint, model, recipe, included)
+        method = f"as quantize_ chooses them in {type(model).__name__}"
     except NoModel as reason:
-        chosen, method = _by_name(checkpoint), f"by their names and shapes, since {reason}"
+        chosen, method = _by_name(checkpoint, included), f"by their names and shapes, since {reason}"
 
     def shrinks(name: str) -> bool:
         entry = checkpoint.entries[name]
@@ -27,17 +46,23 @@ def choose(checkpoint: Checkpoint, recipe: Recipe) -> tuple[dict[str, bool], str
         return quantized_bytes(swapped(entry.shape) if chosen[name] else entry.shape, recipe) < entry.meta().nbytes
 
     chosen = {name: transposed for name, transposed in chosen.items() if shrinks(name)}
-    holders = {name: checkpoint.ties.get(name, name) for name in checkpoint.entries}
     held_back = {holder for name, holder in holders.items() if name not in chosen}  # a tie goes as a whole
     return {name: transposed for name, transposed in chosen.items() if holders[name] not in held_back}, method
 
 
-def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[str, bool]:
-    weights = {owner.name: weight for weight in select_weights(model, recipe) for owner in weight.owners}
-    chosen, matched = {}, False
+def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe, included: Collection[str]) -> dict[str, bool]:
     renamed = destinations(checkpoint.entries, model) if is_a(model, "PreTrainedModel") else {}
-    for key in checkpoint.entries:
-        name = renamed[key].parameter if renamed else key
+    names = {key: renamed[key].parameter if renamed else key for key in checkpoint.entries}
+    included_names = {names[key] for key in included}
+    overrides = {
+        glob.escape(owner.name): recipe
+        for owners in owners_by_parameter(model)
+        for owner in owners
+        if owner.name in included_names and is_product(model, owner) and not is_convolution(owner)
+    }
+    weights = {owner.name: each for each in select_weights(model, recipe, overrides=overrides) for owner in each.owners}
+    chosen, matched = {}, False
+    for key, name in names.items():
         matched = matched or name in weights
         if name in weights and not weights[name].skipped:
             shape, wanted = checkpoint.entries[key].shape, tuple(weights[name].owners[0].parameter.shape)
@@ -49,7 +74,7 @@ def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe) -> dict[
     return chosen
 
 
-def _by_name(checkpoint: Checkpoint) -> dict[str, bool]:
+def _by_name(checkpoint: Checkpoint, included: Collection[str]) -> dict[str, bool]:
     """Matrices named like a Linear's or attention's, except embeddings, heads, routers and adapters.
 
     Stacked experts are left alone: only the model knows which way round they are.
@@ -59,11 +84,14 @@ def _by_name(checkpoint: Checkpoint) -> dict[str, bool]:
     expert_blocks = {key.partition("experts")[0] for key in entries if "experts" in key}
     for key, entry in entries.items():
         *path, leaf = key.split(".")
+        if len(entry.shape) == 2 and key in included and EMBEDDING.search(key):
+            chosen[key] = False
         if len(entry.shape) != 2 or not (is_weight(key) or leaf in _ATTENTION_WEIGHTS) or EMBEDDING.search(key):
             continue
         is_head = "lm_head" in path or (len(path) == 1 and path[0] in _HEAD_NAMES)
         is_router = _ROUTER_NAMES & set(path) or key.removesuffix("gate.weight") in expert_blocks
-        if not (is_head or is_router or re.search(r"(^|\.)lora_", key)):
+        if key in included or not (is_head or is_router or re.search(r"(^|\.)lora_", key)):
             bias = entries.get(key.removesuffix("weight") + "bias")
-            chosen[key] = has_conv1d or (bias is not None and entry.shape[1:] == bias.shape != entry.shape[:1])
+            is_conv1d = has_conv1d and not is_head
+            chosen[key] = is_conv1d or (bias is not None and entry.shape[1:] == bias.shape != entry.shape[:1])
     return chosen

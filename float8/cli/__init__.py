@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from float8.cli import check, convert, inspect, quantize
+from float8.cli import check, compare, convert, inspect, quantize
 
-SUBCOMMANDS: list[Any] = [quantize, convert, inspect, check]
+SUBCOMMANDS: list[Any] = [quantize, compare, convert, inspect, check]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

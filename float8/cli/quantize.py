@@ -1,20 +1,22 @@
 """Quantize a checkpoint's weights to fp8, one tensor at a time.
 
 With a config.json and transformers or diffusers installed, it chooses the weights that quantize_ would. Otherwise it
-goes by names and shapes, and says so.
+goes by names and shapes, and says so. With --calibration it loads a language model whole, and fits it to a text.
 """
 
 import argparse
 import dataclasses
-import fnmatch
 
+from float8.checkpoint import Checkpoint
 from float8.checkpoint.requantizing import differences, quantized
 from float8.checkpoint.weight_selection import choose
 from float8.checkpoint.writing import WRITERS, writer_for
-from float8.cli import output
+from float8.cli import language_model, output
+from float8.cli.fitting import fit_and_save
 from float8.model.conversion import storage_bytes
+from float8.model.overrides import covers
 from float8.model.report import format_bytes
-from float8.recipe import FORMATS, Recipe
+from float8.recipe import ACTIVATION_MODES, FORMATS, Recipe
 
 _DTYPES = {format.name: dtype for dtype, format in FORMATS.items()}
 
@@ -26,11 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=granularity,
         help="row, tensor, block or ROWSxCOLUMNS; default: row, but block for fp8 and tensor for comfy",
     )
-    parser.add_argument("--activations", choices=("auto", "dynamic", "none"), default="auto", help="default: auto")
-    parser.add_argument("--dtype", choices=_DTYPES, default="e4m3fn", help="default: e4m3fn")
     parser.add_argument(
-        "--exclude", action="append", default=[], metavar="GLOB", help="leave matching keys dense; may be repeated"
+        "--activations", choices=ACTIVATION_MODES, default="auto", help="default: auto; static needs --calibration"
     )
+    parser.add_argument("--dtype", choices=_DTYPES, default="e4m3fn", help="default: e4m3fn")
+    for flag, effect in (("--exclude", "leave dense"), ("--include", "also quantize")):
+        summary = f"{effect} the keys or modules that match; may be repeated"
+        parser.add_argument(flag, action="append", default=[], metavar="GLOB", help=summary)
+    fitting = parser.add_argument_group("fitting a language model to a text")
+    fitting.add_argument("--calibration", metavar="TEXT_FILE", help="UTF-8 text like that which the model will meet")
+    language_model.add_arguments(fitting, windows=128)
 
 
 def granularity(text: str) -> str | tuple[int, int]:
@@ -39,6 +46,9 @@ def granularity(text: str) -> str | tuple[int, int]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.activations == "static" and arguments.calibration is None:
+        raise ValueError("--activations static needs --calibration TEXT_FILE, from which it takes the scales")
+    text = None if arguments.calibration is None else language_model.read_text(arguments.calibration)
     checkpoint = output.open_source(arguments)
     entries, ties = checkpoint.entries, checkpoint.ties
     recipe = Recipe(
@@ -47,11 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         _DTYPES[arguments.dtype],
     )
     before = sum(storage_bytes(entry.meta()) for name, entry in entries.items() if name not in ties)
-    chosen, method = choose(checkpoint, recipe)
-    for pattern in arguments.exclude:
-        if not (matches := {ties.get(name, name) for name in fnmatch.filter(entries, pattern)}):
-            raise ValueError(f"--exclude {pattern} matches no key of {arguments.source}; * stands for any text")
-        chosen = {name: turned for name, turned in chosen.items() if ties.get(name, name) not in matches}
+    chosen, method = _choose(checkpoint, recipe, arguments)
 
     new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
     writer = writer_for(arguments.format, dataclasses.replace(checkpoint, entries=entries | new), arguments.requantize)
@@ -70,6 +76,25 @@ def run(arguments: argparse.Namespace) -> None:
     if (nearest := type(writer)(checkpoint).nearest(recipe)) != recipe:
         raise ValueError(f"the {arguments.format} format cannot hold {'; '.join(differences(recipe, nearest))}")
     print(f"Weights are chosen {method}.", flush=True)
-    after = output.write(checkpoint, arguments)
-    count = len(new.keys() - ties.keys())
+    if text is None:
+        count, after = len(new.keys() - ties.keys()), output.write(checkpoint, arguments)
+    else:
+        report = fit_and_save(checkpoint, new, recipe, text, arguments)
+        count = sum(not weight.skipped for weight in report.weights)
+        before, after = report.bytes_before, report.bytes_after
     print(f"{count} weights quantized: {format_bytes(before)} -> {format_bytes(after)} in {arguments.out}")
+
+
+def _choose(checkpoint: Checkpoint, recipe: Recipe, arguments: argparse.Namespace) -> tuple[dict[str, bool], str]:
+    def keys_of(flag: str, glob: str) -> set[str]:
+        if not (keys := {key for key in checkpoint.entries if covers(glob, key)}):
+            raise ValueError(f"{flag} {glob} matches no key of {arguments.source}; * stands for any text")
+        return keys
+
+    included = {glob: keys_of("--include", glob) for glob in arguments.include}
+    chosen, method = choose(checkpoint, recipe, set().union(*included.values()))
+    for glob, keys in included.items():
+        if keys.isdisjoint(chosen):
+            raise ValueError(f"--include {glob} matches no dense weight that can be quantized")
+    excluded = {checkpoint.ties.get(key, key) for glob in arguments.exclude for key in keys_of("--exclude", glob)}
+    return {key: turned for key, turned in chosen.items() if checkpoint.ties.get(key, key) not in excluded}, method

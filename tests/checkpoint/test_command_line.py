@@ -109,7 +109,7 @@ def test_refusals(run, tmp_path):
     fp8 = copy_of("ao014_safetensors_colon", tmp_path)
     commands = [
         ("quantize", broken, out),
-        ("quantize", dense, out, "--exclude", "a"),
+        ("quantize", dense, out, "--exclude", "weight"),
         ("quantize", dense, out, "--format", "comfy", "--granularity", "row"),
         ("quantize", fp8, out),
         ("convert", dense, out),
@@ -120,7 +120,7 @@ def test_refusals(run, tmp_path):
         """\
 Weights are chosen by their names and shapes, since there is no config.json.
 float8: error: ./broken/model.safetensors: b.weight: the tensor holds NaN or inf, which an fp8 weight cannot store
-float8: error: --exclude a matches no key of ./dense; * stands for any text
+float8: error: --exclude weight matches no key of ./dense; * stands for any text
 float8: error: the comfy format cannot hold granularity='row'; use granularity='tensor'
 float8: error: ./ao014_safetensors_colon has no weights to quantize; it is fp8 already, so use `float8 convert`
 float8: error: ./dense has no fp8 weights; use `float8 quantize`
