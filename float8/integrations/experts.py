@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from float8 import ops
-from float8.model._transformers import DEFAULT_GATE
+from float8.model._transformers import DEFAULT_GATE, GATE
 from float8.tensor import Float8Tensor
 
 NAME = "float8"
@@ -32,7 +32,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         not (type(up) is Float8Tensor and type(down) is Float8Tensor)
         or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         or getattr(module, "has_post_expert_norm", False)
-        or torch.compiler.is_exporting()
+        or _is_exporting()
     ):
         return moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
 
@@ -46,13 +46,19 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
     rows, positions, offsets = ops.sort_rows(x, top_k_index, up.shape[0])
     rows = torch.ops.float8._grouped_experts.default(rows, offsets, up, up_bias, module.is_transposed)
-    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = getattr(module, GATE)(rows) if module.has_gate else module.act_fn(rows)
     rows = torch.ops.float8._grouped_experts.default(rows.to(dtype), offsets, down, down_bias, module.is_transposed)
     return ops.weighted_sum(rows, top_k_weights, positions).to(hidden_states.dtype)
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, since torch 2.11's Dynamo answers yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def _has_default_gate(module: Any) -> bool:
-    return getattr(module._apply_gate, "__name__", None) == DEFAULT_GATE
+    return getattr(type(module), GATE) is getattr(moe, DEFAULT_GATE, None) and GATE not in module.__dict__
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(NAME, forward)

@@ -18,6 +18,7 @@ HAS_ADAPTER = "_hf_peft_config_loaded"
 IS_INITIALIZED = "_is_hf_initialized"
 COMMIT = "_commit_hash"  # that the hub supplied. Only older releases record it
 MODEL_CLASSES = "_model_mapping"
+GATE = "_apply_gate"  # the method of experts that joins their gates and values
 DEFAULT_GATE = "_default_apply_gate"  # the function of experts that have no gate of their own; it only buys speed
 
 

@@ -144,3 +144,14 @@ def test_a_gradient_passes_frozen_experts_without_a_dense_stack(device):
     expected = torch.autograd.grad(layers[1](x, ids, weights).square().sum(), inputs)
     assert max(map(relative_error, actual, expected)) < 1e-4
     assert largest.size < layers[0].down_proj.numel() / 4
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_names_only_lasting_operators(strict):
+    float8.quantize_(model := build("mixtral").bfloat16(), WEIGHTS_ONLY)
+    weights, ids = torch.rand(5, 3).topk(2)
+    layer, inputs = experts_of(model), (torch.randn(5, 128).bfloat16(), ids, weights)
+    with torch.no_grad():
+        program = torch.export.export(layer, inputs, strict=strict)
+        assert relative_error(program.module()(*inputs), layer(*inputs)) < 0.01
+    assert "float8._" not in program.graph_module.code
