@@ -1,5 +1,6 @@
 """Every private name of torch that float8 imports or calls. If torch moves one, only this file changes."""
 
+import contextlib
 import operator
 import pkgutil
 from collections.abc import Callable
@@ -78,6 +79,15 @@ def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
         return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[union-attr]
     except (AttributeError, TypeError):
         return None
+
+
+def never_a_compiled_frame(function: Any) -> Any:
+    """When eager code inside `torch.compile` calls it, Dynamo leaves it and its callees alone. It may still inline it."""
+    with contextlib.suppress(AttributeError, TypeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 # Importing these takes seconds, so each is found when it is first asked for. It is None if torch lacks it.

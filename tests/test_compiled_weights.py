@@ -105,6 +105,23 @@ def test_calls_follow_a_change_and_recompile_only_if_they_must(device, name):
     assert counter.frame_count == (1 if still_fits else 2)
 
 
+def test_a_model_that_has_run_compiled_can_still_be_moved(device):
+    model, x = network(device), activations(device)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    expected = compiled(x)
+    model.to("cpu", torch.float32).to(device, torch.bfloat16)
+    assert_equal(compiled(x), expected)
+
+
+def test_eager_code_inside_a_compiled_call_stays_eager():
+    """Dynamo skips the frames of torch's own modules, and would then take the package's for the user's."""
+    model, x, counter = network(), activations(), CompileCounterWithBackend("aot_eager")
+    expected = model(x)
+    model.compile(backend=counter)
+    assert_equal(model(x), expected)
+    assert counter.frame_count == 0
+
+
 def test_one_graph_serves_alike_blocks_and_notices_one_that_is_swapped_in_place():
     blocks, x, counter = [network() for _ in range(3)], activations(), CompileCounterWithBackend("aot_eager")
     run = torch.compile(lambda block, x: block(x), backend=counter, fullgraph=True)

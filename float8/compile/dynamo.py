@@ -121,3 +121,4 @@ def _replace_input(node: Node, inputs: dict[Source, Node]) -> None:
     assembled.meta |= {"example_value": weight, "is_wrapped": True, "user_cache_hash": FINGERPRINT}
     node.replace_all_uses_with(assembled)
     graph.erase_node(node)
+    node.meta.clear()  # Dynamo frees only what live nodes hold, and a weak reference to a weight stops `model.to`

@@ -198,6 +198,7 @@ class Float8Tensor(Wrapper):
         return [self._qdata, self._scale] + ([] if self._input_scale is None else [self._input_scale])
 
     @classmethod
+    @_torch.never_a_compiled_frame
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if function in FUNCTIONS:
