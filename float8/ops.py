@@ -15,6 +15,7 @@ from torch import Tensor
 
 from float8 import _torch, reference
 from float8.kernels import casts, dispatch, mixture, routing
+from float8.kernels.device import is_capturing
 from float8.kernels.kernel import aligned
 from float8.kernels.problem import Operands, Options
 from float8.quantized import Quantized
@@ -62,8 +63,7 @@ def _check_seed(seed: Tensor | None, device: torch.device) -> None:
 
 def _require_finite(scale: Tensor, subject: str) -> None:
     # A graph capture cannot wait for the answer. There the scale stays NaN, and so does every product.
-    capturing = scale.is_cuda and torch.cuda.is_current_stream_capturing()
-    if not capturing and not scale.isfinite().all():
+    if not is_capturing(scale.device) and not scale.isfinite().all():
         raise ValueError(f"{subject} holds NaN or inf, which an fp8 weight cannot store")
 
 

@@ -24,7 +24,7 @@ def assert_is_product(actual, x, w, bias=None, kernel=None):
     if actual.numel() == 0:
         return
     kernel = kernel or float8.explain(x, w, bias).kernel
-    uses_fp8_cores = kernel.startswith(("scaled_mm", "sm90_gemm"))
+    uses_fp8_cores = kernel.startswith(("scaled_mm", "sm90_gemm", "cuda_mma_gemm"))
     x = x.detach().reshape(actual.numel() // len(w), w.shape[1])
     quantizes = uses_fp8_cores or w.recipe.activations in ("dynamic", "static")
     wide_x = rounded_activations(x, w) if quantizes and x.numel() else x.double()

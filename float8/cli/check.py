@@ -7,6 +7,7 @@ import platform
 
 import torch
 
+from float8.cli import speed
 from float8.contract import registry, runner
 from float8.contract.building import build_ahead
 from float8.contract.controls import CONTROLS
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--every-tiling", action="store_true", help="force every CUDA tiling, not one of each kind")
     parser.add_argument("--large", action="store_true", help="add cases past 2^31 elements, which need 8 GB")
     parser.add_argument("--verbose", action="store_true", help="show how each control was caught")
+    parser.add_argument("--speed", action="store_true", help="check nothing, and time one layer against bf16")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,6 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
     subjects = [subject for subject in subjects if subject.name in (only or names)]
     controls = [control for control in CONTROLS if runner.applies(control, device)]
     print(_versions(device), flush=True)
+    if arguments.speed:
+        for line in speed.table(device):
+            print(line, flush=True)
+        return 0
     build_ahead(subjects, controls, device)
 
     width, verdicts, checked = max(map(len, names)), collections.Counter[str](), {}

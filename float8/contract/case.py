@@ -11,7 +11,7 @@ from torch import Tensor
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected
 from float8.kernels.device import Device
-from float8.kernels.kernel import Arithmetic, Kernel
+from float8.kernels.kernel import Arithmetic, Fault, Kernel
 from float8.recipe import FORMATS, WHOLE
 
 GATES = NON_FINITE, REPEAT, SHAPES, SUMS = "non-finite", "repeat", "shapes", "sums"
@@ -36,6 +36,7 @@ class Case(abc.ABC):
     fp8: torch.dtype = E4M3
     layout: str = "plain"  # as Memory.place takes it
     zero_rows: int = 0  # these come before the case's own rows, which puts them far into a large matrix
+    is_the_same_in_a_graph: bool = True  # or else replays must only equal each other, and be right
 
     @abc.abstractmethod
     def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
@@ -55,6 +56,8 @@ class Case(abc.ABC):
 
 
 def require(refusal: str | None) -> None:
+    if isinstance(refusal, Fault):
+        raise RuntimeError(refusal)
     if refusal:
         raise Refused(refusal)
 

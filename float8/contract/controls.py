@@ -123,6 +123,13 @@ _REACHES: dict[str, Callable[[Any], Any]] = {
     LOST_PARTIAL: lambda case: getattr(case.tiling, "splits", 1) > 1 or getattr(case.tiling, "k_warps", 1) > 1,
     EARLY_ROUNDING: lambda case: case.has_bias and case.block == ROW and case.n > 100 and case.k < 512,
 }
+_ROUNDED_SUMS = f"for (auto& w : product.sums) for (auto& t : w) for (float& sum : t) sum = {_CUDA_BF16('sum')};"
+_MMA_BUGS = [
+    (LOW_PRECISION, SUMS, "product.add(stage);", "{old}" + _ROUNDED_SUMS),
+    (DROPPED_TAIL, SHAPES, "product.add(stage);", "if (left >= STEP) {old}"),
+    (LOST_PARTIAL, SHAPES, "int warp = 1;", "int warp = 2;"),
+]
+_GROUPED_MMA = "cuda_grouped_mma_gemm", "cuda_grouped_mma_mixed_gemm"
 
 CONTROLS = [
     Control("reference", "a result that varies", REPEAT, _with_output(_flip_a_bit_once)),
@@ -146,15 +153,12 @@ CONTROLS = [
     *_cuda_product(
         "cuda_decode",
         "decode.cu",
-        (
-            LOW_PRECISION,
-            SUMS,
-            "product.add(stage);",
-            f"{{old}} for (auto& w : product.sums) for (auto& t : w) for (float& sum : t) sum = {_CUDA_BF16('sum')};",
-        ),
-        (DROPPED_TAIL, SHAPES, "product.add(stage);", "if (left >= STEP) {old}"),
-        (LOST_NAN, NON_FINITE, "row_is_nonfinite ?", "false && {old}"),
-        (LOST_PARTIAL, SHAPES, "int warp = 1;", "int warp = 2;"),
+        *_MMA_BUGS,
+        (LOST_NAN, NON_FINITE, "is_nonfinite ?", "false && {old}"),
+    ),
+    *_cuda_product("cuda_mma_gemm", "mma_gemm.cu", *_MMA_BUGS),
+    *_cuda_product(
+        "cuda_mma_mixed_gemm", "mma_gemm.cu", *_MMA_BUGS, (LOST_NAN, NON_FINITE, "product.restore_nan()", "")
     ),
     *_cuda_product(
         "sm90_gemm", "sm90_gemm.cu", (LOW_PRECISION, SUMS, "fmaf(sums[i], factor, totals[i])", _CUDA_BF16("{old}"))
@@ -177,7 +181,7 @@ CONTROLS = [
     ),
     *(
         Control(name, WRONG_EXPERT, SHAPES, Patch("scheduler.cuh", "own.column, group,", "own.column, group / 2,"))
-        for name in ("sm90_grouped_gemm", "sm90_grouped_mixed_gemm", "cuda_grouped_decode")
+        for name in ("sm90_grouped_gemm", "sm90_grouped_mixed_gemm", "cuda_grouped_decode", *_GROUPED_MMA)
     ),
     # By one row, into those that no group has: they stay in bounds, and no later store mends them.
     Control(
@@ -187,6 +191,10 @@ CONTROLS = [
         "sm90_grouped_mixed_gemm", PAST_GROUP, SHAPES, Patch("sm90_mixed_gemm.cu", "i < tile.end", "i <= tile.end")
     ),
     Control("cuda_grouped_decode", PAST_GROUP, SHAPES, Patch("decode.cu", "X_ROWS, x_rows)", "X_ROWS, x_rows + 1)")),
+    *(
+        Control(name, PAST_GROUP, SHAPES, Patch("mma_gemm.cu", "< tile.end_row", "<= tile.end_row"))
+        for name in _GROUPED_MMA
+    ),
     Control(
         "cuda_sort_by_expert",
         WRONG_EXPERT,

@@ -27,8 +27,16 @@ def judge(kernel: Kernel, arithmetic: Arithmetic, case: Case, device: Device) ->
     memory = Memory(device.handle, has_guards=case.gate != REPEAT and not case.zero_rows)
     call = case.bind(kernel, device, memory)
     if case.gate == REPEAT:
-        _require_repeats(call, device.handle)
-        return 0.0
+        _require_repeats(call(), _reruns(call, device.handle))
+        if device.handle.type != "cuda":
+            return 0.0
+        replays = (("under graph replay", outputs) for outputs in _replays(call))
+        if case.is_the_same_in_a_graph:
+            _require_repeats(call(), replays)
+            return 0.0
+        _, outputs = next(replays)
+        _require_repeats(outputs, replays)
+        return max(compare(*pair) for pair in zip(outputs, case.expected(arithmetic), strict=True))
     with memory:
         outputs = call()
     if damaged := memory.damage():
@@ -55,9 +63,9 @@ def compare(output: Tensor, expected: Expected) -> float:
     )
 
 
-def _require_repeats(call: Call, device: torch.device) -> None:
-    first = [as_integers(output).cpu() for output in call()]
-    for occasion, outputs in _reruns(call, device):
+def _require_repeats(results: Sequence[Tensor], reruns: Iterator[tuple[str, Sequence[Tensor]]]) -> None:
+    first = [as_integers(output).cpu() for output in results]
+    for occasion, outputs in reruns:
         for before, output in zip(first, outputs, strict=True):
             if changed := int(as_integers(output).cpu().ne(before).sum()):
                 raise Violation(f"{changed} of {before.numel()} elements changed {occasion}")
@@ -71,7 +79,6 @@ def _reruns(call: Call, device: torch.device) -> Iterator[tuple[str, Sequence[Te
         yield f"in run {run}", call()
     if device.type == "cuda":
         yield from (("on two streams at once", outputs) for outputs in _on_two_streams(call))
-        yield from (("under graph replay", outputs) for outputs in _replays(call))
     elif device.type == "cpu":
         yield from (("on two threads at once", outputs) for outputs in _on_two_threads(call))
 

@@ -76,8 +76,12 @@ COMMON = [
 ]
 # In float32, and on the hard sums, every kernel that an expert may meet rounds alike.
 FOR_ANY_KERNELS = [
-    *(replace(case, dtype=FP32, gate=gate) for case in (_RAGGED, _BY_IDS) for gate in (SHAPES, NON_FINITE, REPEAT)),
-    replace(_RAGGED, m=2, sizes=(0, 1, 0, 1), block=BLOCK, dtype=FP32, gate=REPEAT),
+    *(replace(case, dtype=FP32, gate=gate) for case in (_RAGGED, _BY_IDS) for gate in (SHAPES, NON_FINITE)),
+    # In a graph each expert takes other rows too, and cuBLAS orders its sums by their number.
+    *(
+        replace(case, dtype=FP32, gate=REPEAT, is_the_same_in_a_graph=False)
+        for case in (_RAGGED, _BY_IDS, replace(_RAGGED, m=2, sizes=(0, 1, 0, 1), block=BLOCK))
+    ),
     GroupedCase(7, 16, SUMS_K, ROW, has_bias=False, sizes=(0, 7), gate=SUMS),
 ]
 

@@ -83,7 +83,7 @@ class ProductCase(Case):
         p = replace(matmul_of(placed, Options(self.activations, self.fast_accumulation, self.cap)), device=device)
         require(dispatch.refusal(kernel, p) or kernel.trial(p))
         if self.tiling and not self.tiling.fits(p):
-            raise Refused("this GPU has too little shared memory for the tiling")
+            raise Refused("this GPU has too little shared memory, or too few registers, for the tiling")
         return dispatch.prepare(kernel, p, self.tiling) if self.tiling else dispatch.prepare(kernel, p)
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:

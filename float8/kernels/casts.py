@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8 import reference, stochastic
-from float8.kernels import cpu
+from float8.kernels import cpu, plain, proof
 from float8.kernels.cuda import dequantize as cuda_dequantize
 from float8.kernels.cuda import merge_lora as cuda_merge_lora
 from float8.kernels.cuda import quantize as cuda_quantize
 from float8.kernels.cuda import stochastic_round as cuda_rounding
-from float8.kernels.kernel import Kernel, first_able, never_refuses
+from float8.kernels.kernel import Kernel, never_refuses
 from float8.recipe import Block
 
 
@@ -29,14 +28,10 @@ def _ending_in_reference(job: str, run: Callable, *faster: Kernel) -> list[Kerne
 
 BY_JOB = {
     "quantize": _ending_in_reference("quantize", reference.quantize, cuda_quantize.KERNEL),
-    "dequantize": _ending_in_reference("dequantize", reference.dequantize, cuda_dequantize.KERNEL),
+    "dequantize": _ending_in_reference("dequantize", reference.dequantize, cuda_dequantize.KERNEL, plain.DEQUANTIZE),
     "stochastic_round": _ending_in_reference("stochastic_round", stochastic.stochastic_round, cuda_rounding.KERNEL),
     "merge_lora": _ending_in_reference("merge_lora", _merge_in_chunks, cuda_merge_lora.KERNEL),
 }
-
-
-def choose(job: str, *arguments: Any) -> Kernel:
-    return first_able(BY_JOB[job], *arguments)
 
 
 def quantize(
@@ -47,18 +42,19 @@ def quantize(
     amax_max: float = math.inf,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return choose("quantize", matrix, block, dtype, scale).run(matrix, block, dtype, amax_min, amax_max, scale)
+    arguments = matrix, block, dtype, amax_min, amax_max, scale
+    return proof.run_first_able(BY_JOB["quantize"], (matrix, block, dtype, scale), arguments)
 
 
 def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     """The dense matrix, column-major if `qdata` is."""
     if qdata.stride(1) != 1 and qdata.stride(0) == 1:
         return dequantize(qdata.T, scale.T, (block[1], block[0]), dtype).T
-    return choose("dequantize", qdata, dtype).run(qdata, scale, block, dtype)
+    return proof.run_first_able(BY_JOB["dequantize"], (qdata, dtype), (qdata, scale, block, dtype))
 
 
 def stochastic_round(x: Tensor, dtype: torch.dtype, seed: Tensor, first_index: int = 0) -> Tensor:
-    return choose("stochastic_round", x).run(x, dtype, seed, first_index)
+    return proof.run_first_able(BY_JOB["stochastic_round"], (x,), (x, dtype, seed, first_index))
 
 
 def stochastic_rounding(seed: Tensor, matrix_start: int = 0) -> reference.Rounding:
@@ -69,4 +65,5 @@ def stochastic_rounding(seed: Tensor, matrix_start: int = 0) -> reference.Roundi
 def merge_lora(
     qdata: Tensor, scale: Tensor, block: Block, adapters: Sequence[reference.Adapter], seed: Tensor, first_index: int
 ) -> tuple[Tensor, Tensor]:
-    return choose("merge_lora", qdata, adapters).run(qdata, scale, block, adapters, seed, first_index)
+    arguments = qdata, scale, block, adapters, seed, first_index
+    return proof.run_first_able(BY_JOB["merge_lora"], (qdata, adapters), arguments)

@@ -6,17 +6,51 @@ from typing import NamedTuple
 import torch
 
 
+class Rates(NamedTuple):
+    """The multiply-adds that a multiprocessor sustains in each cycle, with sums in float32."""
+
+    mma: float  # mma.sync in 16 bits
+    fp8_mma: float
+    library: float  # cuBLAS or CUTLASS, with the GPU's best instruction
+    fp8_library: float
+
+
+# Hopper's are measured. The others follow from NVIDIA's specifications, of which libraries reach about nine tenths.
+_RATES = {80: Rates(1024, 0, 900, 0), 90: Rates(1200, 1200, 1490, 2400), 100: Rates(1024, 1024, 2600, 4800)}
+_WORKSTATION, _GEFORCE = Rates(512, 1024, 460, 920), Rates(256, 512, 240, 480)
+
+
 class Device(NamedTuple):
-    """Tests fake one to reach other machines' refusals."""
+    """Tests fake one to reach other machines' refusals. The defaults of the last three are an H200's."""
 
     handle: torch.device
     capability: int = 0  # 90 for sm90, and 0 for anything but an NVIDIA GPU
     multiprocessors: int = 0
+    megahertz: float = 1980
+    bandwidth: float = 4.8e6  # of its memory, in bytes for each microsecond
+    is_geforce: bool = False
+
+    @property
+    def rates(self) -> Rates:
+        family = 100 if self.capability // 10 == 10 else self.capability
+        return _GEFORCE if self.is_geforce else _RATES.get(family, _WORKSTATION)
 
 
 @functools.cache
 def describe(device: torch.device) -> Device:
     if device.type != "cuda" or torch.version.hip:
         return Device(device)
-    properties = torch.cuda.get_device_properties(device)
-    return Device(device, 10 * properties.major + properties.minor, properties.multi_processor_count)
+    gpu = torch.cuda.get_device_properties(device)
+    return Device(
+        device,
+        capability=10 * gpu.major + gpu.minor,
+        multiprocessors=gpu.multi_processor_count,
+        megahertz=gpu.clock_rate / 1000,
+        bandwidth=2 * gpu.memory_clock_rate / 1000 * gpu.memory_bus_width / 8,  # two transfers in each cycle
+        is_geforce="GeForce" in gpu.name,
+    )
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, during which nothing can wait for a result."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.kernels import activations, casts, cpu, fallback, grouped, routing, scaled_mm
-from float8.kernels.cuda import decode, precompile, sm90_gemm, sm90_mixed_gemm
+from float8.kernels import activations, casts, cpu, fallback, grouped, proof, routing, scaled_mm
+from float8.kernels.cuda import decode, mma_gemm, precompile, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.kernel import DISABLING_VARIABLE, Kernel, MatmulKernel, Tiling, disabling_globs
 from float8.kernels.problem import Matmul, Multiply, Operands, Options, describe_matmul, signature
 
@@ -24,14 +24,18 @@ def multiply(operands: Operands, options: Options) -> list[Tensor]:
 MATMULS: list[MatmulKernel] = [
     sm90_mixed_gemm.KERNEL,
     sm90_gemm.KERNEL,
-    *scaled_mm.KERNELS,
     decode.KERNEL,
+    mma_gemm.MIXED,
+    mma_gemm.FP8,
+    *scaled_mm.KERNELS,
     *cpu.MATMULS,
     fallback.DEQUANTIZED,
     fallback.REFERENCE,
     sm90_mixed_gemm.GROUPED,
     sm90_gemm.GROUPED,
     decode.GROUPED,
+    mma_gemm.GROUPED_MIXED,
+    mma_gemm.GROUPED_FP8,
     grouped.one_by_one(multiply),
 ]
 
@@ -41,10 +45,10 @@ def registry() -> list[Kernel]:
 
 
 def refusal(kernel: MatmulKernel, p: Matmul) -> str | None:
-    """Why the kernel cannot do the product of one weight, short of its `trial`."""
+    """Why the kernel cannot do the product of one weight, short of trying it."""
     if p.grouping not in kernel.groupings:
         return f"takes no experts by {p.grouping}" if p.grouping else "takes only stacked experts"
-    if 0 in (p.m, p.n, p.k, p.groups) and not kernel.name.startswith("reference"):
+    if 0 in (p.m, p.n, p.k, p.groups) and not kernel.is_reference:
         return "the product is empty"
     reason = kernel.disabled_reason() or kernel.refusal(p)
     return reason or (activations.objection_to_fp8(p) if kernel.multiplies_fp8 else None)
@@ -53,13 +57,18 @@ def refusal(kernel: MatmulKernel, p: Matmul) -> str | None:
 def ranked(p: Matmul) -> list[MatmulKernel]:
     """The kernels that can do the product, the best first."""
     able = [kernel for kernel in MATMULS if refusal(kernel, p) is None]
-    prefers_fp8 = p.rows_per_group >= activations.MANY_ROWS
+    prefers_fp8 = p.activations == "auto" and p.rows_per_group >= activations.MANY_ROWS
     return sorted(able, key=lambda kernel: (prefers_fp8 and not kernel.multiplies_fp8, kernel.microseconds(p)))
+
+
+def failure(kernel: MatmulKernel, p: Matmul) -> str | None:
+    """What goes wrong when a kernel that does not refuse the product is tried."""
+    return proof.reported(kernel, kernel.trial(p) or proof.product_failure(kernel, p, prepare))
 
 
 def choose(p: Matmul) -> MatmulKernel:
     _warn_of_idle_globs(*disabling_globs())
-    return next(kernel for kernel in ranked(p) if kernel.trial(p) is None)
+    return next(kernel for kernel in ranked(p) if failure(kernel, p) is None)
 
 
 def prepare(kernel: MatmulKernel, p: Matmul, *tiling: Tiling) -> Multiply:

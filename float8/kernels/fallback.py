@@ -1,16 +1,19 @@
 """The products that need no fp8 arithmetic: they dequantize the weight a piece at a time."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels import activations, casts
-from float8.kernels.kernel import Arithmetic, MatmulKernel, never_refuses
+from float8.kernels import activations, casts, costs
+from float8.kernels.kernel import NO_ESTIMATE, Arithmetic, MatmulKernel, never_refuses
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import WHOLE, count_blocks
 
 SCRATCH_BYTES = 32 * 2**20
 _SMALL_RESULT = 2**21
+_WIDENING_CAPABILITIES = {torch.float16: 70, torch.bfloat16: 80}  # from which `torch.mm` has float32 results
 
 
 def _activations(x: Tensor, input_scale: Tensor | None, p: Matmul, dtype: torch.dtype) -> Tensor:
@@ -26,6 +29,16 @@ def _dequantized_refusal(p: Matmul) -> str | None:
     return None
 
 
+def _dequantized_microseconds(p: Matmul) -> float:
+    if p.m <= 128 or not p.device.capability:
+        return NO_ESTIMATE  # nearly all of it would be dequantizing
+    pieces, size = count_blocks(p.n, _rows_per_piece(p)), p.dtype.itemsize
+    dequantizing = 5 * pieces + costs.moving(p, (1 + size) * p.n * p.k)
+    rounding_x = 2 * costs.quantizing(p) if p.must_quantize_activations else 0
+    rate = p.device.rates.library if size == 2 else 64  # wider dtypes have no tensor cores
+    return dequantizing + rounding_x + costs.library_product(p, rate, weight_bytes=size)
+
+
 def _rows_per_piece(p: Matmul) -> int:
     return max(1, SCRATCH_BYTES // (p.k * p.dtype.itemsize))
 
@@ -37,23 +50,23 @@ def _plan_dequantized(p: Matmul) -> Multiply:
     step, unit = _rows_per_piece(p), block_rows or 1
     step -= step % (128 if 128 % unit == 0 and step >= 128 else unit)
     # cuBLAS splits K for a small result, and by default adds the parts in the result's dtype.
-    needs_float32 = (
-        p.device.handle.type == "cuda"
-        and not torch.version.hip
-        and p.dtype.itemsize == 2
-        and p.m * min(step, p.n) <= _SMALL_RESULT
-    )
+    can_widen = p.device.capability >= _WIDENING_CAPABILITIES.get(p.dtype, math.inf)
+    wants_float32 = can_widen and p.m * min(step, p.n) <= _SMALL_RESULT
 
     def multiply(operands: Operands) -> list[Tensor]:
         x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
         x = _activations(x.view(p.m, p.k), input_scale, p, p.dtype)
         result = x.new_empty(p.out_shape)
         out = result.view(p.m, p.n)
+        # This flag asks for sums in float16, and torch then refuses a float32 result.
+        in_float32 = wants_float32 and not (
+            p.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+        )
         for start in range(0, p.n, step):
             rows = slice(start, start + step)
             scales = scale[start // block_rows : (start + step) // block_rows] if block_rows else scale
             weight = casts.dequantize(qdata[rows], scales, (block_rows, p.block[1]), p.dtype)
-            if needs_float32:
+            if in_float32:
                 sums = torch.mm(x, weight.T, out_dtype=torch.float32)
                 out[:, rows] = sums if bias is None else sums.add_(bias[rows])
             elif bias is None:
@@ -86,5 +99,6 @@ DEQUANTIZED = MatmulKernel(
     _dequantized_refusal,
     _plan_dequantized,
     arithmetic=Arithmetic(rounds_operands=True, may_round_before_bias=True),
+    microseconds=_dequantized_microseconds,
 )
 REFERENCE = MatmulKernel("reference", never_refuses, _plan_reference)

@@ -8,16 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8.kernels.device import is_capturing
 from float8.kernels.kernel import MatmulKernel, aligned, never_refuses
 from float8.kernels.problem import Matmul, Multiply, Operands, Options
 from float8.quantized import Quantized
 
 # Takes rows and their expert: a number, or a tensor [1] that holds one.
 ByExpert = Callable[[Tensor, Any], Tensor]
-
-
-def _can_read(tensor: Tensor) -> bool:
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def one_by_one(multiply: Callable[[Operands, Options], list[Tensor]]) -> MatmulKernel:
@@ -41,7 +38,7 @@ def one_by_one(multiply: Callable[[Operands, Options], list[Tensor]]) -> MatmulK
 
 def _by_offsets(p: Matmul, operands: Any, by_expert: ByExpert) -> Tensor:
     x, offsets = operands.x, operands.offsets
-    if not _can_read(offsets):
+    if is_capturing(x.device):
         owners = torch.searchsorted(offsets, torch.arange(p.m, device=x.device), right=True)
         return _whatever_the_routing(p, x, owners, by_expert)
     out = x.new_zeros(p.out_shape)
@@ -53,7 +50,7 @@ def _by_offsets(p: Matmul, operands: Any, by_expert: ByExpert) -> Tensor:
 
 def _by_ids(p: Matmul, operands: Any, by_expert: ByExpert) -> Tensor:
     x, ids = operands.x, operands.ids
-    if not _can_read(ids):
+    if is_capturing(x.device):
         return _whatever_the_routing(p, x.repeat_interleave(ids.shape[1], 0), ids.flatten(), by_expert)
     out = x.new_zeros(p.out_shape)
     for row, experts in enumerate(ids.tolist()):

@@ -5,7 +5,7 @@ import fnmatch
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,10 @@ DISABLING_VARIABLE = "FLOAT8_DISABLED_KERNELS"
 NO_ESTIMATE = math.inf
 
 
+class Fault(str):
+    """A refusal by a kernel that should have been able. It gets a warning, and fails the contract."""
+
+
 def never_refuses(*job: Any) -> None:
     return None
 
@@ -27,15 +31,17 @@ class Kernel:
     name: str
     refusal: Callable[..., str | None]  # why it cannot do a job, or None
     run: Callable[..., Any]
+    depends_on_torch_build: bool = field(default=False, kw_only=True)  # so it proves itself on every machine
+    is_exact: bool = field(default=True, kw_only=True)  # of a job that is no product: it gives the reference's values
+
+    @property
+    def is_reference(self) -> bool:
+        return self.name.startswith("reference")
 
     def disabled_reason(self) -> str | None:
         """The reference stays, so that every job has some kernel."""
         is_named = any(fnmatch.fnmatchcase(self.name, glob) for glob in disabling_globs())
-        return f"{DISABLING_VARIABLE} names it" if is_named and not self.name.startswith("reference") else None
-
-
-def first_able(kernels: Sequence[Kernel], *job: Any) -> Kernel:
-    return next(kernel for kernel in kernels if not (kernel.disabled_reason() or kernel.refusal(*job)))
+        return f"{DISABLING_VARIABLE} names it" if is_named and not self.is_reference else None
 
 
 def disabling_globs() -> list[str]:
@@ -81,6 +87,7 @@ class MatmulKernel(Kernel):
     sharing_key: Callable[[Matmul], Hashable] | None = None
     # Of the package's CUDA kernels:
     variant: Callable[[Matmul], Any] | None = None  # what `run` would compile
+    choose_tiling: Callable[[Matmul], Tiling] | None = None
     tilings: Sequence[Tiling] = ()
     n_multiple: int = 1
     instruction: str = ""  # a pattern that its PTX must hold

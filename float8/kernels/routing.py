@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from float8 import routing
-from float8.kernels import casts
+from float8.kernels import casts, proof
 from float8.kernels.cuda import quantize as cuda_quantize
 from float8.kernels.cuda import routing as cuda
-from float8.kernels.kernel import Kernel, first_able, never_refuses
+from float8.kernels.kernel import Kernel, never_refuses
 from float8.recipe import Block
 
 
@@ -32,4 +32,4 @@ BY_JOB = {
 
 
 def run(job: str, *arguments: Any) -> Any:
-    return first_able(BY_JOB[job], *arguments).run(*arguments)
+    return proof.run_first_able(BY_JOB[job], arguments, arguments)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8 import _torch, reference
-from float8.kernels import activations
+from float8.kernels import activations, costs
 from float8.kernels.kernel import NO_ESTIMATE, Arithmetic, MatmulKernel, aligned, fp8_cores_refusal
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.quantized import Quantized
@@ -31,6 +31,8 @@ def tensor_wise(x: Quantized, weight: Quantized, bias: Tensor | None, p: Matmul)
 
 def row_wise(x: Quantized, weight: Quantized, bias: Tensor | None, p: Matmul) -> Tensor:
     scale = aligned(reference.scales_of_rows(weight.scale, p.block, slice(0, p.n), p.k).expand(p.n, 1))
+    if bias is None and p.dtype == torch.float16:  # with none, torch's CUTLASS kernel writes the bits of bfloat16
+        bias = scale.new_zeros(p.n, dtype=p.dtype)
     return _multiply(x.qdata, weight.qdata, aligned(x.scale.expand(p.m, 1)), scale.view(1, -1), bias, p)
 
 
@@ -49,6 +51,8 @@ def _tensor_wise_refusal(p: Matmul) -> str | None:
 
 
 def _row_wise_refusal(p: Matmul) -> str | None:
+    if p.device.capability == 89 and torch.__version__ < (2, 12):  # type: ignore[operator]
+        return "needs torch 2.12 on sm89: earlier ones ignore the current stream, and can hang"
     return "needs one scale for each whole row" if p.has_block_scales else None
 
 
@@ -74,10 +78,12 @@ def _common_refusal(p: Matmul) -> str | None:
 
 
 def _microseconds(p: Matmul) -> float:
-    """A large product that need not promote its sums comes near the tensor cores' own rate."""
+    if p.m <= costs.MOSTLY_EMPTY_ROWS:
+        return NO_ESTIMATE
     multiplications = p.m * p.n * p.k
-    is_near_peak = p.fast_accumulation and not p.has_block_scales and multiplications >= _LARGE
-    return 1.3e-7 * multiplications / p.device.multiprocessors if is_near_peak else NO_ESTIMATE
+    if p.fast_accumulation and not p.has_block_scales and multiplications >= _LARGE:
+        return 1.3e-7 * multiplications / p.device.multiprocessors  # with no sums to promote, near the cores' own rate
+    return costs.quantizing(p) + costs.library_product(p, p.device.rates.fp8_library, weight_bytes=1)
 
 
 def _plan(mode: Mode, p: Matmul) -> Multiply:
@@ -93,7 +99,7 @@ def _plan(mode: Mode, p: Matmul) -> Multiply:
 
 @functools.cache
 def probe(mode: Mode, p: Matmul) -> str | None:
-    """Tries a small product once. Which modes exist depends on how torch was built, and nothing reports it."""
+    """Whether the mode exists depends on how torch was built, and nothing reports it. Its absence is no fault."""
     zeros = functools.partial(torch.zeros, device=p.device.handle)
     scale = zeros(grid_shape((p.n, p.k), p.block), dtype=torch.float32)
     weight = Quantized(zeros(p.n, p.k, dtype=p.weight.dtype), scale, p.block)
@@ -123,6 +129,7 @@ def _kernel(name: str, mode: Mode, own_refusal: Callable[[Matmul], str | None]) 
         lambda p: _common_refusal(p) or own_refusal(p),
         functools.partial(_plan, mode),
         arithmetic=Arithmetic(fp8_run=128, obeys_fast_accumulation=mode is not block_wise, may_round_before_bias=True),
+        depends_on_torch_build=True,
         microseconds=_microseconds,
         trial=lambda p: probe(mode, _sample_of(p)),
     )

@@ -176,5 +176,7 @@ def explain(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Explanati
     x, bias = _cast_inputs(x, w, bias)
     weight, input_scale, options = linear_operands(w)
     p = matmul_of(Operands(x, (weight,), (bias,), input_scale), options)
+    chosen, ranked = dispatch.choose(p), dispatch.ranked(p)
     refusals = {kernel.name: dispatch.refusal(kernel, p) or kernel.trial(p) for kernel in dispatch.MATMULS}
-    return Explanation(dispatch.choose(p).name, refusals)
+    refusals |= {kernel.name: dispatch.failure(kernel, p) for kernel in ranked[: ranked.index(chosen)]}
+    return Explanation(chosen.name, refusals)

@@ -11,7 +11,8 @@ from float8.cli import main
 from float8.contract import registry, runner, sanitize
 from float8.contract.building import build_ahead
 from float8.contract.controls import CONTROLS, Control, Patch
-from float8.kernels import casts, dispatch
+from float8.kernels import casts, cpu, dispatch
+from float8.kernels.cpu import compiler as cpu_compiler
 from float8.kernels.device import describe
 from float8.kernels.kernel import Kernel, never_refuses
 
@@ -136,6 +137,22 @@ def test_bad_arguments(arguments, message, capsys):
 def test_checking_nothing_is_no_success(name, capsys):
     assert main(["check", "--device", "cpu", "--only", name]) == 1
     assert re.search("skip +sm90_gemm +needs an NVIDIA GPU", capsys.readouterr().out)
+
+
+def test_a_kernel_that_does_not_compile_fails(monkeypatch, capsys):
+    sources = cpu_compiler.read_sources() | {"dequantize.cpp": "nonsense"}
+    broken = cpu.kernels(cpu_compiler.PORTABLE, sources).dequantize
+    monkeypatch.setitem(casts.BY_JOB, "dequantize", [broken, casts.BY_JOB["dequantize"][-1]])
+    assert main(["check", "--device", "cpu", "--only", broken.name, "reference_dequantize"]) == 1
+    assert re.search(rf"FAIL +{broken.name} .*\n.* fails on dequantize.cpp", capsys.readouterr().out)
+
+
+def test_the_table_of_speeds(monkeypatch, capsys, device):
+    monkeypatch.setattr("float8.cli.speed.SIZE", 256)
+    assert main(["check", "--speed", "--device", device]) == 0
+    out = capsys.readouterr().out
+    assert f"torch {torch.__version__}" in out and "| Rows | bf16, us | default | block | weights only |" in out
+    assert re.search(r"^\| 1 \| [\d.]+ (\| [\d.]+x \w+_decode ){3}\|$", out, re.MULTILINE)
 
 
 def test_a_machine_without_a_compiler():

@@ -30,7 +30,8 @@ def test_resources(name, target):
     first_of_each_tiling = {(case.tiling, case.block): case for case in kernel.cases[::-1] if is_forced(case)}
     cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
     launches = planned_launches(kernel.kernel, cases, target)
-    assert bool(launches) == (not name.startswith("sm90") or target == HOPPER)
+    oldest = 89 if getattr(kernel.kernel, "multiplies_fp8", False) else 80
+    assert bool(launches) == (target == HOPPER if name.startswith("sm90") else target.capability >= oldest)
     assert_no_faults(launches, target, getattr(kernel.kernel, "instruction", ""))
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from products import assert_is_product
-from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, run_python, weight
+from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, relative_error, run_python, weight
 
 import float8
 from float8 import Float8Tensor, Recipe, ops, reference
 from float8.kernels import dispatch
-from float8.kernels.cuda import decode, quantize, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.cuda import decode, mma_gemm, quantize, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.problem import Operands, matmul_of
 from float8.recipe import block_of
 from float8.tensor.matmul import linear_operands
@@ -38,7 +38,7 @@ def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
     for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
-        assert float8.explain(x, w).kernel in ("cuda_decode", "sm90_mixed_gemm" if m > 16 else None)
+        assert float8.explain(x, w).kernel.endswith(("decode", "mixed_gemm") if m > 16 else "decode")
         assert_is_product(F.linear(x, w, bias), x, w, bias)
 
 
@@ -129,6 +129,16 @@ def test_the_fallback_has_bounded_scratch(granularity):
     assert_is_product(result, x, w, bias)
 
 
+def test_the_fallback_runs_with_sums_in_float16_allowed(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    w, x = (
+        weight(257, 264, activations="none", dtype=torch.float16, device="cuda"),
+        random(300, 264, dtype=torch.float16),
+    )
+    assert float8.explain(x, w).kernel == "dequantize_matmul"
+    assert relative_error(F.linear(x, w), x.float() @ w.dequantize(torch.float32).T) < 0.01
+
+
 def test_offsets_have_64_bits():
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GB of free GPU memory")
@@ -211,14 +221,14 @@ def test_a_tensor_on_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
-def forced(module, tiling, x, *layers):
+def forced(kernel, tiling, x, *layers):
     """The products of x with each (weight, bias), from one launch of this kernel with this tiling."""
     weights, _, options = zip(*(linear_operands(w) for w, _ in layers), strict=True)
     operands = Operands(x, weights, tuple(bias for _, bias in layers))
     p = matmul_of(operands, options[0])
     if not tiling.fits(p):
         pytest.skip("this tiling does not fit")
-    return dispatch.prepare(module.KERNEL, p, tiling)(operands)
+    return dispatch.prepare(kernel, p, tiling)(operands)
 
 
 @pytest.mark.usefixtures("hopper")
@@ -229,7 +239,7 @@ def test_every_gemm_tiling(granularity, tiling):
     for m, n, k in [(17, 40, 144), (301, 1000, 4368), (2100, 4104, 272)]:
         w = weight(n, k, granularity=granularity, activations="dynamic", dtype=torch.bfloat16, device="cuda")
         x, bias = random(m, k), random(n)
-        assert_is_product(*forced(sm90_gemm, tiling, x, (w, bias)), x, w, bias)
+        assert_is_product(*forced(sm90_gemm.KERNEL, tiling, x, (w, bias)), x, w, bias)
 
 
 @pytest.mark.usefixtures("hopper")
@@ -239,8 +249,18 @@ def test_every_mixed_gemm_tiling(granularity, tiling):
     for m, n, k in [(9, 40, 144), (131, 200, 17040), (700, 4104, 272)]:  # as above
         w = weight(n, k, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
         x, bias = random(m, k), random(n)
-        (result,) = forced(sm90_mixed_gemm, tiling, x, (w, bias))
+        (result,) = forced(sm90_mixed_gemm.KERNEL, tiling, x, (w, bias))
         assert_is_product(result, x, w, bias, "sm90_mixed_gemm")
+
+
+@pytest.mark.parametrize("granularity", ["row", "block", (1, 64)])
+@pytest.mark.parametrize("tiling", [*mma_gemm.MIXED.tilings, *mma_gemm.FP8.tilings], ids=str)
+def test_every_portable_tiling(granularity, tiling):
+    kernel, activations = (mma_gemm.FP8, "dynamic") if tiling.x_is_fp8 else (mma_gemm.MIXED, "none")
+    for m, n, k in [(17, 42, 144), (301, 1002, 4368), (2100, 4104, 272)]:
+        w = weight(n, k, granularity=granularity, activations=activations, dtype=torch.bfloat16, device="cuda")
+        x, bias = random(m, k), random(n)
+        assert_is_product(*forced(kernel, tiling, x, (w, bias)), x, w, bias, kernel.name)
 
 
 @pytest.mark.parametrize("granularity", ["row", "block"])
@@ -249,7 +269,7 @@ def test_every_decode_tiling(granularity, tiling):
     w = weight(301, 9040, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
     for m in 8 * tiling.x_tiles + 3, 8 * tiling.x_tiles - 3:
         x, bias = random(m, 9040), random(301)
-        assert_is_product(*forced(decode, tiling, x, (w, bias)), x, w, bias, "cuda_decode")
+        assert_is_product(*forced(decode.KERNEL, tiling, x, (w, bias)), x, w, bias, "cuda_decode")
 
 
 @pytest.mark.parametrize("granularity", ["row", "block"])
@@ -260,7 +280,9 @@ def test_products_that_share_a_launch_give_the_bytes_of_any_tiling_that_splits_k
     x, options = random(m, 2064), {"granularity": granularity, "dtype": torch.bfloat16, "device": "cuda"}
     layers = [(weight(n, 2064, activations="none", **options), random(n) if n % 2 else None) for n in heights]
     other = next(t for t in decode.TILINGS if t.k_warps == tiling.k_warps)
-    assert_equal(forced(decode, tiling, x, *layers), [forced(decode, other, x, layer)[0] for layer in layers])
+    assert_equal(
+        forced(decode.KERNEL, tiling, x, *layers), [forced(decode.KERNEL, other, x, layer)[0] for layer in layers]
+    )
 
 
 @pytest.mark.parametrize("m", [0, 1, 8, 9, 16, 17, 200])

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import float8
 from float8 import reference
-from float8.kernels import casts, dispatch, fallback, problem, scaled_mm
+from float8.kernels import casts, dispatch, fallback, plain, problem, proof, scaled_mm
 from float8.kernels.cuda import compiler, precompile, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.device import Device
 from float8.kernels.problem import Matmul, Operands, WeightLayout
@@ -33,30 +33,38 @@ def fresh_plans():
 @pytest.fixture
 def every_mode_works(monkeypatch):
     monkeypatch.setattr(scaled_mm, "probe", lambda route, product: None)
+    monkeypatch.setattr(proof, "product_failure", lambda *job: None)
     monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: None)
+
+
+# An A100, an RTX 3090, 4090 and 5090, and a B200.
+GPUS = {80: (108, 1410, 2e6), 86: (82, 1695, 9.4e5, True), 89: (128, 2520, 1e6, True), 120: (170, 2410, 1.8e6, True)}
+GPUS[100] = 148, 1965, 7.7e6
 
 
 def product(capability=90, m=1024, n=4096, k=4096, block=(1, 0), weight_dtype=E4M3, weight_is_aligned=True, **changes):
     layout = WeightLayout(n, weight_dtype, (k, 1), weight_is_aligned, (1, 1), has_bias=False)
-    device = Device(torch.device("cuda", 0), capability, 132)
+    device = Device(torch.device("cuda", 0), capability, *GPUS.get(capability, (132,)))
     return replace(Matmul(device, (m,), k, torch.bfloat16, (layout,), block, "auto"), **changes)
 
 
-def test_each_gpu_gets_its_kernels(every_mode_works):
+def test_each_gpu_gets_its_kernels(every_mode_works, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.13.0"))
+
     def row(capability):
-        cases = [{"m": 1}, {"m": 100}, {}, {"block": (128, 128)}, {"block": (0, 0), "activations": "static"}]
+        cases = [{"m": 1}, {"m": 100}, {"m": 8192}, {"block": (128, 128)}, {"block": (0, 0), "activations": "static"}]
         return f"sm{capability}: " + " ".join(dispatch.choose(product(capability, **case)).name for case in cases)
 
     assert_expected_inline(
         "\n".join(map(row, (75, 80, 86, 89, 90, 100, 120))),
         """\
 sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul
-sm80: cuda_decode cuda_decode dequantize_matmul dequantize_matmul dequantize_matmul
-sm86: cuda_decode cuda_decode dequantize_matmul dequantize_matmul dequantize_matmul
-sm89: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
+sm80: cuda_decode cuda_mma_mixed_gemm dequantize_matmul dequantize_matmul dequantize_matmul
+sm86: cuda_decode cuda_mma_mixed_gemm cuda_mma_mixed_gemm cuda_mma_mixed_gemm dequantize_matmul
+sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor
 sm90: cuda_decode sm90_gemm sm90_gemm sm90_gemm sm90_gemm
 sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
-sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor""",
+sm120: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor""",
     )
 
 
@@ -73,7 +81,7 @@ sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tenso
         ({"m": 511, "n": 256, "k": 256}, "sm90_mixed_gemm"),
         ({"m": 512, "n": 256, "k": 256}, "sm90_gemm"),  # as in compiled code
         ({"m": 1, "activations": "dynamic"}, "sm90_gemm"),
-        ({"m": 128, "activations": "none", "block": (1, 64)}, "cuda_decode"),
+        ({"m": 128, "activations": "none", "block": (1, 64)}, "cuda_mma_mixed_gemm"),
         ({"activations": "none"}, "sm90_mixed_gemm"),
         ({"m": 8192, "activations": "none"}, "dequantize_matmul"),
         ({"dtype": torch.float32}, "scaled_mm_row"),
@@ -83,6 +91,8 @@ sm120: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tenso
         ({"k": 4099, "m": 100}, "cuda_decode"),
         ({"weight_is_aligned": False}, "dequantize_matmul"),
         ({"weight_dtype": FNUZ}, "dequantize_matmul"),
+        ({"block": (1, 128)}, "dequantize_matmul"),
+        ({"block": (1, 128), "activations": "dynamic"}, "dequantize_matmul"),
         ({"block": (1, 32)}, "dequantize_matmul"),
         ({"m": 0}, "reference"),
     ],
@@ -122,15 +132,17 @@ def test_explain(every_mode_works, monkeypatch):
     assert_expected_inline(
         repr(explanation),
         """\
-  sm90_mixed_gemm    needs sm90, and this GPU is sm86
-  sm90_gemm          needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
-  scaled_mm_tensor   needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
-  scaled_mm_row      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
-  scaled_mm_block    needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
-  cuda_decode        takes at most 128 rows for each weight, not 200
-* dequantize_matmul  runs
-  reference          could run, but comes later
-  reference_grouped  takes only stacked experts""",
+  sm90_mixed_gemm      needs sm90, and this GPU is sm86
+  sm90_gemm            needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  cuda_decode          takes at most 128 rows for each weight, not 200
+* cuda_mma_mixed_gemm  runs
+  cuda_mma_gemm        needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  scaled_mm_tensor     needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  scaled_mm_row        needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  scaled_mm_block      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  dequantize_matmul    could run, but comes later
+  reference            could run, but comes later
+  reference_grouped    takes only stacked experts""",
     )
 
 
@@ -167,6 +179,48 @@ def test_the_fallbacks_need_no_fp8_support_and_work_in_pieces(monkeypatch, entry
     assert_is_product(result, x, w, bias)
 
 
+@pytest.mark.parametrize("fp8", FP8_DTYPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("granularity", ["row", "tensor", (3, 20), (35, 25)])
+def test_torch_dequantizes_to_the_reference_values(device, fp8, dtype, granularity):
+    (qdata, scale, block), _, _ = linear_operands(weight(70, 50, granularity=granularity, fp8=fp8, device=device))
+    assert torch.equal(plain.dequantize(qdata, scale, block, dtype), reference.dequantize(qdata, scale, block, dtype))
+
+
+@pytest.mark.parametrize("fp8", FP8_DTYPES)
+def test_a_lookup_needs_no_fp8_support(monkeypatch, fp8):
+    monkeypatch.setattr(plain, "_LOOKUPS_AT_ONCE", 100)
+    codes = torch.arange(256, dtype=torch.uint8).view(16, 16).view(fp8)
+    with NoFp8Arithmetic():
+        values = plain.look_up(codes, torch.float16)
+    torch.testing.assert_close(values, codes.half(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("granularity", ["row", "block"])
+def test_the_plain_path_takes_a_handful_of_operators(monkeypatch, granularity):
+    class Counter(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.count += not op.is_view and "empty" not in str(op)
+            return op(*args, **kwargs or {})
+
+    monkeypatch.setattr(fallback.casts, "dequantize", plain.dequantize)
+    w = float8.quantize(torch.empty(4096, 4096, dtype=torch.float16, device="meta"), float8.Recipe(granularity))
+    operand, _, options = linear_operands(w)
+    operands = Operands(torch.empty(1, 4096, dtype=torch.float16, device="meta"), (operand,))
+    with Counter() as operators:
+        fallback.DEQUANTIZED.run(problem.matmul_of(operands, options))(operands)
+    assert operators.count == 3
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("2.11.0+cu130", True), ("2.12.0", False)])
+def test_the_row_wise_kernel_that_can_hang_on_sm89_is_not_taken(monkeypatch, version, is_refused):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    row_wise = next(entry for entry in dispatch.MATMULS if entry.name == "scaled_mm_row")
+    assert [bool(row_wise.refusal(product(capability))) for capability in (89, 120)] == [is_refused, False]
+
+
 @pytest.mark.parametrize(("tilings", "most_rows"), [(sm90_gemm, 8192), (sm90_mixed_gemm, sm90_mixed_gemm.MOST_ROWS)])
 def test_a_new_batch_size_seldom_needs_a_new_kernel(tilings, most_rows):
     assert len({tilings.choose_tiling(product(m=m)) for m in range(17, most_rows + 1, 3)}) <= 16
@@ -176,8 +230,8 @@ def test_a_new_batch_size_seldom_needs_a_new_kernel(tilings, most_rows):
     ("globs", "kernels"),
     [
         ("sm90_gemm", ["cuda_decode", "sm90_mixed_gemm", "scaled_mm_row"]),
-        ("sm90_*", ["cuda_decode", "scaled_mm_row", "scaled_mm_row"]),
-        (" sm90_* , scaled_mm*,", ["cuda_decode", "cuda_decode", "dequantize_matmul"]),
+        ("sm90_*", ["cuda_decode", "cuda_mma_mixed_gemm", "scaled_mm_row"]),
+        (" sm90_* , scaled_mm*,", ["cuda_decode", "cuda_mma_mixed_gemm", "dequantize_matmul"]),
         ("*", ["reference"] * 3),
     ],
 )
@@ -190,7 +244,9 @@ def test_disabled_kernels_are_explained_and_results_stay_right(device, monkeypat
     monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "*")
     w, x = weight(48, 64, activations="dynamic", device=device), torch.randn(3, 64, device=device)
     assert float8.explain(x, w).refusals["cuda_decode"] == "FLOAT8_DISABLED_KERNELS names it"
-    assert casts.choose("dequantize", w.qdata, x.dtype).name == "reference_dequantize"
+    assert [kernel.name for kernel in casts.BY_JOB["dequantize"] if not kernel.disabled_reason()] == [
+        "reference_dequantize"
+    ]
     assert_is_product(F.linear(x, w), x, w)
 
 

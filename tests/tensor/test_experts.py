@@ -19,7 +19,7 @@ def rows_of(counts, device):
 @pytest.mark.parametrize("counts", [(3, 0, 7, 0), (0, 1, 0, 1), (0, 0, 0, 0)])
 @pytest.mark.parametrize("as_in_a_cuda_graph", [False, True])
 def test_each_row_meets_its_expert(device, monkeypatch, granularity, activations, counts, as_in_a_cuda_graph):
-    monkeypatch.setattr(grouped, "_can_read", lambda offsets: not as_in_a_cuda_graph)
+    monkeypatch.setattr(grouped, "is_capturing", lambda device: as_in_a_cuda_graph)
     w = weight(4, 144, 160, granularity=granularity, activations=activations, device=device)
     offsets, owners = rows_of(counts, device)
     x = torch.randn(len(owners) + 1, 160, device=device)  # the last row has no expert

@@ -45,6 +45,10 @@ class BuildError(RuntimeError):
     """A kernel cannot be had on this machine. The first line says why, and a compiler's log may follow."""
 
 
+class CompileError(BuildError):
+    """The machine has a compiler, and it fails on a kernel."""
+
+
 class Compiler(NamedTuple):
     command: tuple[str, ...]
     version: str
@@ -85,7 +89,9 @@ def compile_library(name: str, instructions: InstructionSet, sources: Sources) -
             Path(folder, file_name).write_text(text, "utf-8")
         source, output = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
         _run(
-            [*command, *_options(instructions), str(source), "-o", str(output)], f"{command[0]} fails on {source.name}"
+            [*command, *_options(instructions), str(source), "-o", str(output)],
+            f"{command[0]} fails on {source.name}",
+            CompileError,
         )
         return output.read_bytes()
 
@@ -102,10 +108,10 @@ def _options(instructions: InstructionSet) -> list[str]:
     return [*_OPTIONS, *architecture, *instructions.options]
 
 
-def _run(command: list[str], failure: str) -> str:
+def _run(command: list[str], failure: str, error_type: type[BuildError] = BuildError) -> str:
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode:
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[0])
-        raise BuildError(f"{failure} ({cause.rpartition('error: ')[2]})\n{result.stderr}")
+        raise error_type(f"{failure} ({cause.rpartition('error: ')[2]})\n{result.stderr}")
     return result.stdout

@@ -13,7 +13,8 @@ from float8 import _torch
 from float8.kernels.arguments import Struct
 from float8.kernels.cache import cache_folder
 from float8.kernels.cpu import compiler
-from float8.kernels.cpu.compiler import BuildError, InstructionSet, Sources
+from float8.kernels.cpu.compiler import BuildError, CompileError, InstructionSet, Sources
+from float8.kernels.kernel import Fault
 
 _OUT_OF_MEMORY = 1
 
@@ -38,6 +39,7 @@ class Function:
         self._sources = sources
         self._function: Any = None
         self._failure: str | None = None
+        self._is_fault = False
 
     def refusal(self, device: torch.device, dense: torch.dtype) -> str | None:
         """Why this kernel cannot take such tensors. It builds nothing."""
@@ -54,10 +56,10 @@ class Function:
                 sources = self._sources or compiler.read_sources()
                 self._function = _load(compiler.library(self.name, self.instructions, sources))
             except BuildError as error:
-                self._failure = str(error)
+                self._failure, self._is_fault = str(error), isinstance(error, CompileError)
             except OSError as error:
                 self._failure = f"cannot be built or loaded ({error})"
-        return self._failure and self._failure.partition("\n")[0]
+        return self._failure and (Fault if self._is_fault else str)(self._failure.partition("\n")[0])
 
     def __call__(self, arguments: bytes) -> None:
         if self._function is None and (reason := processor_refusal(self.instructions) or self.build_refusal()):

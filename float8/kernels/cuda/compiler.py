@@ -11,6 +11,7 @@ import torch
 from float8.kernels.arguments import Struct
 from float8.kernels.cache import cached_binary
 from float8.kernels.device import Device
+from float8.kernels.kernel import Fault
 
 OLDEST_CAPABILITY = 80
 # The names of the structs in formats.cuh.
@@ -68,8 +69,8 @@ def nvrtc_refusal(capability: int) -> str | None:
         supported = checked(nvrtc.nvrtcGetSupportedArchs())
     except (ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
-        return f"NVRTC does not load ({reason}); the package's 'cuda' extra installs it"
-    return None if capability in supported else f"this NVRTC cannot compile for sm{capability}"
+        return f"NVRTC does not load ({reason}); install the package's 'cuda' extra beside a CUDA build of torch"
+    return None if capability in supported else Fault(f"this NVRTC cannot compile for sm{capability}")
 
 
 def refusal(device: Device, *dtypes: torch.dtype) -> str | None:

@@ -13,6 +13,8 @@
 //         PRODUCTS            how many products share the launch
 //         BY_IDS              there are no offsets: each row of the result is a group, and names its expert
 #include "epilogue.cuh"
+#include "mma.cuh"
+#include "scale_stream.cuh"
 #include "scheduler.cuh"
 #include "vectors.cuh"
 
@@ -28,10 +30,8 @@ struct Arguments {
   Product products[PRODUCTS];
 };
 
-constexpr int CHUNK = 64;  // a warp's columns of a stage: four lanes with 16 weights each
 constexpr int STEP = K_WARPS * CHUNK, ROWS = ROW_WARPS * TILES * 16, X_ROWS = X_TILES * 8;
 constexpr int THREADS = ROW_WARPS * K_WARPS * 32;
-constexpr bool IS_BF16 = is_same<DENSE, BF16>;
 
 struct Stage {
   uint4 weight[ROWS][STEP / 16], x[X_ROWS][STEP / 8];
@@ -94,63 +94,12 @@ struct Stream {
   }
 };
 
-// The same for the scale of each row and chunk.
-struct ScaleStream {
-  static constexpr int PASSES = BLOCK_SCALES ? (K_WARPS * ROWS + THREADS - 1) / THREADS : 1;
-  const float* sources[PASSES];
-  u32 chunk = threadIdx.x % K_WARPS;
-
-  ScaleStream(const Product& a, int group, int first_row) {
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass)
-      sources[pass] = kept(scales_of_row(a, group, first_row + (pass * THREADS + threadIdx.x) / K_WARPS));
-  }
-
-  void fill_next(u32 stage, const Product& a) {
-    if constexpr (BLOCK_SCALES) {
-      const int block = block_of_step<CHUNK>(a, chunk);
-#pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass)
-        if (pass * THREADS + threadIdx.x < K_WARPS * ROWS)
-          copy_word(stage + SCALE_OFFSET + 4 * (pass * THREADS + threadIdx.x),
-                    sources[pass] + i64(block) * a.scale_column_stride);
-      chunk += K_WARPS;
-    }
-  }
-};
-
-// The operand for the tensor cores. In fp16 it is too small by WEIGHT_GAIN, which the last step makes up for.
-constexpr float WEIGHT_GAIN = IS_BF16 ? 1.f : power_of_two(15 - FP8::BIAS);
-
-template <int PAIR>
-inline u32 weight_pair(u32 quad) {
-  u32 pair = spread_pair<FP8, IS_BF16 ? 7 : 10, PAIR>(quad);
-  if constexpr (IS_BF16) {
-    constexpr u32 REBIAS = ((254 - FP8::BIAS) << 7) * 0x10001u, MINUS_ZERO = 0x80008000u;
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(REBIAS), "r"(MINUS_ZERO));
-  }
-  return pair;
-}
-
-// Multiplies four consecutive k of two weight rows by the same four of x. The instruction expects a lane's k to be
-// {2i, 2i + 1, 2i + 8, 2i + 9}, but any order gives the same sum as long as both operands follow it.
-inline void multiply_quads(float (&sums)[4], u32 upper_quad, u32 lower_quad, u32 x_first, u32 x_second) {
-#define MMA(TYPE)                                                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "   \
-      "{%0, %1, %2, %3};"                                                                                           \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                  \
-      : "r"(weight_pair<0>(upper_quad)), "r"(weight_pair<0>(lower_quad)), "r"(weight_pair<1>(upper_quad)),          \
-        "r"(weight_pair<1>(lower_quad)), "r"(x_first), "r"(x_second))
-  if constexpr (IS_BF16) MMA("bf16");
-  else MMA("f16");
-}
-
 // A lane's share of the product. It reads weight rows `row + 8 * r`, and rows `lane / 4 + 8 * t` of x.
 struct Multiplier {
   const int lane = threadIdx.x % 32, k_warp = threadIdx.x / 32 % K_WARPS;
   const int row = threadIdx.x / 32 / K_WARPS * TILES * 16 + lane / 4, vector = 4 * k_warp + lane % 4;
   float sums[TILES][X_TILES][4] = {};
-  u32 nonfinite[2 * TILES] = {};  // widening loses the NaN code
+  u32 nonfinite[2 * TILES] = {};
 
   void add(u32 stage) {
     const float* scales = static_cast<float*>(__cvta_shared_to_generic(stage + SCALE_OFFSET)) + row * K_WARPS + k_warp;
@@ -160,7 +109,7 @@ struct Multiplier {
     for (int r = 0; r < 2 * TILES; ++r) {
       codes[r] = load_shared(stage + weight_offset(row, vector) + 8 * r * STEP);
       scale[r] = BLOCK_SCALES ? scales[8 * r * K_WARPS] : 1.f;
-      nonfinite[r] |= marks_of(codes[r]);
+      nonfinite[r] |= nonfinite_marks(codes[r]);
     }
 #pragma unroll
     for (int t = 0; t < X_TILES; ++t) {
@@ -168,13 +117,8 @@ struct Multiplier {
       const uint4 second = load_shared(stage + x_offset(lane / 4, 2 * vector + 1) + 16 * t * STEP);
 #pragma unroll
       for (int w = 0; w < TILES; ++w) {
-        const uint4 upper = codes[2 * w], lower = codes[2 * w + 1];
         float unscaled[4] = {};
-        float(&target)[4] = BLOCK_SCALES ? unscaled : sums[w][t];
-        multiply_quads(target, upper.x, lower.x, first.x, first.y);
-        multiply_quads(target, upper.y, lower.y, first.z, first.w);
-        multiply_quads(target, upper.z, lower.z, second.x, second.y);
-        multiply_quads(target, upper.w, lower.w, second.z, second.w);
+        multiply_chunk(BLOCK_SCALES ? unscaled : sums[w][t], codes[2 * w], codes[2 * w + 1], first, second);
         if constexpr (BLOCK_SCALES) {
 #pragma unroll
           for (int i = 0; i < 4; ++i) sums[w][t][i] = fmaf(unscaled[i], scale[2 * w + i / 2], sums[w][t][i]);
@@ -183,20 +127,14 @@ struct Multiplier {
     }
   }
 
-  static u32 marks_of(uint4 codes) {
-    return FP8::nonfinite_marks(codes.x) | FP8::nonfinite_marks(codes.y) | FP8::nonfinite_marks(codes.z) |
-           FP8::nonfinite_marks(codes.w);
-  }
-
   void share(Results& results) {
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
-      const u32 lanes = __ballot_sync(ALL_LANES, nonfinite[r] & SIGN_BITS);
-      const bool row_is_nonfinite = lanes >> lane / 4 * 4 & 0xf;  // four lanes read each weight row
+      const bool is_nonfinite = row_is_nonfinite(nonfinite[r]);
 #pragma unroll
       for (int i = 0; i < 2 * X_TILES; ++i)
         results.sums[k_warp][i / 2 * 8 + lane % 4 * 2 + i % 2][row + 8 * r] =
-            row_is_nonfinite ? not_a_number() : sums[r / 2][i / 2][r % 2 * 2 + i % 2];
+            is_nonfinite ? not_a_number() : sums[r / 2][i / 2][r % 2 * 2 + i % 2];
     }
   }
 };
@@ -246,10 +184,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
                                        a.weight_stride, a.n - first_row, a.k, weight_offset);
   Stream<X_ROWS, 2 * STEP, false> xs(a.x + i64(BY_IDS ? first_x_row / a.ids_per_row : first_x_row) * a.k, 2ll * a.k,
                                      x_rows, 2u * a.k, x_offset);
-  ScaleStream scales(a, group, first_row);
+  ScaleStream<THREADS, ROWS, K_WARPS> scales([&](u32 row) { return scales_of_row(a, group, first_row + row); });
   const u32 first_stage = kept(shared_address(memory)), end_stage = first_stage + sizeof(shared.stages);
   const auto fill = [&](u32 stage, bool is_needed) {
-    if (is_needed) weights.fill_next(stage), xs.fill_next(stage), scales.fill_next(stage, a);
+    if (is_needed)
+      weights.fill_next(stage), xs.fill_next(stage), scales.fill_next(stage + SCALE_OFFSET, a, a.scale_column_stride);
     commit_copies();
   };
 

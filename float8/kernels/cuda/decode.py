@@ -179,6 +179,7 @@ KERNEL = kernel.MatmulKernel(
     microseconds=microseconds,
     sharing_key=sharing_key,
     variant=variant,
+    choose_tiling=choose_tiling,
     tilings=_smallest_last(TILINGS),
     instruction=r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.",
 )

@@ -131,4 +131,6 @@ def activate_quantize(
 
 
 KERNEL = Kernel("cuda_quantize", refusal, quantize)
-ACTIVATING = Kernel("cuda_activate_quantize", lambda *job: job_refusal(_activating_job(*job[:-1])), activate_quantize)
+ACTIVATING = Kernel(
+    "cuda_activate_quantize", lambda *job: job_refusal(_activating_job(*job[:-1])), activate_quantize, is_exact=False
+)

@@ -97,5 +97,7 @@ def weighted_sum(x: Tensor, weights: Tensor, positions: Tensor | None) -> Tensor
 
 SORT_BY_EXPERT = Kernel("cuda_sort_by_expert", lambda ids, _: _size_refusal(ids, ids.shape[1]), sort_by_expert)
 SCATTER_ROWS = Kernel("cuda_scatter_rows", _scatter_refusal, scatter_rows)
-ACTIVATE = Kernel("cuda_activate", lambda x, activation: _rows_refusal(x, x.shape[1] >> activation.gated), activate)
+ACTIVATE = Kernel(
+    "cuda_activate", lambda x, activation: _rows_refusal(x, x.shape[1] >> activation.gated), activate, is_exact=False
+)
 WEIGHTED_SUM = Kernel("cuda_weighted_sum", _sum_refusal, weighted_sum)

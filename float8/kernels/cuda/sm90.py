@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from float8.kernels.costs import soft_max
 from float8.kernels.cuda import compiler, matmul
 from float8.kernels.kernel import Tiling
 from float8.kernels.problem import Matmul
@@ -88,8 +89,3 @@ def grouped_candidates(p: Matmul, tilings: Sequence[SomeTiling]) -> list[SomeTil
     """Those that a group of the usual size would not leave mostly empty."""
     most_rows = max(16 + 3 * p.rows_per_group, min(tiling.shape[0] for tiling in tilings))
     return [tiling for tiling in tilings if tiling.shape[0] <= most_rows]
-
-
-def soft_max(*times: float) -> float:
-    """Work that overlaps, though never perfectly."""
-    return sum(time**3 for time in times) ** (1 / 3)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from float8.kernels import kernel
+from float8.kernels.costs import soft_max
 from float8.kernels.cuda import compiler, matmul, sm90
 from float8.kernels.cuda.runtime import Launch, allocator, operand_maps, tensor_map
 from float8.kernels.problem import Matmul, Multiply, Operands
@@ -67,12 +68,12 @@ class Tiling(kernel.Tiling):
         steps = count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
         area = self.resident * self.rows * self.columns  # blocks that start early crowd together, even with room
         latency = 0.07 + 9.6e-4 * self.columns + 0.04 * (p.has_block_scales and self.columns in (96, 160, 192))
-        multiplying = waves * steps * sm90.soft_max(1.7e-5 * area, latency)
+        multiplying = waves * steps * soft_max(1.7e-5 * area, latency)
         rows_read = p.m * count_blocks(p.n, self.columns) + p.n * count_blocks(p.m, self.rows)
         loading = 1.2e-7 * p.n * p.k + 6.4e-6 * rows_read * self.splits * steps
         reducing = 7.4e-5 * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
         quantizing = 2.3 + 8e-7 * p.m * p.k
-        return quantizing + sm90.soft_max(multiplying, loading) + waves * (0.72 + reducing + 7.2e-5 * area)
+        return quantizing + soft_max(multiplying, loading) + waves * (0.72 + reducing + 7.2e-5 * area)
 
 
 _UNPAIRED = [
@@ -173,6 +174,7 @@ KERNEL = kernel.MatmulKernel(
     arithmetic=kernel.Arithmetic(fp8_run=sm90.STEP),
     microseconds=lambda p: choose_tiling(p).microseconds(p),
     variant=variant,
+    choose_tiling=choose_tiling,
     tilings=TILINGS,
     n_multiple=sm90.N_MULTIPLE,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32\.e4m3\.",

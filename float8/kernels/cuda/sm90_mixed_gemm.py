@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from float8.kernels import kernel
+from float8.kernels.costs import soft_max
 from float8.kernels.cuda import compiler, matmul, sm90
 from float8.kernels.cuda.runtime import Launch, allocator, operand_maps
 from float8.kernels.problem import Matmul, Multiply, Operands
@@ -53,7 +54,7 @@ class Tiling(kernel.Tiling):
         receiving = crowd * 4e-4 * (2 * min(self.x_rows, p.m) + self.rows)
         reducing = 8.3e-3 * crowd * self.consumers * self.x_rows if self.splits > 1 else 0
         latency = waves * (0.22 + 0.08 * p.has_block_scales)
-        summing = sm90.soft_max(steps * sm90.soft_max(multiplying, receiving, latency), 2.2e-7 * p.n * p.k)
+        summing = soft_max(steps * soft_max(multiplying, receiving, latency), 2.2e-7 * p.n * p.k)
         return 0.85 + summing + 1.3 * waves + reducing
 
 
@@ -135,6 +136,7 @@ KERNEL = kernel.MatmulKernel(
     arithmetic=kernel.Arithmetic(rounds_blocks=True),
     microseconds=lambda p: choose_tiling(p).microseconds(p),
     variant=variant,
+    choose_tiling=choose_tiling,
     tilings=TILINGS,
     n_multiple=sm90.N_MULTIPLE,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.",

@@ -1,0 +1,218 @@
+"""mma_gemm.cu: 16-bit or fp8 activations times an fp8 weight, on any GPU from sm80 on."""
+
+import functools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from float8.kernels import costs, kernel
+from float8.kernels.cuda import compiler, matmul
+from float8.kernels.cuda.runtime import Launch, allocator
+from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.recipe import count_blocks
+
+CHUNK = 64  # of mma.cuh
+MOST_SHARED_BYTES = 99 * 1024  # all that a block can have on an RTX
+_MOST_STAGES = 6
+_L2_BYTES_PER_CYCLE = 64
+_FINDING_GROUPS = 4  # microseconds: no load can start before the offsets are read
+
+
+class Costs(NamedTuple):
+    """In cycles of a multiprocessor unless they say otherwise. benchmarks/portable.py fitted them to an H200.
+
+    It emulates fp8 `mma`, so on GPUs that do not, a product in fp8 is cheaper than these say.
+    """
+
+    start_microseconds: float
+    tile: float
+    step: float  # its latency, which resident blocks hide from each other
+    load_latency: float  # which the stages in flight share
+    weight_tile: float  # to read and widen 16 rows of a chunk
+    x_tile: float  # to read 8 rows of a chunk
+    tile_pair: float  # to issue their product
+    scaled_tile_pair: float  # what scales along k add to that
+
+
+MIXED_COSTS = Costs(
+    start_microseconds=3.09,
+    tile=1680,
+    step=463,
+    load_latency=59.3,
+    weight_tile=27.5,
+    x_tile=2.22,
+    tile_pair=4.9,
+    scaled_tile_pair=4.06,
+)
+FP8_COSTS = Costs(
+    start_microseconds=1.63,
+    tile=2810,
+    step=592,
+    load_latency=1790,
+    weight_tile=14.5,
+    x_tile=1.2,
+    tile_pair=6.72,
+    scaled_tile_pair=4.3,
+)
+
+
+@dataclass(frozen=True)
+class Tiling(kernel.Tiling):
+    """The macros of mma_gemm.cu by these names."""
+
+    x_is_fp8: bool
+    tiles: int
+    x_tiles: int
+    row_warps: int
+    x_warps: int
+    k_warps: int
+    resident: int = 1  # where the shared memory has room
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.x_warps * self.k_warps
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 8 * self.x_tiles * self.x_warps, 16 * self.tiles * self.row_warps, CHUNK * self.k_warps
+
+    @property
+    def kind(self) -> Hashable:
+        return self.k_warps
+
+    def fits(self, p: Matmul) -> bool:
+        """Block scales take more registers, which the compiler does not always find for the largest tiles."""
+        if not p.has_block_scales:
+            return True
+        if self.x_is_fp8:
+            return self.x_tiles <= 4 or p.device.capability // 10 != 10
+        return self.x_tiles <= 8 or (p.device.capability <= 90 and not p.grouping)
+
+    def stage_bytes(self, p: Matmul) -> int:
+        x_rows, rows, step = self.shape
+        scales = 4 * self.k_warps * (rows + x_rows * self.x_is_fp8) if p.has_block_scales else 0
+        return step * (rows + x_rows * (1 if self.x_is_fp8 else 2)) + scales
+
+    def pipeline(self, p: Matmul) -> tuple[int, int, int]:
+        """The resident blocks, and each one's stages and shared memory. Fewer stay if three stages would not fit."""
+        x_rows, rows, _ = self.shape
+        for resident in range(self.resident, 0, -1):
+            room = min(MOST_SHARED_BYTES, compiler.shared_bytes_per_block(p.device, resident))
+            if (stages := (room - 8 * rows - 4 * x_rows) // self.stage_bytes(p)) >= 3:
+                break
+        return resident, min(stages, _MOST_STAGES), room
+
+    def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
+        c = c or (FP8_COSTS if self.x_is_fp8 else MIXED_COSTS)
+        (x_rows, rows, step), (resident, stages, _), device = self.shape, self.pipeline(p), p.device
+        blocks = math.ceil(
+            p.count_row_tiles(x_rows) * count_blocks(p.n, rows) / device.multiprocessors
+        )  # on the busiest
+        waves, steps = count_blocks(blocks, resident), count_blocks(p.k, step)
+
+        pair = c.tile_pair + c.scaled_tile_pair * p.has_block_scales
+        issuing = self.warps * (self.tiles * (c.weight_tile + pair * self.x_tiles) + c.x_tile * self.x_tiles)
+        multiplying = x_rows * rows * step / (device.rates.fp8_mma if self.x_is_fp8 else device.rates.mma)
+        busy = blocks * costs.soft_max(multiplying, issuing, self.stage_bytes(p) / _L2_BYTES_PER_CYCLE)
+        each_step = costs.soft_max(busy + waves * c.step / resident, waves * c.load_latency / (stages - 1))
+        cycles = steps * each_step + waves * c.tile
+        loading = costs.moving(p, p.active_groups * p.n * p.k + 2 * p.m * p.n)
+        return (
+            c.start_microseconds
+            + _FINDING_GROUPS * bool(p.grouping)
+            + costs.soft_max(cycles / device.megahertz, loading)
+        )
+
+
+_MIXED_SHAPES = (2, 16, 4, 1, 1, 2), (2, 8, 4, 2, 1), (2, 8, 2, 1, 2, 2), (2, 8, 2, 1, 4), (2, 4, 2, 1, 2, 3)
+_FP8_SHAPES = (2, 8, 4, 2, 1), (2, 8, 4, 1, 1, 2), (2, 8, 2, 1, 4), (2, 4, 2, 1, 2, 3), (1, 4, 2, 1, 4, 2)
+TILINGS = {
+    False: [Tiling(False, *shape) for shape in _MIXED_SHAPES],
+    True: [Tiling(True, *shape) for shape in _FP8_SHAPES],
+}
+
+
+def choose_tiling(x_is_fp8: bool, p: Matmul) -> Tiling:
+    return min((t for t in TILINGS[x_is_fp8] if t.fits(p)), key=lambda tiling: tiling.microseconds(p))
+
+
+def microseconds(x_is_fp8: bool, p: Matmul) -> float:
+    if p.rows_per_group <= costs.MOSTLY_EMPTY_ROWS:
+        return kernel.NO_ESTIMATE
+    return choose_tiling(x_is_fp8, p).microseconds(p) + (costs.quantizing(p) if x_is_fp8 else 0)
+
+
+def refusal(x_is_fp8: bool, p: Matmul) -> str | None:
+    if reason := compiler.refusal(p.device) or (kernel.fp8_cores_refusal if x_is_fp8 else kernel.weight_only_refusal)(
+        p
+    ):
+        return reason
+    if x_is_fp8 and p.activations == "auto" and p.device.rates.fp8_mma <= p.device.rates.mma:
+        return "this GPU emulates mma.sync in fp8, so quantizing activations does not pay"
+    if p.n % 2 or p.k % 16:
+        return f"needs N to be even and K a multiple of 16, not {p.n} and {p.k}"
+    row_stride, column_stride = p.weight.strides
+    if column_stride != 1 or (row_stride | p.weight.group_stride) % 16 or not p.weight.is_aligned:
+        return "needs each row of the weight to be contiguous and to start on a 16-byte boundary"
+    if p.has_block_scales and p.block[1] % CHUNK:
+        return f"needs blocks to be a multiple of {CHUNK} wide, not {p.block[1]}"
+    return matmul.refusal(p)
+
+
+def variant(x_is_fp8: bool, p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
+    tiling = tiling or choose_tiling(x_is_fp8, p)
+    resident, stages, shared_bytes = tiling.pipeline(p)
+    macros = {name.upper(): value for name, value in vars(tiling).items()} | {"RESIDENT": resident, "STAGES": stages}
+    return matmul.variant("mma_gemm", p, SHARED_BYTES=shared_bytes, PAIRS_SHARE_SCALES=p.block[0] % 2 == 0, **macros)
+
+
+def _plan(t: Tiling, p: Matmul) -> Multiply:
+    (x_rows, rows, _), (_, _, shared_bytes) = t.shape, t.pipeline(p)
+    blocks = matmul.most_row_tiles(p, x_rows) * count_blocks(p.n, rows)
+    launch = Launch(variant(t.x_is_fp8, p, t), p.device, blocks, 32 * t.warps, shared_bytes)
+    strides = {"weight_stride": p.weight.strides[0], "weight_group_stride": p.weight.group_stride}
+    pack, allocate = matmul.packer("mma_gemm.cu", "Arguments", p, **strides), allocator(p.device, p.out_shape, p.dtype)
+    static_strides = (bool(p.grouping), 0) if p.activations == "static" else None
+
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, (weight,), (bias,), _, offsets, _, _ = operands
+        out = allocate()
+        row_stride, column_stride = (static_strides or x.scale.stride()) if t.x_is_fp8 else (0, 0)
+        arguments = pack(
+            x=(x.qdata if t.x_is_fp8 else x).data_ptr(),
+            x_scale=x.scale.data_ptr() if t.x_is_fp8 else 0,
+            x_scale_row_stride=row_stride,
+            x_scale_column_stride=column_stride,
+            weight=weight.qdata.data_ptr(),
+            scale=weight.scale.data_ptr(),
+            bias=0 if bias is None else bias.data_ptr(),
+            out=out.data_ptr(),
+            offsets=0 if offsets is None else offsets.data_ptr(),
+        )
+        launch(arguments)
+        return [out]
+
+    return multiply
+
+
+def _kernel(name: str, x_is_fp8: bool) -> kernel.MatmulKernel:
+    return kernel.MatmulKernel(
+        name,
+        functools.partial(refusal, x_is_fp8),
+        lambda p, tiling=None: _plan(tiling or choose_tiling(x_is_fp8, p), p),
+        arithmetic=kernel.Arithmetic(fp8_run=CHUNK if x_is_fp8 else 0),
+        microseconds=functools.partial(microseconds, x_is_fp8),
+        variant=functools.partial(variant, x_is_fp8),
+        choose_tiling=functools.partial(choose_tiling, x_is_fp8),
+        tilings=TILINGS[x_is_fp8],
+        n_multiple=2,
+        instruction=rf"mma\.sync\.aligned\.m16n8k{32 if x_is_fp8 else 16}\.row\.col\.f32\.",
+    )
+
+
+FP8, MIXED = _kernel("cuda_mma_gemm", True), _kernel("cuda_mma_mixed_gemm", False)
+GROUPED_FP8 = replace(FP8, name="cuda_grouped_mma_gemm", groupings=("offsets",))
+GROUPED_MIXED = replace(MIXED, name="cuda_grouped_mma_mixed_gemm", groupings=("offsets",))

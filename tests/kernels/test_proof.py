@@ -1,0 +1,178 @@
+"""On hardware where the contract has not run, a kernel proves itself before it is trusted."""
+
+import itertools
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from products import assert_is_product
+from support import E4M3, E5M2, FNUZ, assert_equal, relative_error, run_python, weight
+
+import float8
+from float8 import Recipe, reference
+from float8.contract.controls import Patch
+from float8.contract.launchers import edited_kernel
+from float8.kernels import casts, cpu, dispatch, mixture, proof
+from float8.kernels.cpu import compiler as cpu_compiler
+from float8.kernels.cuda import decode
+from float8.kernels.kernel import Kernel, never_refuses
+
+
+@pytest.fixture(autouse=True)
+def new_hardware(monkeypatch):
+    monkeypatch.setattr(proof, "contract_has_run_on", lambda device: False)
+    monkeypatch.setattr(proof, "verdicts", {})
+    monkeypatch.setattr(proof, "faulty_kernels", set())
+    dispatch.plan.cache_clear(), mixture._takes_fp8.cache_clear()
+    yield
+    dispatch.plan.cache_clear(), mixture._takes_fp8.cache_clear()
+
+
+def patched(device, old, new):
+    if device == "cuda":
+        return edited_kernel(decode.KERNEL, Patch("decode.cu", old[device], new).files())
+    sources = cpu_compiler.read_sources() | Patch("decode.cpp", old[device], new).files()
+    return cpu.kernels(cpu_compiler.PORTABLE, sources).matmuls[0]
+
+
+def uncompilable(device):
+    return patched(device, {"cpu": " + parts[0][3]", "cuda": "product.add(stage);"}, " nonsense nonsense")
+
+
+def raising(device):
+    def multiply(operands):
+        raise RuntimeError("no kernel image")
+
+    return replace(dispatch.fallback.REFERENCE, run=lambda p: multiply)
+
+
+def wrong(device):
+    old = {"cpu": " + parts[0][3]", "cuda": "product.add(stage);"}
+    return patched(device, old, "if (left > STEP) {old}" if device == "cuda" else "")
+
+
+@pytest.mark.parametrize(
+    ("plant", "cause"),
+    [(uncompilable, "(fails on|cannot compile) decode"), (raising, "no kernel image"), (wrong, "results are wrong")],
+)
+def test_the_next_kernel_answers_with_one_warning_that_explain_repeats(monkeypatch, device, plant, cause):
+    planted = replace(plant(device), name="planted", microseconds=lambda p: 0)
+    monkeypatch.setattr(dispatch, "MATMULS", [planted, *dispatch.MATMULS])
+    with pytest.warns(UserWarning, match=f"in place of planted: .*{cause}") as caught:
+        for rows, dtype in itertools.product((1, 3, 3), (torch.bfloat16, torch.float16)):
+            w, x = weight(48, 1024, dtype=dtype, device=device), torch.randn(rows, 1024, dtype=dtype, device=device)
+            assert_is_product(F.linear(x, w), x, w)
+    assert len(caught) == 1
+    explanation = float8.explain(x, w)
+    assert explanation.kernel.endswith("decode")
+    assert explanation.refusals["planted"][:30] in str(caught[0].message)
+
+
+def test_each_kind_of_call_is_proved_once_and_draws_no_random_numbers(monkeypatch):
+    """This kernel has torch's own bug: in float16 without a bias, it writes bfloat16."""
+    planned = []
+
+    def plan(p):
+        planned.append(p)
+        multiply, is_hit = dispatch.fallback.REFERENCE.run(p), p.dtype == torch.float16 and not p.weight.has_bias
+        return lambda operands: [out.bfloat16().view(p.dtype) if is_hit else out for out in multiply(operands)]
+
+    monkeypatch.setattr(dispatch, "MATMULS", [replace(dispatch.fallback.REFERENCE, name="planted", run=plan)])
+    dispatch.MATMULS.append(dispatch.fallback.REFERENCE)
+    weights, x = [weight(n, 64, dtype=torch.float16) for n in (512, 1024)], torch.randn(400, 64).half()
+    state = torch.get_rng_state()
+    assert {float8.explain(x[:m], w, x.new_zeros(len(w))).kernel for w in weights for m in (300, 400)} == {"planted"}
+    assert len(planned) == 1 and torch.equal(state, torch.get_rng_state())
+    with pytest.warns(UserWarning, match="results are wrong"):
+        assert_is_product(F.linear(x, weights[0]), x, weights[0])
+
+
+def test_running_out_of_memory_condemns_no_kernel(monkeypatch):
+    def plan(p):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(dispatch, "MATMULS", [replace(dispatch.fallback.REFERENCE, name="planted", run=plan)])
+    with pytest.raises(torch.OutOfMemoryError):
+        F.linear(torch.ones(8), weight(8, 8))
+    assert "planted" not in {name for name, _ in proof.verdicts}
+
+
+@pytest.mark.parametrize("fault", [lambda dense: dense * 1.01, lambda dense: 1 / 0])
+def test_a_conversion_proves_itself_on_values_that_are_not_zero(monkeypatch, fault):
+    planted = Kernel("planted", never_refuses, lambda *job: fault(reference.dequantize(*job)))
+    monkeypatch.setitem(casts.BY_JOB, "dequantize", [planted, *casts.BY_JOB["dequantize"]])
+    assert not float8.quantize(torch.zeros(8, 32)).dequantize().any()
+    w = weight(8, 32)
+    with pytest.warns(UserWarning, match="in place of planted: failed its proof") as caught:
+        assert_equal([w.dequantize(), w.dequantize()], [w.qdata.float() * w.scale] * 2)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("where", "disabled"),
+    [
+        ("cpu", ""),
+        *(
+            pytest.param("cuda", globs, marks=pytest.mark.gpu)
+            for globs in ("sm90_*,scaled_mm*", "sm90_*,cuda_*mma*", "sm90_*,scaled_mm*,cuda_*")
+        ),
+    ],
+)
+def test_right_kernels_pass(monkeypatch, where, disabled, dtype):
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", disabled)
+    recipes = [Recipe(), Recipe("block"), Recipe("tensor", "static"), Recipe("row", "none", FNUZ)]
+    recipes += [Recipe("block", "dynamic", E5M2), Recipe("row", "dynamic", E4M3, True, 2.0)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for recipe, (n, k) in itertools.product(recipes, [(1, 1), (512, 1024)]):
+            dense, scale = (
+                torch.randn(3, n, k, device=where).to(dtype),
+                0.02 if recipe.activations == "static" else None,
+            )
+            experts, w = (float8.quantize(each, recipe, input_scale=scale) for each in (dense, dense[0]))
+            for rows in 1, 40, 600:
+                x = torch.randn(rows, k, device=where).to(dtype).clamp(-2, 2)
+                assert_is_product(F.linear(x, w, w[:, 0].dequantize()), x, w, w[:, 0].dequantize())
+                gradient = torch.randn(rows, n, device=where).to(dtype)
+                assert relative_error(gradient @ w, gradient.float() @ w.dequantize(torch.float32)) < 0.02
+            ids, choices = torch.tensor([[0, 2]] * rows, device=where), torch.full((rows, 2), 0.5, device=where)
+            down = float8.quantize(dense.mT / k, recipe, input_scale=scale and 1.0)
+            expected = sum(F.silu(x.float() @ dense[i].T.float()) @ dense[i].float() / k for i in (0, 2)) / 2
+            for tokens in 1, rows:
+                inputs = x[:tokens], ids[:tokens], choices[:tokens], experts, down, None, None, False, "silu", False
+                actual = torch.ops.float8._experts(*inputs)
+                assert recipe.activation_cap or relative_error(actual, expected[:tokens]) < 0.2
+            float8.merge_lora(w, [(dense[0, :, :1], dense[1, :1], 0.01)])
+    assert proof.verdicts and not any(proof.verdicts.values())
+
+
+@pytest.mark.gpu
+def test_a_capture_cannot_prove_a_kernel_and_so_takes_the_reference():
+    w, graph = weight(48, 64, dtype=torch.bfloat16).cuda(), torch.cuda.CUDAGraph()
+    x = torch.randn(3, 64, device="cuda").bfloat16()
+    x.float() @ x.float().T  # cuBLAS cannot start during a capture
+    with pytest.warns(UserWarning, match="call once before capturing"), torch.cuda.graph(graph):
+        result = F.linear(x, w)
+    graph.replay()
+    assert_is_product(result, x, w)
+    assert float8.explain(x, w).kernel == "cuda_decode"
+
+
+@pytest.mark.gpu
+def test_float16_without_a_bias_through_torchs_cutlass_kernel(tmp_path):
+    """Other GPUs always take that kernel. A Hopper does if cuBLASLt claims to be old."""
+    program = f"""
+        import ctypes, subprocess
+        source = b"unsigned long cublasLtGetVersion(void) {{ return 120800; }}"
+        subprocess.run(["cc", "-shared", "-fPIC", "-nostdlib", "-xc", "-", "-o", "{tmp_path}/old.so"], input=source, check=True)
+        ctypes.CDLL("{tmp_path}/old.so", ctypes.RTLD_GLOBAL)
+        import torch, float8
+        x, dense = torch.randn(2, 1024, 1024, device="cuda").half()
+        w, expected = float8.quantize(dense), x.float() @ dense.float().T
+        error = (torch.nn.functional.linear(x, w) - expected).norm() / expected.norm()
+        print(float8.explain(x, w).kernel, f"{{error:.2f}}")
+    """
+    assert run_python(program, FLOAT8_DISABLED_KERNELS="sm90_*,cuda_mma*") == "scaled_mm_row 0.04"
