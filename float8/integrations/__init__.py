@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from float8.integrations import peft  # noqa: F401  # registers its handler
+from float8.integrations import diffusers_calls, peft  # noqa: F401  # these register handlers
 from float8.integrations.pretrained import from_pretrained
 from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 from float8.model.conversion import AFTER_QUANTIZING

@@ -1,10 +1,14 @@
-"""Who asks for an op. Two of them mean different things to different callers, and torch passes no word of which.
+"""Who asks for an op. Some mean different things to different callers, and torch passes no word of which.
 
 A copy: a program that clones a weight wants fp8. torch's own formulas clone an input to get scratch memory, and fp8
 would round all that they write there.
 
 A shard: FSDP2 and DTensor make one with `chunk`, `new_zeros` and `pad`, and need fp8 with blocks that end where it
 does. Any other caller expects views and dense zeros.
+
+A cast to fp8: of a tensor it gives a plain fp8 tensor. Of a module it is meant to save memory, as is done already.
+
+A copy of values near the weight's own: `load_state_dict` replaces the weight. Others have added a small update to it.
 """
 
 import sys
@@ -46,10 +50,21 @@ def is_scratch() -> bool:
 
 def is_sharding() -> bool:
     """Whether torch's sharding code itself made this call. Code that it runs, such as a forward, does not count."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if not (module.startswith(_RELAYING_MODULES) or frame.f_code.co_name in _RELAYING_FUNCTIONS):
-            return module.startswith(_SHARDING_MODULES)
+    return module_of(caller()).startswith(_SHARDING_MODULES)
+
+
+def is_called_by_module() -> bool:
+    """Whether a method of nn.Module, such as `to` or `load_state_dict`, made this call."""
+    return module_of(caller()) == "torch.nn.modules.module"
+
+
+def caller() -> Any:
+    """The frame that called the op whose handler asks."""
+    frame: Any = sys._getframe(2)
+    while frame and (module_of(frame).startswith(_RELAYING_MODULES) or frame.f_code.co_name in _RELAYING_FUNCTIONS):
         frame = frame.f_back
-    return False
+    return frame
+
+
+def module_of(frame: Any) -> str:
+    return frame.f_globals.get("__name__", "") if frame else ""

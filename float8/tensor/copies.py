@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.recipe import DENSE_DTYPES, WHOLE
+from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE
 from float8.reference import SMALLEST_SCALE
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
-from float8.tensor.callers import is_scratch
+from float8.tensor.callers import is_called_by_module, is_scratch
 from float8.tensor.strides import strides_of_copy
 from float8.tensor.views import from_end, handles_fp8, stored_dim
 from float8.tensor.wrapper import OPERATORS, handles
@@ -33,6 +33,10 @@ def _clone(w: Float8Tensor, memory_format: Any = None) -> Any:
 
 @handles_fp8(aten._to_copy.default)
 def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
+    if dtype in FORMATS and is_called_by_module():  # diffusers' layerwise casting, after each forward
+        if placement.get("device") in (None, w.device):
+            return w._with(w.stride())
+        dtype = None
     # Autocast narrows a product's weight, and that has to stay fp8. Formulas widen what they write to.
     narrows = dtype != w.dtype and dtype in (torch.bfloat16, torch.float16)
     moves = placement.get("device") not in (None, w.device)

@@ -15,13 +15,13 @@ from torch import Tensor
 from float8 import _torch, ops, reference
 from float8._torch import tree_leaves, tree_map_only
 from float8.recipe import DENSE_DTYPES, FORMATS, block_of
-from float8.tensor.base import STORAGE_ATTRIBUTES, UNCUT, Float8Tensor, wrap
+from float8.tensor.base import UNCUT, Float8Tensor, wrap
+from float8.tensor.callers import is_called_by_module
 from float8.tensor.dense_view import DenseView
-from float8.tensor.quantization import quantize
 from float8.tensor.reads import dequantized
-from float8.tensor.strides import strides_of_copy
+from float8.tensor.small_updates import small_update
 from float8.tensor.views import handles_fp8, slice_
-from float8.tensor.wrapper import DEFAULTS, FUNCTIONS, OPERATORS, Wrapper, handles, is_tracing
+from float8.tensor.wrapper import DEFAULTS, OPERATORS, Wrapper, handles, is_tracing
 
 aten = torch.ops.aten
 
@@ -162,7 +162,9 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return w
     has_values = w.numel() and not (is_tracing() or w.is_meta or source.is_meta)
     if not (has_values and (_copy_bytes(w, source) if is_fp8 else _holds(w, source))):  # type: ignore[arg-type]
-        if is_whole:
+        if not is_called_by_module() and (update := small_update(w, source)) is not None:
+            _write(aten.add_.Tensor, w, update)
+        elif is_whole:
             values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source
             if values.dtype not in DENSE_DTYPES:
                 values = values.float()
@@ -209,21 +211,3 @@ def _copy_bytes(w: Float8Tensor, source: Float8Tensor) -> bool:
     w._shown(codes).copy_(source._shown(source._qdata).view(torch.uint8))
     _store(w, w._qdata, scale)
     return True
-
-
-@handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
-def _set_data(w: Float8Tensor, value: Tensor) -> None:
-    """`w.data = value` takes over a Float8Tensor's storage, and quantizes anything else with w's recipe."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"a tensor's data has to be a tensor, not {type(value).__name__}")
-    if not isinstance(value, Float8Tensor):
-        input_scale = None if w._input_scale is None else w._input_scale.flatten()
-        columns = tuple(value.shape[1:]) if w._layout.columns and value.ndim > 2 else ()
-        matrix = value.flatten(1) if columns else w._oriented(value) if value.ndim > 1 else value
-        stored = quantize(matrix, w.recipe, input_scale=input_scale)
-        value = stored._with(strides_of_copy(value), transposed=w._layout.transposed, columns=columns)
-    with _torch.DisableTorchFunctionSubclass():
-        w.data = value
-    w.__class__ = type(value)
-    storage = {name: item for name, item in value.__dict__.items() if name in STORAGE_ATTRIBUTES}
-    w.__dict__ = w._user_attributes() | storage

@@ -107,19 +107,6 @@ def test_save_and_load(pipeline, tmp_path):
     assert_equal(latents(pipeline, loaded), latents(pipeline))
 
 
-def test_the_routes_that_cannot_work_raise(tmp_path):
-    float8.quantize_(model := flux().transformer)
-    with pytest.raises(RuntimeError, match=r"Save it with float8\.save, and open that with float8\.from_pretrained"):
-        model.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="Float8Tensor has no dense memory"):
-        copy.deepcopy(model).enable_group_offload("cpu", offload_type="leaf_level", offload_to_disk_path=tmp_path)
-    float8.save(model, tmp_path / "saved")
-    with pytest.raises(ValueError, match="Unknown quantization type, got float8"):
-        type(model).from_pretrained(tmp_path / "saved")
-    with pytest.raises(TypeError, match="takes no device_map"):
-        float8.from_pretrained(tmp_path / "saved", device_map="auto")
-
-
 def test_load_and_fuse_a_lora(pipeline, device):
     float8.quantize_(model := model_of(pipeline.to(device)), WEIGHTS_ONLY, convolutions=True)
     base, before = copy.deepcopy(model), latents(pipeline)

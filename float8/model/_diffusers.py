@@ -1,0 +1,79 @@
+"""The internals of diffusers that this package relies on. Nothing of it is imported until it is used."""
+
+import contextlib
+import os
+import uuid
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+OLDEST_DIFFUSERS = "0.43"  # as in pyproject.toml
+# Attributes of a model's class.
+KEEP_IN_FP32 = "_keep_in_fp32_modules"  # parts of names
+PRECISION_CRITICAL = "_skip_layerwise_casting_patterns"  # regular expressions
+IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
+# The layers that `fuse_qkv_projections` adds to an attention, and the layers that each one repeats.
+FUSED_PROJECTIONS = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
+
+# Functions that hand a Float8Tensor to code for plain tensors, by their module and name.
+OFFLOAD_TO_DISK = ("diffusers.hooks.group_offloading", "_offload_to_disk")
+ONLOAD_FROM_DISK = ("diffusers.hooks.group_offloading", "_onload_from_disk")
+FUSE_PROJECTIONS = ("diffusers.models.", "fuse_projections")
+SAVE_PRETRAINED = ("diffusers.models.modeling_utils", "save_pretrained")
+
+
+def offload_group(module: nn.Module) -> Any:
+    """The group of weights that is loaded for this module's forward, if there is one."""
+    registry = vars(module).get("_diffusers_hook")
+    hook = registry and registry.get_hook("group_offloading")
+    return hook and hook.group
+
+
+def parameters_of(group: Any) -> list[Tensor]:
+    return [*(parameter for module in group.modules for parameter in module.parameters()), *group.parameters]
+
+
+def wrap_innermost_forward(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """Inside all hooks, where it stays however they are removed and added again."""
+    innermost = vars(module)["_diffusers_hook"]._fn_refs[0]
+    attribute = "forward" if innermost.original_forward is None else "original_forward"
+    setattr(innermost, attribute, wrap(getattr(innermost, attribute)))
+
+
+def host_copies(group: Any) -> dict[Tensor, Tensor]:
+    """With a stream, each load starts from these, whatever the parameters hold."""
+    return group.cpu_param_dict
+
+
+def is_on_disk(group: Any) -> bool:
+    return group.offload_to_disk_path is not None and group._is_offloaded_to_disk
+
+
+def read_from_disk(group: Any) -> dict[Tensor, Tensor]:
+    """What is stored for each of the group's tensors. It is mapped, and takes no memory."""
+    stored = safetensors.torch.load_file(group.safetensors_file_path)
+    return {tensor: stored[key] for tensor, key in group.tensor_to_key.items()}
+
+
+def write_to_disk(group: Any, values: dict[Tensor, Tensor]) -> None:
+    """To a file that lasts as long as the group. diffusers' own stays as it is, since later runs reuse it unchecked."""
+    file = Path(group.offload_to_disk_path, f"float8_{uuid.uuid4().hex}.safetensors")
+    remove = weakref.finalize(group, _remove, file)
+    safetensors.torch.save_file({group.tensor_to_key[tensor]: value for tensor, value in values.items()}, file)
+    group.safetensors_file_path = str(file)
+    vars(group).get("remove_float8_file", lambda: None)()
+    group.remove_float8_file = remove
+
+
+def _remove(file: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows keeps a file that is mapped
+        os.remove(file)
