@@ -2,7 +2,7 @@
 
 from float8.checkpoint import load, load_, save
 from float8.integrations import from_pretrained
-from float8.lora import apply_lora_, merge_lora
+from float8.lora import apply_lora_, merge_lora, set_loras
 from float8.model import calibrate, compare, dequantize_, quantize_
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
@@ -23,6 +23,7 @@ __all__ = [
     "quantize",
     "quantize_",
     "save",
+    "set_loras",
     "stochastic_round",
 ]
 

@@ -79,7 +79,7 @@ def test_ci_tries_the_oldest_releases_that_are_declared():
 def test_the_public_names():
     assert_expected_inline(
         " ".join(float8.__all__),
-        """Float8Tensor Recipe apply_lora_ calibrate compare dequantize_ explain from_pretrained load load_ merge_lora quantize quantize_ save stochastic_round""",
+        """Float8Tensor Recipe apply_lora_ calibrate compare dequantize_ explain from_pretrained load load_ merge_lora quantize quantize_ save set_loras stochastic_round""",
     )
 
 

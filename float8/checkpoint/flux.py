@@ -1,8 +1,7 @@
 """FLUX.1 under diffusers' names, and under its original ones, by which alone ComfyUI finds scales."""
 
 import functools
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,62 +9,15 @@ from torch import Tensor
 
 from float8.checkpoint.lazy_tensors import Checkpoint
 from float8.checkpoint.rearranging import Step, rearranged
-
-# Each original layer, and the diffusers layers that it joins along its outputs.
-_OUTSIDE_BLOCKS = {
-    "img_in": "x_embedder",
-    "txt_in": "context_embedder",
-    "final_layer.linear": "proj_out",
-    "final_layer.adaLN_modulation.1": "norm_out.linear",
-    **{
-        f"{original}_in.{layer}_layer": f"time_text_embed.{embedder}_embedder.linear_{number}"
-        for original, embedder in (("time", "timestep"), ("vector", "text"), ("guidance", "guidance"))
-        for number, layer in enumerate(("in", "out"), 1)
-    },
-}
-_DOUBLE_BLOCK = {
-    "img_mod.lin": "norm1.linear",
-    "img_attn.qkv": "attn.to_q attn.to_k attn.to_v",
-    "img_attn.norm.query_norm": "attn.norm_q",
-    "img_attn.norm.key_norm": "attn.norm_k",
-    "img_attn.proj": "attn.to_out.0",
-    "img_mlp.0": "ff.net.0.proj",
-    "img_mlp.2": "ff.net.2",
-    "txt_mod.lin": "norm1_context.linear",
-    "txt_attn.qkv": "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
-    "txt_attn.norm.query_norm": "attn.norm_added_q",
-    "txt_attn.norm.key_norm": "attn.norm_added_k",
-    "txt_attn.proj": "attn.to_add_out",
-    "txt_mlp.0": "ff_context.net.0.proj",
-    "txt_mlp.2": "ff_context.net.2",
-}
-_SINGLE_BLOCK = {
-    "modulation.lin": "norm.linear",
-    "linear1": "attn.to_q attn.to_k attn.to_v proj_mlp",
-    "linear2": "proj_out",
-    "norm.query_norm": "attn.norm_q",
-    "norm.key_norm": "attn.norm_k",
-}
-_BLOCKS = {
-    "transformer_blocks": ("double_blocks", _DOUBLE_BLOCK),
-    "single_transformer_blocks": ("single_blocks", _SINGLE_BLOCK),
-}
+from float8.model.original_names import FLUX, joined_layers
 
 
 def _correspondence(keys: Collection[str]) -> dict[str, list[str]]:
     """Each original key, and those of diffusers' `keys` that it joins."""
-
-    def layers() -> Iterator[tuple[str, list[str]]]:
-        yield from ((original, [name]) for original, name in _OUTSIDE_BLOCKS.items())
-        blocks = (re.match(rf"({'|'.join(_BLOCKS)})\.(\d+)\.", key) for key in keys)
-        for stack, index in dict.fromkeys(match.groups() for match in blocks if match):
-            original_stack, table = _BLOCKS[stack]
-            for original, names in table.items():
-                yield f"{original_stack}.{index}.{original}", [f"{stack}.{index}.{name}" for name in names.split()]
-
+    layers = dict.fromkeys(key.rpartition(".")[0] for key in keys)
     return {
         f"{original}.{'scale' if original.endswith('_norm') else leaf}": [f"{name}.{leaf}" for name in names]
-        for original, names in layers()
+        for original, names in joined_layers(FLUX, layers).items()
         for leaf in ("weight", "bias")
         if all(f"{name}.{leaf}" in keys for name in names)
     }

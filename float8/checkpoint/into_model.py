@@ -20,6 +20,7 @@ from float8.model._transformers import IGNORED_KEYS
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
 from float8.model.metadata import CheckpointError, blame, some
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
+from float8.model.set_loras_state import refuse_set_loras
 from float8.recipe import DENSE_DTYPES
 from float8.tensor import Float8Tensor, quantize
 
@@ -63,6 +64,7 @@ def fill_model(
     device: Any = None,
     strict: bool = True,
 ) -> None:
+    refuse_set_loras(model, "load_")
     if prefix is None:
         checkpoint = in_model_layout(checkpoint, model)
     owners = {id(each[0].parameter): each for each in owners_by_parameter(model)}

@@ -1,7 +1,6 @@
-"""Reads LoRA files as PEFT, diffusers and kohya's trainers write them."""
+"""Reads LoRA files as PEFT, diffusers, kohya's trainers, LyCORIS, ai-toolkit and XLabs write them."""
 
 import collections
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -9,78 +8,74 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import torch
 from torch import Tensor
 
-from float8.model.metadata import blame, expect, parse_json, read_json
+from float8.lora.options import Options
+from float8.model.metadata import blame, expect, parse_json, read_json, refuse_lfs_pointer
 from float8.recipe import FORMATS
-from float8.reference import Adapter
 
 Source = str | os.PathLike | Mapping[str, Tensor]
 
 _FILE_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
-_KEY = re.compile(r"(?P<target>.+?)\.(?:(?P<part>lora_A|lora_B|lora[._]down|lora[._]up)(?:\.[^.]+)?\.weight|alpha)")
-_PARTS = {"lora_A": "down", "lora_down": "down", "lora.down": "down", "lora_B": "up", "lora_up": "up", "lora.up": "up"}
-# PEFT options under which lora_B @ lora_A is not the whole update of the original weight.
-_UNMERGEABLE_OPTIONS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_PEFT_PREFIX = "base_model.model."
+_ADAPTER = r"(\.[^.]+)?"  # the name that PEFT has for it in memory
+# What may follow a layer's name, by the name that it has here. LyCORIS's own stay as they are.
+_ENDINGS = {
+    "down": rf"(lora_A|lora[._]down|lora_linear_layer\.down){_ADAPTER}\.weight",
+    "up": rf"(lora_B|lora[._]up|lora_linear_layer\.up){_ADAPTER}\.weight",
+    "mid": r"lora_mid\.weight",
+    "up_bias": rf"lora_B{_ADAPTER}\.bias",
+    "magnitude": rf"magnitude|lora_magnitude_vector{_ADAPTER}(\.weight)?",
+}
+_XLABS_KEY = re.compile(r"(?P<layer>.+_lora[12]?)\.(?P<part>up|down)\.weight")
+_LYCORIS_KEY = re.compile(r"(?P<layer>.+)\.(?P<part>alpha|dora_scale|diff(_[bm])?|(lokr|hada)_(w[12](_[ab])?|t[12]))")
 
 
 class Lora:
-    """One file's adapters, under the names that it gives their layers, with alpha / rank as their strengths."""
+    """One file's tensors, by the name that it gives their layer and by their part in its adapter."""
 
     def __init__(self, source: Source) -> None:
-        self._configs: dict[str, dict[str, Any]] = {}
+        configs: dict[str, dict[str, Any]] = {}
         if isinstance(source, Mapping):
             self.name, tensors = "the LoRA", dict(source)
+        elif isinstance(source, str | os.PathLike):
+            path = _find_file(Path(source).expanduser())
+            self.name, (tensors, configs) = str(path), _read_file(path)
         else:
-            path = _find_file(Path(source))
-            self.name, (tensors, self._configs) = str(path), _read_file(path)
-        for option in _UNMERGEABLE_OPTIONS:
-            if any(config.get(option) for config in self._configs.values()):
-                raise ValueError(f"{self.name} was trained with {option}, so it cannot be merged as up @ down")
-
-        self.keys: dict[str, list[str]] = collections.defaultdict(list)  # by layer
-        self.other_keys: list[str] = []
-        layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
-        for key, tensor in tensors.items():
-            if not (match := _KEY.fullmatch(key)):
-                self.other_keys.append(key)
-                continue
-            target, part = match["target"], _PARTS.get(match["part"], "alpha")
-            if part in layers[target]:
-                raise ValueError(f"{self.name} holds more than one adapter for {target}")
-            layers[target][part] = tensor.float() if tensor.dtype in FORMATS else tensor.detach()
-            self.keys[target].append(key)
+            raise TypeError(f"a LoRA is a file, a folder or a dict of tensors, not a {type(source).__name__}")
         if not tensors:
             raise ValueError(f"{self.name} holds no tensors")
-        self.adapters = {target: self._adapter(target, parts) for target, parts in layers.items()}
+        with blame(self.name):
+            self._options = {prefix: Options(config) for prefix, config in configs.items()}
 
-    def _adapter(self, target: str, parts: dict[str, Tensor]) -> Adapter:
-        if missing := [part for part in ("up", "down") if part not in parts or parts[part].ndim < 2]:
-            raise ValueError(f"{self.name} has no {' or '.join(missing)} matrix for {target}")
-        if not all(torch.isfinite(tensor).all() for tensor in parts.values()):
-            raise ValueError(f"{self.name} holds NaN or inf for {target}")
-        rank = max(len(parts["down"]), 1)
-        if "alpha" in parts:
-            if parts["alpha"].numel() != 1:
-                raise ValueError(f"{self.name} has an alpha for {target} that is not one number")
-            return parts["up"], parts["down"], parts["alpha"].item() / rank
-        config = next((config for prefix, config in self._configs.items() if target.startswith(prefix)), {})
-        return parts["up"], parts["down"], self._configured_strength(config, target, rank)
+        self.layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+        self.keys: dict[str, dict[str, str]] = collections.defaultdict(dict)  # of the same tensors
+        self.other_keys: list[str] = []
+        for key, tensor in tensors.items():
+            if not isinstance(key, str) or not isinstance(tensor, Tensor):
+                raise TypeError(f"{self.name} must map names to tensors, not {key!r} to a {type(tensor).__name__}")
+            if not (found := _layer_and_part(key)):
+                self.other_keys.append(key)
+                continue
+            layer, part = found
+            if part in self.layers[layer]:
+                raise ValueError(f"{self.name} holds more than one adapter for {layer}")
+            self.layers[layer][part] = tensor.cpu().float() if tensor.dtype in FORMATS else tensor.detach()
+            self.keys[layer][part] = key
 
-    def _configured_strength(self, config: dict[str, Any], target: str, rank: int) -> float:
-        patterns = config.get("alpha_pattern") or {}
-        matches = (alpha for pattern, alpha in patterns.items() if _names_layer(pattern, target))
-        alpha = next(matches, config.get("lora_alpha", rank))
-        if isinstance(alpha, bool) or not isinstance(alpha, int | float):
-            raise ValueError(f"the configuration of {self.name} gives {target} the alpha {alpha!r}, not a number")
-        return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    def options_of(self, layer: str) -> Options:
+        return next((each for prefix, each in self._options.items() if layer.startswith(prefix)), Options({}))
 
 
-def _names_layer(pattern: str, target: str) -> bool:
-    """PEFT matches a pattern against the end of a layer's name, or with ^ against all of it."""
-    names = (target.removeprefix("base_model.model."), target.partition(".")[2])
-    return any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names)
+def _layer_and_part(key: str) -> tuple[str, str] | None:
+    for part, ending in _ENDINGS.items():
+        if match := re.fullmatch(rf"(?P<layer>.+?)\.({ending})", key):
+            return match["layer"], part
+    if not (match := _LYCORIS_KEY.fullmatch(key) or _XLABS_KEY.fullmatch(key)):
+        return None
+    if match["part"] == "diff_m":  # Wan's table of modulations
+        return f"{match['layer']}.modulation", "diff"
+    return match["layer"], match["part"]
 
 
 def _find_file(path: Path) -> Path:
@@ -93,6 +88,8 @@ def _find_file(path: Path) -> Path:
 
 def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
     """The tensors, and PEFT's options by the prefix of the keys that they are for."""
+    with blame(path), path.open("rb") as stream:
+        refuse_lfs_pointer(stream.read(64))
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
@@ -101,6 +98,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
 
     configs: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    beside = path.with_name("adapter_config.json")
     if embedded is not None:  # diffusers: {"transformer.lora_alpha": 8, ...}
         with blame(path, "lora_adapter_metadata"):
             options = expect(parse_json(embedded), dict, "it")
@@ -108,8 +106,23 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]
             component, dot, option = key.rpartition(".")
             configs[component + dot][option] = value
     elif path.name == _FILE_NAMES[0]:
-        beside = path.with_name("adapter_config.json")
         if not beside.is_file():
             raise FileNotFoundError(f"{beside} is missing, and only it holds the alpha of {path.name}")
         configs[""] = read_json(beside)
+    elif beside.is_file() and any(key.startswith(_PEFT_PREFIX) for key in tensors):  # PEFT's file, renamed
+        configs[""] = read_json(beside)
+        _check_belongs(path, tensors, configs[""])
     return tensors, configs
+
+
+def _check_belongs(path: Path, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+    with blame(path):
+        options = Options(config)
+        for key, tensor in tensors.items():
+            layer, part = _layer_and_part(key) or ("", "")
+            is_plain = part == "down" and tensor.ndim > 1 and not options.target_parameters
+            if is_plain and (rank := options.rank_of(layer)) not in (None, len(tensor)):
+                raise ValueError(
+                    f"{layer} has rank {len(tensor)}, but the adapter_config.json beside it says {rank}. "
+                    "Put the file in a folder with its own config"
+                )

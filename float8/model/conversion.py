@@ -18,6 +18,7 @@ from float8.model.progress import ProgressBar
 from float8.model.report import Report, WeightReport
 from float8.model.running import check_batches
 from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed, local_part
+from float8.model.set_loras_state import refuse_set_loras
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
@@ -59,6 +60,7 @@ def quantize_(
         ops.seed_tensor(seed, torch.device("cpu"))  # refuses a bad one
     weights = selection.select_weights(model, recipe, filter_fn, convolutions, overrides)
     _refuse_fsdp(model, "quantize_ it before fully_shard, on the meta device if it does not fit")
+    refuse_set_loras(model, "quantize_")
     chosen = [weight for weight in weights if not weight.skipped]
     products = [weight for weight in chosen if not is_convolution(weight.owners[0])]
     if input_scales is not None and all(
@@ -128,6 +130,7 @@ def dequantize_(model: nn.Module) -> None:
     """Stores the model's fp8 weights densely again, in their original dtype. What rounding lost stays lost."""
     tied = selection.owners_by_parameter(model)
     _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
+    refuse_set_loras(model, "dequantize_")
     for owners in tied:
         weight: Any = owners[0].parameter
         if isinstance(local := local_part(weight), Float8Tensor):

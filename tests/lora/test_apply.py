@@ -83,7 +83,7 @@ def test_a_fault_is_named_before_anything_changes(tmp_path):
     (tmp_path / "cut.safetensors").write_bytes(b"\xff\x00\x00\x00\x00\x00\x00\x00{")
     messages = []
     for bad in [
-        peft_keys("blocks.1.to_q", up, down) | {"blocks.0.to_k.dora_scale": up},
+        peft_keys("blocks.1.to_q", up, down) | {"blocks.0.to_k.oft_blocks": up},
         peft_keys("blocks.0.to_k", up[:9], down),
         peft_keys("blocks.0.to_k", up * torch.inf, down),
         {"blocks.0.to_k.lora_A.weight": down},
@@ -97,8 +97,8 @@ def test_a_fault_is_named_before_anything_changes(tmp_path):
     assert_expected_inline(
         "\n".join(messages),
         """\
-these keys of the LoRA match no weight of the model: blocks.0.to_k.dora_scale, transformer.blocks.1.to_q.lora_A.weight, transformer.blocks.1.to_q.lora_B.weight
-transformer.blocks.0.to_k of the LoRA has up [9, 4] and down [4, 512], but a weight [512, 512] needs up [512, rank] and down [rank, 512]
+these keys of the LoRA match no weight of the model: blocks.0.to_k.oft_blocks, transformer.blocks.1.to_q.lora_A.weight, transformer.blocks.1.to_q.lora_B.weight. strict=False leaves them out
+the LoRA: transformer.blocks.0.to_k: it is an update [9, 512], but blocks.0.to_k.weight needs [512, 512]
 the LoRA holds NaN or inf for transformer.blocks.0.to_k
 the LoRA has no up matrix for blocks.0.to_k
 /cut.safetensors is not a whole safetensors file

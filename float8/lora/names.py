@@ -1,0 +1,113 @@
+"""Which of a model's layers a file means by a name."""
+
+import collections
+import re
+from typing import NamedTuple
+
+from torch import nn
+
+from float8.model import _diffusers
+from float8.model.original_names import original_layers
+from float8.model.pipelines import is_denoiser
+from float8.model.selection import Owner, is_a, owners_by_parameter
+
+# What trainers put before a layer's name, and the components of a pipeline that it may stand for, in order.
+_DENOISER: tuple[str, ...] = ()
+_T5 = ("text_encoder_3", "text_encoder_2", "text_encoder")
+_PREFIXES = {
+    **dict.fromkeys(("", "base_model.model.", "transformer.", "unet."), _DENOISER),
+    **dict.fromkeys(("diffusion_model.", "model.diffusion_model."), _DENOISER),
+    **dict.fromkeys(("lora_unet_", "lora_transformer_", "lycoris_", "lora_"), _DENOISER),
+    **dict.fromkeys(("text_encoder.", "lora_te_", "lora_te1_", "text_encoders.clip_l.transformer."), ("text_encoder",)),
+    **dict.fromkeys(("text_encoder_2.", "lora_te2_", "text_encoders.clip_g.transformer."), ("text_encoder_2",)),
+    **dict.fromkeys(("text_encoder_3.", "lora_te3_", "text_encoders.t5xxl.transformer."), _T5),
+}
+
+
+class Meaning(NamedTuple):
+    """The model's layers that one of a file's joins along its outputs."""
+
+    layers: tuple[str, ...]
+    has_swapped_halves: bool = False
+
+
+def plain_name(name: str) -> str:
+    """Without the parts that torch.compile and PEFT add."""
+    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "base_layer"))
+
+
+class Layers:
+    """One model's parameters by layer, and the names by which files know those layers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # A parameter that is neither a weight nor a bias is also a layer of its own, with itself as the weight.
+        self.parameters: dict[str, dict[str, list[Owner]]] = collections.defaultdict(dict)
+        self._modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+        for owners in owners_by_parameter(model):
+            for owner in owners:
+                self.parameters[plain_name(owner.module_name)][owner.attribute] = owners
+                if owner.attribute not in ("weight", "bias"):
+                    self.parameters[plain_name(owner.name)]["weight"] = owners
+
+        self._meanings = {name: Meaning((name,)) for name in self.parameters}
+        for original, names in original_layers(self._modules[""], self.parameters).items():
+            # The last modulation gives its shift first in the original, and its scale first in diffusers.
+            is_swapped = is_a(self._modules.get(names[0].rpartition(".")[0]), "AdaLayerNormContinuous")
+            self._meanings.setdefault(original, Meaning(tuple(names), is_swapped))
+        for name in list(self.parameters):
+            parent, _, last = name.rpartition(".")
+            for fused, parts in _diffusers.FUSED_PROJECTIONS.items():  # trained on a model that was fused
+                layers = tuple(f"{parent}.{part}" for part in parts)
+                if last == parts[0] and all(layer in self.parameters for layer in layers):
+                    self._meanings[f"{parent}.{fused}"] = Meaning(layers)
+            if is_a(self._modules[""], "CLIPTextModel"):  # transformers 5 dropped this level
+                self._meanings.setdefault(f"text_model.{name}", Meaning((name,)))
+        self._underscored: dict[str, set[Meaning]] = collections.defaultdict(set)
+        for name, meaning in self._meanings.items():
+            self._underscored[name.replace(".", "_")].add(meaning)
+
+    def meanings(self, name: str, is_underscored: bool) -> set[Meaning]:
+        if is_underscored:
+            return self._underscored.get(name, set())
+        # ComfyUI calls a norm's weight its scale. Older diffusers kept adapters in an attention's processor.
+        in_processor = re.sub(r"\.processor\.(to_\w+)_lora$", r".\1", name).replace(".to_out", ".to_out.0")
+        spellings = (name, name.removesuffix(".scale"), in_processor if name.endswith("_lora") else name)
+        return next(({self._meanings[each]} for each in spellings if each in self._meanings), set())
+
+    def fused_copies(self, layer: str) -> list[tuple[str, int]]:
+        """The layers in which `fuse_qkv_projections` repeated this one, and its first row in each."""
+        parent, _, last = layer.rpartition(".")
+        return [
+            (f"{parent}.{fused}", sum(self.outputs(f"{parent}.{part}") for part in parts[: parts.index(last)]))
+            for fused, parts in _diffusers.FUSED_PROJECTIONS.items()
+            if last in parts and all(f"{parent}.{name}" in self.parameters for name in (fused, *parts))
+        ]
+
+    def outputs(self, layer: str) -> int:
+        return len(self.parameters[layer]["weight"][0].parameter)
+
+
+class Names:
+    """Of one model, under "", or of a pipeline's components."""
+
+    def __init__(self, models: dict[str, nn.Module]) -> None:
+        self.layers = {component: Layers(model) for component, model in models.items()}
+        denoisers = sorted(filter(is_denoiser, models), key=len)  # transformer before transformer_2
+        self._components = {
+            prefix: next((name for name in (*(choices or denoisers), "") if name in models), None)
+            for prefix, choices in _PREFIXES.items()
+        } | {f"{component}.": component for component in models if component}
+
+    def find(self, name: str) -> tuple[str, Meaning] | None:
+        """The component and its layers."""
+        found: set[tuple[str, Meaning]] = set()
+        for prefix, component in self._components.items():
+            if component is not None and name.startswith(prefix):
+                meanings = self.layers[component].meanings(name.removeprefix(prefix), prefix.endswith("_"))
+                found |= {(component, meaning) for meaning in meanings}
+                if found and not prefix:
+                    break  # a layer's own name has no rivals
+        if len(found) > 1:
+            rivals = sorted(f"{component}.{meaning.layers[0]}".lstrip(".") for component, meaning in found)
+            raise ValueError(f"{name} could mean {' or '.join(rivals)}")
+        return next(iter(found), None)

@@ -1,0 +1,190 @@
+"""What a set of LoRAs does to each parameter of a model or a pipeline. Every fault is found here, before any merge."""
+
+import math
+import numbers
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from float8.lora.files import Lora, Source
+from float8.lora.layers import updates_of
+from float8.lora.names import Layers, Meaning, Names
+from float8.lora.other_architectures import in_diffusers_names
+from float8.lora.updates import Difference, LowRank, Update
+from float8.model.metadata import blame, some
+from float8.model.offload import WeightStore
+from float8.model.pipelines import is_pipeline, models_of
+from float8.model.selection import Owner, is_a, is_convolution, is_transposed, local_part
+
+Loras = Source | Iterable[tuple[Source, float]]
+
+
+class Target(NamedTuple):
+    owners: list[Owner]
+    updates: list[Update]
+
+
+class Plan(NamedTuple):
+    """For one model."""
+
+    model: nn.Module
+    component: str  # its name in the pipeline, or ""
+    store: WeightStore
+    targets: dict[int, Target]  # by the id of the parameter, in the model's order
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.component}.{target.owners[0].name}".lstrip(".") for target in self.targets.values()]
+
+
+def matrix_shape(owner: Owner) -> tuple[int, ...]:
+    """Of the parameter as updates see it: [outputs, inputs], or a stack of those."""
+    shape = tuple(owner.parameter.shape)
+    if is_transposed(owner):
+        return *shape[:-2], shape[-1], shape[-2]
+    if len(shape) == 3 and shape[0] > 1 and not is_convolution(owner):
+        return shape
+    return _flattened(shape)
+
+
+def _flattened(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:1]), math.prod(shape[1:])
+
+
+def plan_merges(model_or_pipeline: Any, loras: Loras, strict: bool) -> list[Plan]:
+    models = models_of(model_or_pipeline) if is_pipeline(model_or_pipeline) else {"": model_or_pipeline}
+    names = Names(models)
+    found: dict[tuple[str, int], Target] = {}
+    for source, strength in _pairs(loras):
+        lora = Lora(source)
+        if is_pipeline(model_or_pipeline):
+            lora = in_diffusers_names(lora, model_or_pipeline, names)
+        for component, owners, update in _updates(lora, names, strict):
+            target = found.setdefault((component, id(owners[0].parameter)), Target(owners, []))
+            target.updates.append(update._replace(strength=strength))
+
+    plans = []
+    for component, model in models.items():
+        keys = ((component, id(parameter)) for parameter in model.parameters())
+        plan = Plan(model, component, WeightStore(model), {key[1]: found[key] for key in keys if key in found})
+        _check(plan)
+        plans.append(plan)
+    return plans
+
+
+def _pairs(loras: Loras) -> Iterator[tuple[Source, float]]:
+    for pair in [(loras, 1.0)] if isinstance(loras, str | os.PathLike | Mapping) else loras:
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], numbers.Real | Tensor)
+        if not is_pair:
+            raise TypeError(f"loras must be one source or a list of (source, strength), but holds {repr(pair)[:80]}")
+        if not math.isfinite(pair[1]):
+            raise ValueError(f"the strength {pair[1]} is not finite")
+        yield pair[0], float(pair[1])
+
+
+def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list[Owner], Update]]:
+    """Each with its component and its parameter."""
+    unmatched = list(lora.other_keys)
+    # Of a layer with a key that is not understood, the rest would be merged wrongly.
+    unclear = {key[: dot.start()] for key in unmatched for dot in re.finditer(r"\.", key)}
+    for layer, parts in lora.layers.items():
+        with blame(lora.name):
+            found = names.find(re.sub(r"(\.base_layer)+$", "", layer))
+        if found is None or (layer in unclear and not strict):
+            unmatched += lora.keys[layer].values()
+            continue
+        component, meaning = found
+        layers, options = names.layers[component], lora.options_of(layer)
+        try:
+            updates = updates_of(layer, parts, options)
+        except ValueError as error:
+            raise ValueError(f"{lora.name} {error} for {layer}") from None
+        if attribute := _targeted_parameter(layer, meaning, layers, options.target_parameters):
+            owner = layers.parameters[meaning.layers[0]][attribute][0]
+            name = f"{layer.split('.base_layer')[0]}.{attribute}"
+            updates = {attribute: _unstacked(updates["weight"], owner, name, lora)} if "weight" in updates else updates
+        if not all(attribute in layers.parameters[name] for attribute in updates for name in meaning.layers):
+            unmatched += lora.keys[layer].values()
+            continue
+        for attribute, update in updates.items():
+            with blame(lora.name, layer):
+                yield from [(component, *each) for each in _placed(update, attribute, meaning, layers)]
+    if unmatched:
+        message = f"these keys of {lora.name} match no weight of the model: {some(sorted(unmatched))}"
+        if strict:
+            raise ValueError(f"{message}. strict=False leaves them out")
+        warnings.warn(f"{message}. They are left out", stacklevel=4)
+
+
+def _targeted_parameter(layer: str, meaning: Meaning, layers: Layers, targets: list[str]) -> str | None:
+    """PEFT wraps a module once for each of its `target_parameters`, so the last has the shortest keys."""
+    module = meaning.layers[0]
+    names = {attribute: f".{module}.{attribute}" for attribute in layers.parameters[module]}
+    wrapped = [attribute for attribute, name in names.items() if name.endswith(tuple(f".{each}" for each in targets))]
+    depth = layer.count(".base_layer")
+    return wrapped[-1 - depth] if depth < len(wrapped) else None
+
+
+def _unstacked(update: Update, owner: Owner, name: str, lora: Lora) -> Update:
+    """PEFT joins the experts' factors along the rank: those of `down` one after another, those of `up` interleaved."""
+    experts, change = math.prod(owner.parameter.shape[:-2]), update.change
+    if not isinstance(change, LowRank) or len(change.down) % experts:
+        raise ValueError(f"{lora.name} does not hold an adapter for each of the {experts} experts of {name}")
+    rank = len(change.down) // experts
+    if owner.parameter.ndim == 3:
+        up, down = change.up.unflatten(1, (rank, experts)).permute(2, 0, 1), change.down.unflatten(0, (experts, rank))
+        is_turned = is_transposed(owner) != bool(getattr(owner.module, "is_transposed", False))  # which PEFT goes by
+        change = LowRank(down.mT, up.mT) if is_turned else LowRank(up, down)
+    return update._replace(change=change, scale=lora.options_of(name).scale_of(name, rank))
+
+
+def _placed(update: Update, attribute: str, meaning: Meaning, layers: Layers) -> Iterator[tuple[list[Owner], Update]]:
+    """Shares the update's rows out among the layers that it means."""
+    parameters = [layers.parameters[name][attribute] for name in meaning.layers]
+    shapes = [matrix_shape(owners[0]) for owners in parameters]
+    shape = (*shapes[0][:-2], sum(each[-2] for each in shapes), shapes[0][-1])
+    if isinstance(change := update.change, Difference) and len(parameters) == 1:  # it is laid out as the parameter is
+        owner = parameters[0][0]
+        if change.shape == _flattened(owner.parameter.shape):
+            values = change.values.reshape(owner.parameter.shape)
+            update = update._replace(change=Difference(values.mT if is_transposed(owner) else values.reshape(shape)))
+    _check_shapes(update, shape, parameters[0][0])
+
+    rows = torch.arange(shape[-2]).roll(shape[-2] // 2 if meaning.has_swapped_halves else 0)
+    for name, owners, own_rows in zip(meaning.layers, parameters, rows.split([s[-2] for s in shapes]), strict=True):
+        part = update.take(own_rows) if len(parameters) > 1 or meaning.has_swapped_halves else update
+        yield owners, part
+        for fused, first_row in layers.fused_copies(name):
+            yield layers.parameters[fused][attribute], part._replace(first_row=first_row)
+
+
+def _check_shapes(update: Update, shape: tuple[int, ...], owner: Owner) -> None:
+    if update.change.shape != shape:
+        raise ValueError(f"it is an update {list(update.change.shape)}, but {owner.name} needs {list(shape)}")
+    channels = owner.parameter.shape[1] if is_convolution(owner) else shape[-1]
+    if update.magnitude is not None and update.magnitude.shape not in ((shape[-2], 1), (1, channels)):
+        raise ValueError(f"its magnitude {list(update.magnitude.shape)} does not fit {owner.name}, of {list(shape)}")
+
+
+def _check(plan: Plan) -> None:
+    is_fsdp = any(is_a(each, "FSDPModule") or is_a(each, "FullyShardedDataParallel") for each in plan.model.modules())
+    for name, (owners, updates) in zip(plan.names, plan.targets.values(), strict=True):
+        parameter = owners[0].parameter
+        if is_fsdp or local_part(parameter) is not parameter:
+            raise ValueError(f"{name} is sharded, and a merge would not reach its shards. Merge before sharding")
+        if parameter.is_meta and plan.store.loader_of(owners[0]) is None:
+            raise ValueError(f"{name} is on the meta device, so there is nothing to merge into")
+        if not parameter.is_floating_point():
+            raise ValueError(f"{name} is {parameter.dtype}, so nothing can be merged into it")
+        # Ruling overflow out here spares each merge a wait for the GPU, and none can stop halfway through a model.
+        limit = min(torch.finfo(parameter.dtype).max, torch.finfo(torch.float32).max)
+        if not sum(update.bound() for update in updates) < limit / 2:
+            raise ValueError(f"the update of {name} is not finite, or so large that {parameter.dtype} may overflow")
+        if others := [each.name for each in owners if type(each.module) is not type(owners[0].module)]:
+            message = f"{name} is tied to {some(others)}, so both change, though an unmerged adapter changes only one"
+            warnings.warn(message, stacklevel=4)

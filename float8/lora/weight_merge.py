@@ -1,0 +1,124 @@
+"""The merge of one of a model's parameters. It never waits for the device, so it can run as a weight is loaded."""
+
+import ctypes
+import hashlib
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from float8 import ops, reference
+from float8._torch import tree_leaves, tree_map_only
+from float8.kernels import casts
+from float8.lora.names import plain_name
+from float8.lora.plan import Target, matrix_shape
+from float8.lora.updates import LowRank, Update, add_updates
+from float8.model.conversion import seed_for
+from float8.model.selection import is_transposed
+from float8.recipe import FORMATS
+from float8.reference import Adapter
+from float8.tensor.base import Float8Tensor, wrap
+from float8.tensor.strides import strides_of_copy
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Of the bytes, as an int64 on their device. Sums of integers come out the same everywhere."""
+    data = tensor._shown(tensor._qdata) if isinstance(tensor, Float8Tensor) else tensor
+    codes = data.contiguous().view(-1).view(torch.uint8)
+    if codes.storage_offset() % 8 or len(codes) % 8:
+        codes = torch.nn.functional.pad(codes, (0, 8 - len(codes) % 8))
+    return codes.view(torch.int64).sum()
+
+
+class WeightMerge:
+    """Call it with the parameter's base, on `device`. Its updates are copies, which stay there."""
+
+    def __init__(self, target: Target, seed: int, device: torch.device) -> None:
+        owner, updates = target.owners[0], [update for update in target.updates if update.strength != 0]
+        if len(updates) > 1:
+            updates.sort(key=_fingerprint)  # float32 sums depend on their order
+        self._shape, self._is_transposed = matrix_shape(owner), is_transposed(owner)
+        self._seed = seed_for(plain_name(owner.name), seed)
+        self._key: Tensor | None = None
+        self.is_low_rank = all(update.is_low_rank for update in updates)
+        self._updates = [_padded(each, self._shape[-2]) for each in updates] if self.is_low_rank else updates
+        self._move_to(device)
+
+    def _move_to(self, device: torch.device) -> None:
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, memory_format=torch.contiguous_format, copy=True)
+
+        self._updates, self._key = tree_map_only(Tensor, moved, self._updates), None
+        self._device = torch.empty(0, device=device).device  # with its index
+
+    def __call__(self, base: Tensor) -> Tensor:
+        if not self._updates:
+            return base
+        if base.device != self._device:
+            self._move_to(base.device)
+        if isinstance(base, Float8Tensor):
+            return self._fp8(base)
+        values = self._sum(base.to(torch.float64 if base.dtype == torch.float64 else torch.float32, copy=True))
+        if base.dtype in FORMATS:  # diffusers' layerwise casting
+            return casts.stochastic_round(values, base.dtype, self._key_for(base))
+        return torch.empty_like(base).copy_(values)
+
+    def _key_for(self, base: Tensor) -> Tensor:
+        """It depends on the base, so that a merge on top of another, even after a save, gets random bits of its own."""
+        if self._key is None:
+            self._key = ops.seed_tensor(self._seed, base.device) + checksum(base)
+        return self._key
+
+    def _sum(self, values: Tensor) -> Tensor:
+        """Takes and gives the parameter's shape."""
+        if self._is_transposed:
+            return add_updates(values.mT, self._updates).mT
+        return add_updates(values.reshape(self._shape), self._updates).view(values.shape)
+
+    def _fp8(self, base: Float8Tensor) -> Float8Tensor:
+        w, key = base._without_window(), self._key_for(base)
+        qdata, scale, block = w._qdata, w._scale, w._block
+        is_stack = qdata.ndim > 2
+        if not self.is_low_rank:
+            values = w._oriented(self._sum(w.dequantize(torch.float32))).reshape(qdata.shape)
+
+        def one_matrix(index: int, qdata: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+            if self.is_low_rank:
+                is_turned = w._layout.transposed != self._is_transposed
+                adapters = [_adapter(update, index if is_stack else None, is_turned) for update in self._updates]
+                return casts.merge_lora(qdata, scale, block, adapters, key, index * qdata.numel())
+            matrix, rounding = (
+                values[index] if is_stack else values,
+                casts.stochastic_rounding(key, index * qdata.numel()),
+            )
+            grown = reference.grown_scale(scale, reference.block_amax(matrix, block), qdata.dtype)
+            return reference.encode(matrix, grown, block, qdata.dtype, rounding), grown
+
+        if is_stack:
+            new_qdata, new_scale = qdata.new_empty(qdata.shape), scale.new_empty(scale.shape)
+            for index in range(len(qdata)):
+                new_qdata[index], new_scale[index] = one_matrix(index, qdata[index], scale[index])
+        else:
+            new_qdata, new_scale = one_matrix(0, qdata, scale)
+        strides = strides_of_copy(base) if w._layout.columns or w._layout.transposed else None
+        return wrap(new_qdata, new_scale, w._input_scale, w._layout, strides=strides)
+
+
+def _padded(update: Update, rows: int) -> Update:
+    """A low-rank update of some of a weight's rows, as one of all."""
+    up, down = cast(LowRank, update.change)
+    if up.shape[-2] == rows:
+        return update
+    up = torch.nn.functional.pad(up, (0, 0, update.first_row, rows - update.first_row - len(up)))
+    return update._replace(change=LowRank(up, down), first_row=0)
+
+
+def _adapter(update: Update, expert: int | None, is_turned: bool) -> Adapter:
+    up, down = (factor if expert is None else factor[expert] for factor in cast(LowRank, update.change))
+    return (down.T, up.T, update.scale * update.strength) if is_turned else (up, down, update.scale * update.strength)
+
+
+def _fingerprint(update: Update) -> tuple:
+    tensors = [each.to("cpu", torch.float32).contiguous() for each in tree_leaves(update) if isinstance(each, Tensor)]
+    digests = [hashlib.sha256(ctypes.string_at(each.data_ptr(), each.nbytes)).digest() for each in tensors]
+    return update.first_row, update.scale * update.strength, update.strength, digests

@@ -1,0 +1,27 @@
+"""The models in a diffusers pipeline, and which of them are worth quantizing."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from float8.model.selection import is_a
+
+# T5-XXL and language models are above this. CLIP is below it: it has little to save, and steers the whole image.
+LARGE_TEXT_ENCODER = 10**9  # parameters
+
+
+def is_pipeline(candidate: Any) -> bool:
+    return is_a(candidate, "DiffusionPipeline")
+
+
+def models_of(pipeline: Any) -> dict[str, nn.Module]:
+    return {name: each for name, each in pipeline.components.items() if isinstance(each, nn.Module)}
+
+
+def is_denoiser(component: str) -> bool:
+    return re.search("transformer|unet", component) is not None
+
+
+def is_worth_quantizing(component: str, parameter_count: int) -> bool:
+    return is_denoiser(component) or (component.startswith("text_encoder") and parameter_count >= LARGE_TEXT_ENCODER)

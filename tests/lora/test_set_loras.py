@@ -1,0 +1,214 @@
+"""set_loras and apply_lora_, wherever the weights rest."""
+
+import contextlib
+import copy
+import gc
+
+import accelerate
+import pytest
+import torch
+from denoisers import OFFLOADS, WEIGHTS_ONLY, fp8_flux, random_lora, run_flux, streams_on_the_cpu
+from diffusers.hooks import group_offloading
+from support import assert_equal, assert_same_storage
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+import float8
+from float8 import Float8Tensor
+
+LAYER = "transformer_blocks.1.attn.to_v"
+
+
+@pytest.fixture(scope="module")
+def loras():
+    """One for every Linear, and one with the kinds that are not merged on each load."""
+    torch.manual_seed(1)
+    others = {
+        f"{LAYER}.diff_b": torch.randn(64) / 10,
+        "transformer_blocks.0.attn.norm_q.diff": torch.randn(16) / 10,
+        "transformer_blocks.0.attn.to_q.lokr_w1": torch.randn(4, 4) / 10,
+        "transformer_blocks.0.attn.to_q.lokr_w2": torch.randn(16, 16) / 10,
+    }
+    return random_lora(fp8_flux()), others
+
+
+@pytest.fixture(params=OFFLOADS)
+def offload(request, device, tmp_path):
+    with streams_on_the_cpu() if device == "cpu" else contextlib.nullcontext():
+        yield lambda model: OFFLOADS[request.param](model, device, tmp_path)
+
+
+def merged(loras, device="cpu"):
+    """Merged on the CPU, so that a GPU has to find the same bytes."""
+    float8.apply_lora_(model := fp8_flux(), loras)
+    return model.to(device)
+
+
+def assert_same_parameters(actual, expected):
+    for (_, w), (_, other) in zip(actual.named_parameters(), expected.named_parameters(), strict=True):
+        assert_same_storage(w, other) if isinstance(other, Float8Tensor) else assert_equal(w, other)
+
+
+@pytest.mark.parametrize("first", ["offload", "set_loras"])
+def test_each_set_runs_as_if_it_were_merged_into_the_base(device, offload, loras, first):
+    model, (style, others) = fp8_flux(), loras
+    if first == "set_loras":
+        float8.set_loras(model, [(style, 2.0), (others, 2.0)])
+    offload(model)
+    outputs = []
+    for each in ([(style, 1.0), (others, 0.5)], [(style, -0.5)], [(others, 1.0)], []):
+        float8.set_loras(model, each)
+        outputs.append(run_flux(merged(each, device), device))
+        for _ in range(2):  # with a stream, only the second pass prefetches
+            assert_equal(run_flux(model, device), outputs[-1])
+    assert len({output.sum().item() for output in outputs}) == 4
+
+
+def test_apply_lora_reaches_offloaded_weights(device, offload, loras):
+    offload(model := fp8_flux())
+    run_flux(model, device)
+    float8.apply_lora_(model, both := [(each, 1.0) for each in loras])
+    expected = run_flux(merged(both, device), device)
+    for _ in range(2):
+        assert_equal(run_flux(model, device), expected)
+
+
+def test_resident_weights_have_the_bytes_of_apply_lora_and_then_those_of_the_base(device, loras):
+    model, both = fp8_flux().to(device), [(each, 0.7) for each in loras]
+    assert float8.set_loras(model, both) == float8.apply_lora_(fp8_flux(), both)
+    assert_same_parameters(model, merged(both))
+    with pytest.raises(ValueError, match="match no weight"):
+        float8.set_loras(model, {"absent.diff": torch.ones(1)})
+    assert_same_parameters(model, merged(both))
+    float8.set_loras(duplicate := copy.deepcopy(model).to("cpu", torch.bfloat16), [(loras[0], 0.0)])
+    assert_same_parameters(duplicate, fp8_flux().bfloat16())
+    assert float8.set_loras(model, []) == []
+    assert_same_parameters(model, fp8_flux())
+
+
+@pytest.mark.parametrize("offload", ["resident", "streamed blocks"], indirect=True)
+def test_no_recompile(device, offload, loras, fresh_compiler):
+    model, counter = fp8_flux(), CompileCounter()
+    offload(model)
+    run_flux(model, device)  # diffusers changes its hooks after the first pass
+    for block in model.single_transformer_blocks:
+        block.compile(backend=counter)
+    counts = []
+    for each in ([(loras[0], 1.0)], [(random_lora(model, rank=8), 0.5)], []):
+        float8.set_loras(model, each)
+        torch.testing.assert_close(run_flux(model, device), run_flux(merged(each, device), device))
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[-1]
+
+
+def test_the_host_holds_only_the_base_of_offloaded_weights(loras):
+    OFFLOADS["blocks"](model := fp8_flux(), "cpu", None)
+    float8.set_loras(model, loras[0])
+    run_flux(model)
+    assert_same_storage(model.get_submodule(LAYER).weight, fp8_flux().get_submodule(LAYER).weight)
+    with pytest.warns(UserWarning, match="this state dict lacks them"):
+        model.state_dict()
+
+
+def test_diffusers_own_files_on_disk_keep_the_base(tmp_path, loras):
+    OFFLOADS["disk"](model := fp8_flux(), "cpu", tmp_path)
+    files = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert sum(map(len, files.values())) < 0.35 * 4 * sum(each.numel() for each in model.parameters())
+    for _ in range(2):
+        float8.apply_lora_(model, loras[0])
+    assert len(list(tmp_path.iterdir())) == 2 * len(files)
+    del model
+    gc.collect()
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
+    OFFLOADS["disk"](other := fp8_flux(float8.Recipe("block")), "cpu", tmp_path)
+    with pytest.raises(ValueError, match="give it an empty folder"):
+        run_flux(other)
+
+
+@pytest.mark.parametrize("kind", ["sequential", "leaves", "blocks"])
+def test_loras_outlast_the_hooks(kind, loras):
+    """diffusers removes and adds them again whenever it loads an adapter of its own."""
+    OFFLOADS[kind](model := fp8_flux(), "cpu", None)
+    float8.set_loras(model, loras[0])
+    if kind == "sequential":
+        accelerate.hooks.remove_hook_from_module(model, recurse=True)
+        assert_equal(run_flux(model), run_flux(merged(loras[0])))
+        with pytest.warns(UserWarning, match="this state dict lacks them"):  # accelerate takes one
+            OFFLOADS[kind](model, "cpu", None)
+    group_offloading._maybe_remove_and_reapply_group_offloading(model)
+    assert_equal(run_flux(model), run_flux(merged(loras[0])))
+    if kind == "blocks":
+        OFFLOADS["leaves"](model, "cpu", None)
+        with pytest.raises(RuntimeError, match="call set_loras again"):
+            run_flux(model)
+
+
+def test_a_weight_that_its_parent_multiplies():
+    model, x = nn.Sequential(nn.TransformerEncoderLayer(64, 2, 64)).eval(), torch.randn(3, 1, 64)
+    float8.quantize_(model, WEIGHTS_ONLY)
+    float8.apply_lora_(expected := copy.deepcopy(model), lora := random_lora(model))
+    group_offloading.apply_group_offloading(model, "cpu", num_blocks_per_group=1)
+    assert "0.self_attn.out_proj.weight" in float8.set_loras(model, lora)
+    assert_equal(model(x), expected(x))
+
+
+def test_what_replaces_weights_waits_for_the_loras_to_come_off(loras, tmp_path):
+    float8.save(model := fp8_flux(), tmp_path)
+    float8.set_loras(model, loras[0])
+    for replace in (
+        float8.quantize_,
+        float8.dequantize_,
+        lambda m: float8.load_(m, tmp_path),
+        lambda m: float8.apply_lora_(m, loras[1]),
+    ):
+        with pytest.raises(ValueError, match=r"set_loras\(model, \[\]\)"):
+            replace(model)
+    model.load_state_dict((other := merged([(loras[0], -1.0)])).state_dict())
+    with pytest.warns(UserWarning, match="changed while LoRAs were set"):
+        float8.set_loras(model, [])
+    assert_same_parameters(model, other)
+
+
+@pytest.mark.parametrize("first", ["fuse", "set_loras"])
+def test_fused_projections(loras, first):
+    model, base = fp8_flux(), run_flux(fp8_flux())
+    if first == "set_loras":
+        float8.set_loras(model, [(each, -1.0) for each in loras])
+    model.fuse_qkv_projections()
+    only_values = {key: value * 4 for lora in loras for key, value in lora.items() if "to_v" in key or "add_v" in key}
+    float8.set_loras(model, only_values)
+    expected = run_flux(merged(only_values))
+    assert (run_flux(model) - expected).norm() < 0.1 * (base - expected).norm()
+    float8.set_loras(model, [])
+    torch.testing.assert_close(run_flux(model), base)
+
+
+@pytest.mark.gpu
+def test_the_gpu_holds_one_copy_at_the_same_addresses():
+    model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="cuda") for _ in range(8)))
+    float8.quantize_(model)
+    lora, addresses = random_lora(model), [w.qdata.data_ptr() for w in model.parameters()]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for each in ([(lora, 1.0)], [(lora, 0.5)], []):
+        float8.set_loras(model, each)
+        assert [w.qdata.data_ptr() for w in model.parameters()] == addresses
+    assert torch.cuda.max_memory_allocated() - before < 3 * 2048**2
+
+
+@pytest.mark.gpu
+def test_a_merge_on_load_does_not_wait_for_the_gpu(loras):
+    OFFLOADS["streamed blocks"](model := fp8_flux(), "cuda", None)
+    float8.set_loras(model, loras[0])
+    run_flux(model, "cuda")
+    merges = model.transformer_blocks[0]._float8_merging_forward.merges
+    bases = [owner.parameter.to("cuda") for owner in merges]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [merge(base) for merge, base in zip(merges.values(), bases, strict=True)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = merged(loras[0])
+    for owner, result in zip(merges, results, strict=True):
+        assert_same_storage(result, expected.get_parameter(owner.name))
+    assert len(results) == 14
