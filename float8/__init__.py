@@ -2,6 +2,7 @@
 
 from float8.checkpoint import load, load_, save
 from float8.integrations import from_pretrained
+from float8.integrations import registered_config as _registered_config
 from float8.lora import apply_lora_, merge_lora, set_loras
 from float8.model import calibrate, compare, dequantize_, quantize_
 from float8.recipe import Recipe
@@ -29,9 +30,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> type:
-    """`Float8Config` is public too. It extends a class of transformers, so it is imported only when it is asked for."""
+    """`Float8Config` is public too. It needs transformers or diffusers, so it is imported only on request."""
     if name != "Float8Config":
         raise AttributeError(f"module 'float8' has no attribute {name!r}")
-    from float8.integrations.transformers import Float8Config
-
-    return Float8Config
+    return _registered_config()

@@ -11,6 +11,7 @@ from diffusers.hooks import group_offloading
 from torch import nn
 
 import float8
+from float8.model.original_names import original_layers
 
 WEIGHTS_ONLY = float8.Recipe(activations="none")
 _FLUX = {"in_channels": 16, "attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 32}
@@ -84,6 +85,20 @@ def flux_pipeline():
     vae = diffusers.AutoencoderKL(block_out_channels=(32,), latent_channels=4, shift_factor=0.1)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     return diffusers.FluxPipeline(scheduler, vae.eval(), clip.eval(), None, t5.eval(), None, DENOISERS["flux"]().eval())
+
+
+def original_layout(model):
+    """The model's state dict under its original names. Tests check this against diffusers' own converters."""
+    state = model.state_dict()
+    layers, result = {*state, *(key.rpartition(".")[0] for key in state)}, {}
+    for original, names in original_layers(model, layers).items():
+        for leaf in ("", ".weight", ".bias") if "processor" not in original else ():
+            if names[0] + leaf in state:
+                joined = torch.cat([state.pop(name + leaf) for name in names])
+                if type(model.get_submodule(names[0].rpartition(".")[0])).__name__ == "AdaLayerNormContinuous":
+                    joined = torch.cat(joined.chunk(2)[::-1])
+                result[original + (".scale" if original.endswith(("query_norm", "key_norm")) else leaf)] = joined
+    return result | {key.replace("pos_embed.pos_embed", "pos_embed"): value for key, value in state.items()}
 
 
 def random_lora(model, prefix="", rank=4):

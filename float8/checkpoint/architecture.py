@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from float8.checkpoint.config import without_quantization
+from float8.model.metadata import CheckpointError
 
 
 class NoModel(Exception):
@@ -51,3 +52,10 @@ def transformers_config(fields: dict[str, Any], config_class: Any = None, **opti
         Path(folder, "config.json").write_text(json.dumps(fields), encoding="utf-8")
         config, unused = (config_class or transformers.AutoConfig).from_pretrained(folder, **options)
     return config, {name: value for name, value in unused.items() if name not in ("trust_remote_code", "name_or_path")}
+
+
+def named_class(library: Any, name: Any, folder: Any) -> Any:
+    found = getattr(library, str(name), None)
+    if not (isinstance(found, type) and hasattr(found, "from_pretrained")):
+        raise CheckpointError(f"{library.__name__} has no model {name!r}; pass its class as model_class", folder)
+    return found

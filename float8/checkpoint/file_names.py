@@ -9,6 +9,7 @@ from float8.model.metadata import blame, expect, get, read_json
 
 COMMITTED = ".float8-committed"
 INDEX = ".index.json"
+PIPELINE_INDEX = "model_index.json"
 # In order of preference.
 ENTRY_POINTS = [
     name + ending
@@ -26,6 +27,24 @@ PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 SIDE_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
 SIDE_FOLDERS = ("[0-9]_*/*", "additional_chat_templates/*")  # the first is sentence-transformers'
 OTHER_CONFIGS = {each.config_file for each in FAMILIES if each.config_file}  # which describe the weights
+
+
+def with_variant(name: str, variant: str | None) -> str:
+    """As in model.fp16.safetensors and model.safetensors.index.fp16.json."""
+    start, _, suffix = name.rpartition(".")
+    return name if variant is None else f"{start}.{variant}.{suffix}"
+
+
+def is_index(name: str) -> bool:
+    return re.search(r"\.index(\.[^.]+)?\.json$", name) is not None
+
+
+def indices_of(shard: re.Match) -> list[str]:
+    """What the index of a SHARD may be called."""
+    stem, dot, variant = shard["stem"].rpartition(".")
+    return [shard["stem"] + shard["suffix"] + INDEX] + [with_variant(stem + shard["suffix"] + INDEX, variant)] * len(
+        dot
+    )
 
 
 class Role(enum.IntEnum):

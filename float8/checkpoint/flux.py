@@ -48,7 +48,12 @@ def with_diffusers_names(checkpoint: Checkpoint, model: Any) -> Checkpoint:
         parts = _halves_swapped(original, tensor).split([len(state[key]) for key in keys])
         return dict(zip(keys, parts, strict=True))
 
-    known = [(original, keys) for original, keys in _correspondence(state).items() if original in checkpoint.entries]
+    known = [
+        (key, keys)
+        for original, keys in _correspondence(state).items()
+        for key in {original, original.replace("_norm.scale", "_norm.weight")}  # as ComfyUI saves them
+        if key in checkpoint.entries
+    ]
     return rearranged(checkpoint, [Step([original], functools.partial(split, keys)) for original, keys in known])
 
 

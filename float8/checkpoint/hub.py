@@ -11,11 +11,15 @@ from float8.checkpoint.file_names import (
     ENTRY_POINTS,
     INDEX,
     PICKLE_SUFFIXES,
+    PIPELINE_INDEX,
     SHARD,
     SIDE_FILES,
     SIDE_FOLDERS,
     companions,
+    indices_of,
+    is_index,
     read_weight_map,
+    with_variant,
 )
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<inside>(/\w[\w.-]*)*)", re.ASCII)
@@ -29,6 +33,15 @@ class HubOptions(NamedTuple):
     cache_dir: str | os.PathLike | None = None
     local_files_only: bool = False
     subfolder: str | None = None
+    variant: str | None = None
+
+    @property
+    def for_downloads(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("revision", "token", "cache_dir", "local_files_only")}
+
+
+class PipelineOnHub(FileNotFoundError):
+    """The name is that of a whole diffusers pipeline."""
 
 
 def download(name: str | os.PathLike, options: HubOptions) -> Path:
@@ -46,8 +59,7 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
     inside = PurePosixPath(options.subfolder or "", match["inside"].lstrip("/"))
     is_file = inside.suffix in _FILE_SUFFIXES
     subfolder = inside.parent if is_file else inside
-    arguments: dict[str, Any] = options._asdict()
-    del arguments["subfolder"]
+    arguments = options.for_downloads
     arguments["local_files_only"] = options.local_files_only or huggingface_hub.constants.HF_HUB_OFFLINE
 
     def fetch(*patterns: str) -> Path:
@@ -63,18 +75,22 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
         return Path(snapshot, subfolder)
 
     folder = fetch()
-    names = [inside.name] if is_file else [*ENTRY_POINTS, *_MISTRALS_OWN]
+    names = (
+        [inside.name] if is_file else [with_variant(each, options.variant) for each in (*ENTRY_POINTS, *_MISTRALS_OWN)]
+    )
     if shard := SHARD.fullmatch(inside.name):
-        names = [shard["stem"] + shard["suffix"] + INDEX]
+        names = indices_of(shard)
     # What is there already comes first among safetensors, which spares a request.
     for each in sorted(names, key=lambda each: (each in _MISTRALS_OWN, ".bin" in each, not (folder / each).exists())):
-        if not each.endswith(INDEX):
+        if not is_index(each):
             folder = fetch(each, *map(str, companions(Path(each))))
         elif (folder / each).exists():
             shards = {file.relative_to(folder).as_posix() for file in read_weight_map(folder / each).values()}
             folder = fetch(*map(glob.escape, shards))
         if (folder / each).exists():
             return folder / each
+    if not inside.name and (folder / PIPELINE_INDEX).is_file():
+        raise PipelineOnHub(f"{name} is a pipeline; add one of its folders to its name, as in {name}/transformer")
     where = "in the cache" if arguments["local_files_only"] else "on the hub"
     raise FileNotFoundError(f"{name} has no {names[0]} {where}; add the path of a folder or file in it to its name")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from float8 import ops
 from float8.recipe import Recipe, block_of, granularity_of, grid_shape
 from float8.tensor import Float8Tensor
-from float8.tensor.base import Layout, wrap
+from float8.tensor.base import UNCUT, Layout, wrap
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,9 @@ class Entry:
     def of(cls, tensor: Tensor, source: Path | str) -> "Entry":
         if isinstance(tensor, Float8Tensor):
             whole = tensor.detach()._without_window()  # type: ignore[attr-defined]
+            if tensor._layout.window != UNCUT:  # or a write to one slice of a fused weight would rescale the others
+                input_scale = None if whole._input_scale is None else whole._input_scale.clone()
+                whole = wrap(whole._qdata, whole._scale.clone(), input_scale, whole._layout)
             read = functools.partial(_with_valid_scales, whole, source)
             transposed, columns = whole._layout.transposed, tuple(whole._layout.columns)
             return cls(tuple(whole.shape), whole.dtype, read, source, whole.recipe, transposed, columns)

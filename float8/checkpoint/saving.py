@@ -16,12 +16,14 @@ from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, write_checkpoint
 from float8.model._transformers import COMMIT
 from float8.model.metadata import dtype_name
+from float8.model.offload import is_offloaded_to_disk
+from float8.model.pipelines import is_pipeline
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
 
 
 def save(
-    model_or_state_dict: nn.Module | Mapping[str, Tensor],
+    model_or_state_dict: Any,
     path: str | os.PathLike,
     format: str = "native",
     *,
@@ -31,13 +33,19 @@ def save(
     """Saves a checkpoint. If that fails or is killed, what was at `path` stays whole.
 
     Args:
+        model_or_state_dict: or a diffusers pipeline, of which each fp8 model is saved so, in a folder of its own.
         path: one file if it ends in .safetensors. Otherwise a folder, which also gets the config and tokenizer files of
             a transformers or diffusers model.
         format: "native", "compressed-tensors", "fp8" or "comfy".
         requantize: lets weights that the format cannot hold be rounded again, or stored densely.
         max_shard_size: the most bytes of tensors in one file of a folder.
     """
+    if is_pipeline(model_or_state_dict):
+        _save_pipeline(model_or_state_dict, Path(path).expanduser(), format, requantize, max_shard_size)
+        return
     model = unwrap_compiled(model_or_state_dict)
+    if isinstance(model, nn.Module) and is_offloaded_to_disk(model):
+        raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
     checkpoint = _in_memory(model.state_dict() if isinstance(model, nn.Module) else model)
     if not isinstance(model, nn.Module):
         write_checkpoint(checkpoint, path, format, requantize, max_shard_size)
@@ -52,13 +60,32 @@ def save(
     write_checkpoint(checkpoint, path, format, requantize, max_shard_size, texts=texts, model=model)
 
 
+def _save_pipeline(pipeline: Any, folder: Path, format: str, requantize: bool, max_shard_size: int) -> None:
+    if folder.suffix in FILE_SUFFIXES or folder.is_file():
+        raise ValueError(f"a pipeline is saved as a folder, not as {folder}. For one file, pass one of its models")
+    components = {name: unwrap_compiled(each) for name, each in pipeline.components.items() if each is not None}
+    models = {name: each for name, each in components.items() if isinstance(each, nn.Module)}
+    if offloaded := [name for name, model in models.items() if is_offloaded_to_disk(model) or _has_meta(model)]:
+        raise ValueError(f"the pipeline's {' and '.join(offloaded)} hold no values; save it before offloading")
+    for name, model in models.items():  # first, since only these can be refused
+        if any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
+            save(components.pop(name), folder / name, format, requantize=requantize, max_shard_size=max_shard_size)
+    for name, component in components.items():
+        component.save_pretrained(folder / name)
+    pipeline.save_config(folder)
+
+
+def _has_meta(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
 def unwrap_compiled(model: Any) -> Any:
     return model._modules.get("_orig_mod", model) if isinstance(model, nn.Module) else model
 
 
 def _in_memory(state: Mapping[str, Tensor]) -> Checkpoint:
     if not isinstance(state, Mapping):
-        raise TypeError(f"save takes a model or a state dict, not a {type(state).__name__}")
+        raise TypeError(f"save takes a model, a pipeline or a state dict, not a {type(state).__name__}")
     checkpoint, first_names = Checkpoint("memory", {}), {}  # type: ignore[var-annotated]
     for name, tensor in state.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor):

@@ -6,7 +6,7 @@ import shutil
 import warnings
 from pathlib import Path
 
-from float8.checkpoint.file_names import ENTRY_POINTS, INDEX, OTHER_CONFIGS, SIDE_FILES, SIDE_FOLDERS
+from float8.checkpoint.file_names import ENTRY_POINTS, OTHER_CONFIGS, SIDE_FILES, SIDE_FOLDERS, is_index
 from float8.model.metadata import some
 
 # Those that libraries read with the weights, and that would be wrong beside another model's.
@@ -23,7 +23,7 @@ def copy_side_files(source: Path, staged: Path, destination: Path) -> None:
     has_weights, kept = any((destination / name).exists() for name in ENTRY_POINTS), []
     for file in sorted({file for pattern in (*SIDE_FILES, *SIDE_FOLDERS) for file in source.glob(pattern)}):
         name = file.relative_to(source).as_posix()
-        describes_old_weights = name.endswith(INDEX) or name in OTHER_CONFIGS
+        describes_old_weights = is_index(name) or name in OTHER_CONFIGS
         if not file.is_file() or describes_old_weights or file.name.startswith(".") or (staged / name).exists():
             continue
         is_part = _PART_OF_THE_MODEL.fullmatch(name)

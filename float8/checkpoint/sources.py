@@ -13,7 +13,10 @@ from float8.checkpoint.file_names import (
     SHARD,
     companions,
     current_folder,
+    indices_of,
+    is_index,
     read_weight_map,
+    with_variant,
 )
 from float8.checkpoint.hub import HubOptions, download
 from float8.model.metadata import CheckpointError, some
@@ -31,18 +34,20 @@ def locate(name: str | os.PathLike, hub: HubOptions) -> Source:
     path = Path(name, hub.subfolder or "").expanduser()
     if hub.revision not in (None, "main") and path.exists():
         warnings.warn(f"{name} is a path on this machine, so revision={hub.revision!r} has no effect", stacklevel=1)
+    if hub.variant is not None and path.is_file():
+        warnings.warn(f"{name} is one file, so variant={hub.variant!r} has no effect", stacklevel=1)
     if (committed := current_folder(path.parent) / path.name).exists():
         path = committed
     elif not path.exists():
         path = download(name, hub)
     if path.is_dir():
-        path = _entry_point(current_folder(path))
-    if path.name.endswith(INDEX):
+        path = _entry_point(current_folder(path)) if hub.variant is None else _variant(path, hub.variant)
+    if is_index(path.name):
         return _sharded(path)
-    if path.name in ENTRY_POINTS:
+    if path.name in (*ENTRY_POINTS, *(with_variant(each, hub.variant) for each in ENTRY_POINTS)):
         return Source(DataFile(path), [path], path.parent)
     shard = SHARD.fullmatch(path.name)
-    indices = [path.with_name(shard["stem"] + shard["suffix"] + INDEX)] if shard else path.parent.glob(f"*{INDEX}")
+    indices = map(path.with_name, indices_of(shard)) if shard else path.parent.glob(f"*{INDEX}")
     for index in indices:
         if index.is_file() and (shard or path.name.encode() in index.read_bytes()):
             source = _sharded(index)
@@ -53,6 +58,19 @@ def locate(name: str | os.PathLike, hub: HubOptions) -> Source:
     has_own_weights = any((path.parent / name).exists() for name in ENTRY_POINTS)
     owns_config = (path.parent / "config.json").is_file() and not has_own_weights
     return Source(DataFile(path), [path], path.parent if owns_config else None)
+
+
+def variant_in(folder: Path, variant: str) -> Path | None:
+    files = (folder / with_variant(name, variant) for name in ENTRY_POINTS)
+    return next((file for file in files if file.is_file()), None)
+
+
+def _variant(folder: Path, variant: str) -> Path:
+    if (file := variant_in(folder, variant)) is None:
+        raise FileNotFoundError(
+            f"{folder} has no variant {variant!r}, such as {with_variant(ENTRY_POINTS[0], variant)}"
+        )
+    return file
 
 
 def _entry_point(folder: Path) -> Path:

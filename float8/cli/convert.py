@@ -2,6 +2,7 @@
 
 import argparse
 
+from float8.checkpoint.pipelines import Pipeline
 from float8.cli import output
 from float8.model.report import format_bytes
 from float8.recipe import ACTIVATION_MODES
@@ -13,8 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    checkpoint = output.open_source(arguments, arguments.activations)
-    if not any(entry.recipe for entry in checkpoint.entries.values()):
+    source = output.open_source(arguments, arguments.activations)
+    checkpoints = {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
+    checkpoints = {name: each for name, each in checkpoints.items() if any(e.recipe for e in each.entries.values())}
+    if not checkpoints:
         raise ValueError(f"{arguments.source} has no fp8 weights; use `float8 quantize`")
-    size = output.write(checkpoint, arguments)
-    print(f"{checkpoint.format} -> {arguments.format}: {format_bytes(size)} in {arguments.out}")
+    for name, checkpoint in checkpoints.items():
+        own = output.for_component(arguments, name) if name else arguments
+        print(f"{checkpoint.format} -> {own.format}: {format_bytes(output.write(checkpoint, own))} in {own.out}")
+    if isinstance(source, Pipeline):
+        source.copy_rest(arguments.out, written=checkpoints)

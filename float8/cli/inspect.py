@@ -7,6 +7,7 @@ from typing import Any
 
 from float8.checkpoint import Checkpoint
 from float8.checkpoint.formats.native import describe
+from float8.checkpoint.pipelines import Pipeline
 from float8.cli.output import add_source, open_source
 from float8.model.conversion import storage_bytes
 from float8.model.metadata import dtype_name
@@ -19,8 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    summary = _summary(open_source(arguments))
-    print(json.dumps(summary, indent=2) if arguments.json else _table(summary))
+    source = open_source(arguments)
+    if isinstance(source, Pipeline):
+        summaries = {name: _summary(source.open(name)) for name in source.models}
+        tables = (f"{name}\n{_table(summary)}" for name, summary in summaries.items())
+        print(json.dumps({"components": summaries}, indent=2) if arguments.json else "\n\n".join(tables))
+    else:
+        summary = _summary(source)
+        print(json.dumps(summary, indent=2) if arguments.json else _table(summary))
 
 
 def _summary(checkpoint: Checkpoint) -> dict[str, Any]:

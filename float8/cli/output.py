@@ -2,10 +2,12 @@
 
 import argparse
 import re
+from pathlib import Path
 
 from float8.checkpoint import Checkpoint, open_checkpoint
 from float8.checkpoint.hub import HubOptions
-from float8.checkpoint.writing import MAX_SHARD_SIZE, WRITERS, write_checkpoint
+from float8.checkpoint.pipelines import Pipeline, open_checkpoint_or_pipeline
+from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, WRITERS, write_checkpoint
 from float8.model.progress import ProgressBar
 from float8.model.report import format_bytes
 
@@ -13,12 +15,22 @@ _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "
 
 
 def add_source(parser: argparse.ArgumentParser, metavar: str = "SOURCE") -> None:
-    parser.add_argument("source", metavar=metavar, help="a file, a folder, or a name on the Hugging Face hub")
+    parser.add_argument(
+        "source", metavar=metavar, help="a file, the folder of a model or a pipeline, or a name on the Hugging Face hub"
+    )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub; default: main")
 
 
-def open_source(arguments: argparse.Namespace, activations: str | None = None) -> Checkpoint:
-    return open_checkpoint(arguments.source, activations, HubOptions(revision=arguments.revision))
+def open_source(arguments: argparse.Namespace, activations: str | None = None) -> Checkpoint | Pipeline:
+    hub = HubOptions(revision=arguments.revision)
+    if Path(getattr(arguments, "out", "")).suffix in FILE_SUFFIXES:  # which cannot hold a pipeline
+        return open_checkpoint(arguments.source, activations, hub)
+    return open_checkpoint_or_pipeline(arguments.source, activations, hub)
+
+
+def for_component(arguments: argparse.Namespace, name: str) -> argparse.Namespace:
+    paths = {"source": f"{arguments.source}/{name}", "out": str(Path(arguments.out, name))}
+    return argparse.Namespace(**vars(arguments) | paths)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,16 @@
 
 With a config.json and transformers or diffusers installed, it chooses the weights that quantize_ would. Otherwise it
 goes by names and shapes, and says so. With --calibration it loads a language model whole, and fits it to a text.
+Of a diffusers pipeline it takes the denoiser and the large text encoders, and copies the rest.
 """
 
 import argparse
 import dataclasses
+import fnmatch
+import math
 
 from float8.checkpoint import Checkpoint
+from float8.checkpoint.pipelines import Pipeline
 from float8.checkpoint.requantizing import differences, quantized
 from float8.checkpoint.weight_selection import choose
 from float8.checkpoint.writing import WRITERS, writer_for
@@ -15,6 +19,7 @@ from float8.cli import language_model, output
 from float8.cli.fitting import fit_and_save
 from float8.model.conversion import storage_bytes
 from float8.model.overrides import covers
+from float8.model.pipelines import is_worth_quantizing
 from float8.model.report import format_bytes
 from float8.recipe import ACTIVATION_MODES, FORMATS, Recipe
 
@@ -49,7 +54,37 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.activations == "static" and arguments.calibration is None:
         raise ValueError("--activations static needs --calibration TEXT_FILE, from which it takes the scales")
     text = None if arguments.calibration is None else language_model.read_text(arguments.calibration)
-    checkpoint = output.open_source(arguments)
+    source = output.open_source(arguments)
+    checkpoints = _worth_quantizing(source, arguments) if isinstance(source, Pipeline) else {"": source}
+    keys = [f"{name}.{key}" if name else key for name, each in checkpoints.items() for key in each.entries]
+    for flag, globs in (("--include", arguments.include), ("--exclude", arguments.exclude)):
+        if unmatched := [glob for glob in globs if not any(covers(glob, key) for key in keys)]:
+            raise ValueError(f"{flag} {unmatched[0]} matches no key of {arguments.source}; * stands for any text")
+    if not isinstance(source, Pipeline):
+        _quantize(source, "", text, arguments)
+        return
+    written = [name for name in checkpoints if not any(fnmatch.fnmatchcase(name, glob) for glob in arguments.exclude)]
+    for name in written:
+        _quantize(checkpoints[name], f"{name}.", None, output.for_component(arguments, name))
+    source.copy_rest(arguments.out, written)
+
+
+def _worth_quantizing(pipeline: Pipeline, arguments: argparse.Namespace) -> dict[str, Checkpoint]:
+    if arguments.calibration is not None:
+        raise ValueError(f"--calibration is for language models, and {arguments.source} is a pipeline")
+    chosen = {}
+    for name in pipeline.models:
+        entries = (checkpoint := pipeline.open(name)).entries.values()
+        is_dense = not any(entry.recipe for entry in entries)
+        if is_dense and is_worth_quantizing(name, sum(math.prod(entry.shape) for entry in entries)):
+            chosen[name] = checkpoint
+    if not chosen:
+        raise ValueError(f"{arguments.source} has no dense transformer, UNet or large text encoder to quantize")
+    return chosen
+
+
+def _quantize(checkpoint: Checkpoint, prefix: str, text: str | None, arguments: argparse.Namespace) -> None:
+    """Globs see `prefix` before each key."""
     entries, ties = checkpoint.entries, checkpoint.ties
     recipe = Recipe(
         arguments.granularity or WRITERS[arguments.format].default_granularity,
@@ -57,7 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
         _DTYPES[arguments.dtype],
     )
     before = sum(storage_bytes(entry.meta()) for name, entry in entries.items() if name not in ties)
-    chosen, method = _choose(checkpoint, recipe, arguments)
+    chosen, method = _choose(checkpoint, prefix, recipe, arguments)
 
     new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
     writer = writer_for(arguments.format, dataclasses.replace(checkpoint, entries=entries | new), arguments.requantize)
@@ -85,16 +120,16 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{count} weights quantized: {format_bytes(before)} -> {format_bytes(after)} in {arguments.out}")
 
 
-def _choose(checkpoint: Checkpoint, recipe: Recipe, arguments: argparse.Namespace) -> tuple[dict[str, bool], str]:
-    def keys_of(flag: str, glob: str) -> set[str]:
-        if not (keys := {key for key in checkpoint.entries if covers(glob, key)}):
-            raise ValueError(f"{flag} {glob} matches no key of {arguments.source}; * stands for any text")
-        return keys
+def _choose(
+    checkpoint: Checkpoint, prefix: str, recipe: Recipe, arguments: argparse.Namespace
+) -> tuple[dict[str, bool], str]:
+    def keys_of(glob: str) -> set[str]:
+        return {key for key in checkpoint.entries if covers(glob, prefix + key)}
 
-    included = {glob: keys_of("--include", glob) for glob in arguments.include}
+    included = {glob: keys_of(glob) for glob in arguments.include}
     chosen, method = choose(checkpoint, recipe, set().union(*included.values()))
     for glob, keys in included.items():
-        if keys.isdisjoint(chosen):
+        if keys and keys.isdisjoint(chosen):
             raise ValueError(f"--include {glob} matches no dense weight that can be quantized")
-    excluded = {checkpoint.ties.get(key, key) for glob in arguments.exclude for key in keys_of("--exclude", glob)}
+    excluded = {checkpoint.ties.get(key, key) for glob in arguments.exclude for key in keys_of(glob)}
     return {key: turned for key, turned in chosen.items() if checkpoint.ties.get(key, key) not in excluded}, method

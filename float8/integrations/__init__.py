@@ -1,23 +1,44 @@
 """Other libraries' models. A library is imported only once it is in use."""
 
+import importlib
+import importlib.util
+
 from torch import nn
 
 from float8.integrations import diffusers_calls, peft  # noqa: F401  # these register handlers
 from float8.integrations.pretrained import from_pretrained
+from float8.model._diffusers import has_diffusers
 from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 from float8.model.conversion import AFTER_QUANTIZING
 from float8.model.selection import is_a
+from float8.model.sensitive_layers import outermost_diffusers_models
 
-__all__ = ["from_pretrained"]
+__all__ = ["from_pretrained", "registered_config"]
+
+
+def registered_config() -> type:
+    """`Float8Config`, once each library that is installed knows its quantizer."""
+    if importlib.util.find_spec("transformers") or not has_diffusers():  # with neither, this says what is missing
+        importlib.import_module("float8.integrations.transformers")
+    if has_diffusers():
+        importlib.import_module("float8.integrations.diffusers")
+    from float8.integrations.config import Float8Config
+
+    return Float8Config
 
 
 def _enable_save_pretrained(model: nn.Module) -> None:
+    """With an older release of a library, save_pretrained raises and points to float8.save."""
     for module in model.modules():
-        # With an older release, save_pretrained raises and points to float8.save.
         if is_a(module, "PreTrainedModel") and has_transformers(OLDEST_TRANSFORMERS):
-            from float8.integrations.transformers import update_quantizer
+            from float8.integrations import transformers
 
-            update_quantizer(module)
+            transformers.update_quantizer(module)
+    for module in outermost_diffusers_models(model):
+        if has_diffusers() and hasattr(module, "config"):
+            from float8.integrations import diffusers
+
+            diffusers.update_quantizer(module)
 
 
 AFTER_QUANTIZING.append(_enable_save_pretrained)

@@ -1,25 +1,30 @@
-"""`from_pretrained`: the model that a checkpoint's config.json describes, with its weights kept in fp8."""
+"""`from_pretrained`: the model or pipeline that a checkpoint's config describes, with its weights kept in fp8."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from float8.checkpoint import Checkpoint, Entry, experts, open_checkpoint
-from float8.checkpoint.architecture import transformers_config
-from float8.checkpoint.config import without_quantization
+from float8.checkpoint import Checkpoint, Entry, experts
+from float8.checkpoint.architecture import named_class, transformers_config
 from float8.checkpoint.hub import HubOptions
-from float8.checkpoint.into_model import fill_model
+from float8.checkpoint.pipelines import Pipeline, open_checkpoint_or_pipeline
 from float8.integrations.completeness import check_complete
+from float8.integrations.diffusers_models import diffusers_model, dtype_option, is_diffusers_class
+from float8.integrations.given_config import given_config
 from float8.model._transformers import MODEL_CLASSES
 from float8.model.metadata import CheckpointError, blame, get, read_json
+from float8.model.pipelines import is_denoiser
 
 
 def from_pretrained(
     name_or_folder: str | os.PathLike,
     *,
     model_class: Any = None,
+    config: Any = None,
+    variant: str | None = None,
     activations: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -28,26 +33,56 @@ def from_pretrained(
     subfolder: str | None = None,
     **options: Any,
 ) -> Any:
-    """Opens a transformers or diffusers model in any format that `load` reads. Code in the folder is never run.
+    """Opens a transformers or diffusers model, or a pipeline, in any format that `load` reads.
+
+    Code in the folder is never run.
 
     Args:
         model_class: by default, the one that config.json names.
+        config: for a file that has no config.json, such as a denoiser in its original layout: a dict, a JSON file, or
+            the folder or hub name of the same model or its pipeline.
+        variant: takes the files that are named like model.fp16.safetensors.
         activations, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
-        options: for transformers' own `from_pretrained`, such as `dtype` and `device_map`.
+        options: for the library's own `from_pretrained`, such as `dtype`, transformers' `device_map`, and a pipeline's
+            components. A diffusers model takes only `dtype`.
     """
-    hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder)
-    checkpoint = open_checkpoint(name_or_folder, activations, hub, mapped=not options.get("disable_mmap"))
-    if checkpoint.config is None:
-        raise CheckpointError(
-            "no config.json says what model it is; build one, and use float8.load_", str(name_or_folder)
-        )
-    if "_diffusers_version" not in checkpoint.config:
-        return _transformers_model(checkpoint, model_class, options)
-    if options:
-        raise TypeError(f"a diffusers model takes no {', '.join(options)}; cast or move the result with .to()")
-    model = _empty_diffusers_model(checkpoint, model_class)
-    fill_model(model, checkpoint, name_or_folder)
-    return model.eval()
+    hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder, variant)
+    found = open_checkpoint_or_pipeline(name_or_folder, activations, hub, mapped=not options.get("disable_mmap"))
+    if isinstance(found, Pipeline):
+        if config is not None:
+            raise TypeError(f"{name_or_folder} is a pipeline, whose models have their own configs; leave out config")
+        return _pipeline(found, model_class, options)
+    if config is not None:
+        found.config = given_config(config, model_class, hub)
+    if found.config is None:
+        advice = "pass model_class and config, or build one and use float8.load_"
+        raise CheckpointError(f"no config.json says what model it is; {advice}", str(name_or_folder))
+    return _model(found, name_or_folder, model_class, options)
+
+
+def _model(checkpoint: Checkpoint, source: Any, model_class: Any, options: dict[str, Any]) -> Any:
+    if "_diffusers_version" in (checkpoint.config or {}) or is_diffusers_class(model_class):
+        return diffusers_model(checkpoint, source, model_class, options)
+    return _transformers_model(checkpoint, model_class, options)
+
+
+def _pipeline(pipeline: Pipeline, pipeline_class: Any, options: dict[str, Any]) -> Any:
+    """float8 opens the models that have fp8 weights, and diffusers all else."""
+    import diffusers
+
+    if options.get("device_map") is not None:
+        raise TypeError("a pipeline takes no device_map; move the result with .to(), or offload it")
+    checkpoints = {name: pipeline.open(name) for name in pipeline.models if name not in options}
+    weights = {name: [e for e in each.entries.values() if e.recipe] for name, each in checkpoints.items()}
+    fp8 = sorted(filter(weights.get, checkpoints), key=is_denoiser, reverse=True)
+    # diffusers would make the others float32, which the denoiser cannot take.
+    dtype = dtype_option(options) or (weights[fp8[0]][0].dtype if fp8 else None)
+    for name in fp8:
+        own_dtype = dtype.get(name, dtype.get("default", torch.float32)) if isinstance(dtype, dict) else dtype
+        options[name] = _model(checkpoints[name], pipeline.folder / name, None, {"dtype": own_dtype})
+    return (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(
+        str(pipeline.folder), dtype=dtype, variant=pipeline.variant, trust_remote_code=False, **options
+    )
 
 
 class _Unread:
@@ -69,19 +104,19 @@ class _Unread:
 def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[str, Any]) -> Any:
     import transformers
 
-    from float8.integrations.transformers import Float8Config
+    from float8.integrations.transformers import config_of_stored
 
-    folder, dtype = str(checkpoint.folder), options.pop("dtype", "auto")
+    folder, dtype = str(checkpoint.folder or ""), options.pop("dtype", "auto")
     given = {key: options.pop(key) for key in ("quantization_config",) if key in options}
     model_class, config, options = _class_and_config(checkpoint, model_class, options)
     checkpoint = experts.stacked(checkpoint, config.model_type)
     entries = checkpoint.entries
     weights = [entry for entry in entries.values() if entry.recipe]
     if weights:
-        config.quantization_config = Float8Config.of_stored(checkpoint)
+        config.quantization_config = config_of_stored(checkpoint)
     floats = weights or [entry for entry in entries.values() if entry.dtype.is_floating_point]
     config.dtype = config.dtype or (floats[0].dtype if floats else None)
-    if (file := Path(folder, "generation_config.json")).is_file():
+    if folder and (file := Path(folder, "generation_config.json")).is_file():
         options.setdefault("generation_config", transformers.GenerationConfig.from_dict(read_json(file)))
 
     state = {key: _Unread(entry) for key, entry in entries.items()}
@@ -110,7 +145,7 @@ def _class_and_config(checkpoint: Checkpoint, model_class: Any, options: dict[st
                 f"If the model has another's architecture, pass that class: model_class={known}"
             )
     config, options = transformers_config(fields, config_class, **options)
-    model_class = model_class or _named_class(transformers, names[0], checkpoint.folder)
+    model_class = model_class or named_class(transformers, names[0], checkpoint.folder)
     if mapping := getattr(model_class, MODEL_CLASSES, None):  # an Auto class would look for the weights itself
         if type(config) not in mapping:
             raise CheckpointError(f"{model_class.__name__} has no model for {type(config).__name__}", checkpoint.folder)
@@ -119,20 +154,3 @@ def _class_and_config(checkpoint: Checkpoint, model_class: Any, options: dict[st
         if model_class.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()
     return model_class, config, options
-
-
-def _empty_diffusers_model(checkpoint: Checkpoint, model_class: Any) -> nn.Module:
-    import accelerate
-    import diffusers
-
-    config = without_quantization(checkpoint.config or {})
-    model_class = model_class or _named_class(diffusers, config.get("_class_name"), checkpoint.folder)
-    with accelerate.init_empty_weights(include_buffers=False):  # some buffers are computed, and are in no checkpoint
-        return model_class.from_config(config)
-
-
-def _named_class(library: Any, name: Any, folder: Any) -> Any:
-    found = getattr(library, str(name), None)
-    if not (isinstance(found, type) and hasattr(found, "from_pretrained")):
-        raise CheckpointError(f"{library.__name__} has no model {name!r}; pass its class as model_class", folder)
-    return found

@@ -22,23 +22,21 @@ if not has_transformers(OLDEST_TRANSFORMERS):
 
 from transformers import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.config import GUARD, set_guard
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.lazy_tensors import stored_the_other_way
 from float8.integrations.completeness import check_complete
+from float8.integrations.config import Float8Config
 from float8.integrations.experts import update_implementations
 from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
-from float8.model.overrides import Overrides, check_overrides
-from float8.model.selection import Filter, Owner, is_transposed, select_weights
+from float8.model.selection import Owner, is_transposed, select_weights
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor
 from float8.tensor.base import wrap
 from float8.tensor.dense_view import DenseView
-from float8.tensor.quantization import check_options
 
 _CHECKS_SHAPES = "5.23"  # earlier releases check none once there is a quantizer
 
@@ -57,49 +55,14 @@ class _Stored(NamedTuple):
         return cls(keys, checkpoint.records_transposition, checkpoint.config or {}, checkpoint.folder)
 
 
-@register_quantization_config("float8")
-class Float8Config(QuantizationConfigMixin):
-    """As `quantization_config`, makes `from_pretrained` quantize each weight as it loads it.
+register_quantization_config("float8")(Float8Config)
 
-    The arguments are those of `quantize_`.
-    """
 
-    def __init__(
-        self,
-        recipe: Recipe = Recipe(),  # noqa: B008
-        filter_fn: Filter | None = None,
-        *,
-        overrides: Overrides | None = None,
-        convolutions: bool = False,
-    ) -> None:
-        check_options(recipe, "nearest", None)
-        check_overrides(overrides := {} if overrides is None else overrides)
-        if any(each and each.activations == "static" for each in (recipe, *overrides.values())):
-            raise ValueError("activations='static' needs input scales: load the dense model, and use float8.quantize_")
-        self.quant_method: Any = "float8"
-        self.recipe, self.filter_fn, self.convolutions = recipe, filter_fn, convolutions
-        self.overrides = dict(overrides)
-        self._stored: _Stored | None = None
-
-    @classmethod
-    def of_stored(cls, checkpoint: Checkpoint) -> "Float8Config":
-        """For a state dict that already holds Float8Tensors."""
-        config = cls()
-        config._stored = _Stored.of(checkpoint)
-        return config
-
-    @classmethod
-    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        return (cls(), kwargs) if return_unused_kwargs else cls()
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": "float8"}  # each weight's recipe is stored beside it
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.to_dict().get(key, default)
-
-    def __repr__(self) -> str:
-        return f"Float8Config({self.recipe})"
+def config_of_stored(checkpoint: Checkpoint) -> Float8Config:
+    """For a state dict that already holds Float8Tensors."""
+    config = Float8Config()
+    config._stored = _Stored.of(checkpoint)
+    return config
 
 
 class _Step(ConversionOps):
@@ -119,7 +82,7 @@ class Float8Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Float8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.is_stored = self.pre_quantized
-        self.stored = quantization_config._stored
+        self.stored: _Stored | None = quantization_config._stored
         self.missing: set[str] = set()  # of the model's tensors
         self.fp8_names: set[str] = set()  # of the model's parameters that will be fp8
         self.recipes: dict[str, Recipe] = {}  # of those, if they are quantized as they are read

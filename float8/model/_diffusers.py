@@ -1,12 +1,14 @@
 """The internals of diffusers that this package relies on. Nothing of it is imported until it is used."""
 
 import contextlib
+import importlib.metadata
+import importlib.util
 import os
 import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 from torch import Tensor, nn
@@ -15,7 +17,6 @@ OLDEST_DIFFUSERS = "0.43"  # as in pyproject.toml
 # Attributes of a model's class.
 KEEP_IN_FP32 = "_keep_in_fp32_modules"  # parts of names
 PRECISION_CRITICAL = "_skip_layerwise_casting_patterns"  # regular expressions
-IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
 # The layers that `fuse_qkv_projections` adds to an attention, and the layers that each one repeats.
 FUSED_PROJECTIONS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
@@ -29,6 +30,44 @@ OFFLOAD_TO_DISK = ("diffusers.hooks.group_offloading", "_offload_to_disk")
 ONLOAD_FROM_DISK = ("diffusers.hooks.group_offloading", "_onload_from_disk")
 FUSE_PROJECTIONS = ("diffusers.models.", "fuse_projections")
 SAVE_PRETRAINED = ("diffusers.models.modeling_utils", "save_pretrained")
+
+
+def has_diffusers() -> bool:
+    """Whether a release with these internals is installed."""
+    if importlib.util.find_spec("diffusers") is None:
+        return False
+    from packaging.version import Version  # diffusers brings it
+
+    return Version(importlib.metadata.version("diffusers")).release >= Version(OLDEST_DIFFUSERS).release
+
+
+def register_quantizer(method: str, quantizer: Any, config: Any) -> None:
+    from diffusers.quantizers import auto
+
+    auto.AUTO_QUANTIZER_MAPPING[method], auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = quantizer, config
+
+
+def remove_from_config(model: Any, key: str) -> None:
+    model._internal_dict = type(model.config)({name: value for name, value in model.config.items() if name != key})
+
+
+class SingleFile(NamedTuple):
+    """How `from_single_file` treats a class."""
+
+    convert: Callable[..., dict[str, Tensor]] | None = None  # takes the original layout's `checkpoint`, and a `config`
+    subfolder: str | None = None  # where a pipeline keeps its config
+
+
+def single_file(model_class: type) -> SingleFile:
+    from diffusers.loaders import single_file_model
+
+    name = single_file_model._get_single_file_loadable_mapping_class(model_class)
+    found: Any = single_file_model.SINGLE_FILE_LOADABLE_CLASSES.get(name, {})
+    return SingleFile(found.get("checkpoint_mapping_fn"), found.get("default_subfolder"))
+
+
+def keeps_float32(model: nn.Module, name: str) -> bool:
+    return not set(name.split(".")).isdisjoint(getattr(model, KEEP_IN_FP32) or ())
 
 
 def offload_group(module: nn.Module) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from float8 import _torch, ops, reference
-from float8.model import selection
+from float8.model import pipelines, selection
 from float8.model.fitting.driver import fit_weights
 from float8.model.overrides import Overrides
 from float8.model.progress import ProgressBar
@@ -30,7 +30,7 @@ AFTER_QUANTIZING: list[Callable[[nn.Module], None]] = []
 
 
 def quantize_(
-    model: nn.Module,
+    model: Any,
     recipe: Recipe = Recipe(),  # noqa: B008
     filter_fn: Filter | None = None,
     *,
@@ -44,8 +44,11 @@ def quantize_(
     """Stores the model's weights in fp8, in place, and freezes them. Bad input raises before anything changes.
 
     Args:
+        model: a module, or a diffusers pipeline. Of that it takes the denoiser and the large text encoders, whose
+            names then begin with the component's.
         filter_fn: takes a module and its name, and says whether to quantize its weights. It replaces the default,
-            which is to leave output heads, embeddings, MoE routers and LoRA adapters alone.
+            which is to leave output heads, embeddings, MoE routers, LoRA adapters and a denoiser's sensitive layers
+            alone.
         overrides: maps globs on module names to a recipe, or to None for dense. The first match counts. A layer that
             would be left alone is taken only by a glob that ends in its own name, as "lm_head" or "*.gate" does.
         batches: inputs of the model, as for `calibrate`. Scales and rounding are fitted to them, and static input
@@ -58,6 +61,12 @@ def quantize_(
     check_options(recipe, rounding, seed)
     if seed is not None:
         ops.seed_tensor(seed, torch.device("cpu"))  # refuses a bad one
+    if pipelines.is_pipeline(model):
+        if batches is not None:
+            raise ValueError(
+                "batches are the inputs of one model: pass pipeline.transformer or pipeline.unet with them"
+            )
+        model = pipelines.worth_quantizing(model)
     weights = selection.select_weights(model, recipe, filter_fn, convolutions, overrides)
     _refuse_fsdp(model, "quantize_ it before fully_shard, on the meta device if it does not fit")
     refuse_set_loras(model, "quantize_")
@@ -126,8 +135,9 @@ def _report_of_skipped(weight: Weight) -> WeightReport:
     return WeightReport(weight.name, tuple(parameter.shape), size, size, None, weight.skipped)
 
 
-def dequantize_(model: nn.Module) -> None:
-    """Stores the model's fp8 weights densely again, in their original dtype. What rounding lost stays lost."""
+def dequantize_(model: Any) -> None:
+    """Stores a model's or a pipeline's fp8 weights densely again, in their dtype. What rounding lost stays lost."""
+    model = nn.ModuleDict(pipelines.models_of(model)) if pipelines.is_pipeline(model) else model
     tied = selection.owners_by_parameter(model)
     _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
     refuse_set_loras(model, "dequantize_")

@@ -18,6 +18,11 @@ def loads_weights(module: nn.Module) -> bool:
     return _diffusers.offload_group(module) is not None or _accelerate.offload_hook(module) is not None
 
 
+def is_offloaded_to_disk(model: nn.Module) -> bool:
+    """By diffusers, which leaves uninitialized memory in the parameters."""
+    return any(map(_diffusers.is_on_disk, filter(None, map(_diffusers.offload_group, model.modules()))))
+
+
 def wrap_loaded_forward(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
     """Wraps the part of the module's forward during which its weights are loaded."""
     library = _accelerate if _accelerate.offload_hook(module) else _diffusers

@@ -25,3 +25,11 @@ def is_denoiser(component: str) -> bool:
 
 def is_worth_quantizing(component: str, parameter_count: int) -> bool:
     return is_denoiser(component) or (component.startswith("text_encoder") and parameter_count >= LARGE_TEXT_ENCODER)
+
+
+def worth_quantizing(pipeline: Any) -> nn.ModuleDict:
+    models = models_of(pipeline)
+    sizes = {name: sum(parameter.numel() for parameter in model.parameters()) for name, model in models.items()}
+    if not (chosen := {name: model for name, model in models.items() if is_worth_quantizing(name, sizes[name])}):
+        raise ValueError(f"the pipeline has no transformer, UNet or large text encoder; pass one of {list(models)}")
+    return nn.ModuleDict(chosen)

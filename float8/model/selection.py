@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from float8.model import mixtures
 from float8.model.overrides import Overrides, check_overrides, matching
+from float8.model.sensitive_layers import sensitive_layers
 from float8.recipe import DENSE_DTYPES, Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
 
@@ -82,7 +83,7 @@ def select_weights(
     check_overrides(overrides := {} if overrides is None else overrides)
     tied = _owners_of_weights(model, ties or {})
     overlaps = _overlapping_memory(model)
-    heads = _output_heads(model)
+    heads, sensitive = _output_heads(model), sensitive_layers(model)
     matched: set[str] = set()
     effective: set[str] = set()
 
@@ -98,6 +99,8 @@ def select_weights(
             return "embedding"
         if id(owner.module) in heads:
             return "output head"
+        if id(owner.module) in sensitive:
+            return sensitive[id(owner.module)]
         if kind == "router" or (kind == "linear" and _is_router(model, owner)):
             return "MoE router"
         return "LoRA adapter" if re.search(r"(^|\.)lora_", owner.module_name) else None

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from architectures import dequantized
+from denoisers import DENOISERS, fp8_flux, run_flux
 from support import assert_equal, assert_same_storage, kept_share, relative_error
 
 import float8
@@ -86,7 +87,7 @@ def test_quantize(pipeline, device, convolutions):
     original, model = latents(pipeline.to(device)), model_of(pipeline)
     report = float8.quantize_(model, WEIGHTS_ONLY, convolutions=convolutions)
     if convolutions or part_of(pipeline) == "transformer":
-        assert report.bytes_after < 0.3 * report.bytes_before
+        assert report.bytes_after < 0.35 * report.bytes_before
     assert 0 < relative_error(latents(pipeline), original) < 0.05
     assert relative_error(latents(pipeline), latents(pipeline, dequantized(model))) < 2e-3
 
@@ -157,3 +158,48 @@ def test_offload(pipeline, device, offload):
         torch.testing.assert_close(latents(pipeline), expected, rtol=1e-3, atol=1e-3)
     assert fp8_weights(model).keys() == fp8_weights(resident).keys()
     assert {w.qdata.device.type for w in fp8_weights(model).values()} == {"meta" if offload == "sequential" else "cpu"}
+
+
+def reasons_for_dense(model, **options):
+    weights = float8.quantize_(model, **options).weights
+    return {each.name.removesuffix(".weight"): each.skipped for each in weights if each.skipped}
+
+
+def test_the_layers_that_stay_dense_at_full_size():
+    with torch.device("meta"):
+        flux, wan = diffusers.FluxTransformer2DModel(), diffusers.WanTransformer3DModel()
+    assert reasons_for_dense(flux) == {"norm_out.linear": "final layer", "proj_out": "output head"}
+    assert {name: why for name, why in reasons_for_dense(wan).items() if "embedder" in name} == {
+        **{f"condition_embedder.time_embedder.linear_{i}": "diffusers keeps it in float32" for i in (1, 2)},
+        **{
+            f"condition_embedder.{name}": "diffusers marks it as sensitive, and it is small"
+            for name in ("time_proj", "text_embedder.linear_1", "text_embedder.linear_2")
+        },
+    }
+    assert "norm_out.linear" not in reasons_for_dense(DENOISERS["flux"](), overrides={"norm_out.linear": WEIGHTS_ONLY})
+    assert reasons_for_dense(DENOISERS["sdxl"](), convolutions=True) == {"conv_out": "final layer"}
+
+
+@pytest.mark.parametrize("family", ["flux", "flux2", "sd3", "wan", "ltx", "sdxl"])
+def test_fused_projections_are_the_same_fp8_bytes(family, device):
+    float8.quantize_(model := DENOISERS[family]().to(device))
+    model.fuse_qkv_projections()
+    fused = [each for each in model.modules() if hasattr(each, "to_qkv")]
+    for attention in fused:
+        parts = [attention.to_q.weight, attention.to_k.weight, attention.to_v.weight]
+        assert_same_storage(attention.to_qkv.weight, torch.cat(parts))
+    assert fused and all(isinstance(w, Float8Tensor) for name, w in model.named_parameters() if "kv.weight" in name)
+
+
+def test_layerwise_casting_leaves_fp8_weights_alone(device):
+    model, cast = (fp8_flux().to(device) for _ in range(2))
+    addresses = [w.qdata.data_ptr() for w in fp8_weights(cast).values()]
+    cast.enable_layerwise_casting()
+    assert relative_error(run_flux(cast, device), run_flux(model, device)) < 0.05  # it does round the biases
+    assert [w.qdata.data_ptr() for w in fp8_weights(cast).values()] == addresses
+    assert_same_weights(cast, model)
+    float8.set_loras(cast, {"context_embedder.diff_b": torch.ones(64)})
+    assert (cast.context_embedder.bias.float() - model.context_embedder.bias).mean().item() == pytest.approx(
+        1, abs=0.03
+    )
+    assert type(cast.context_embedder.weight.to(torch.float8_e4m3fn)) is torch.Tensor

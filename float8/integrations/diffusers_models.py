@@ -1,0 +1,85 @@
+"""A diffusers model from a checkpoint in diffusers' layout or in the model's original one, as ComfyUI's files are."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from float8.checkpoint import Checkpoint, Entry
+from float8.checkpoint.architecture import named_class
+from float8.checkpoint.config import without_quantization
+from float8.checkpoint.into_model import fill_model
+from float8.checkpoint.rearranging import rearranged
+from float8.model._diffusers import PRECISION_CRITICAL, keeps_float32, single_file
+from float8.model.metadata import CheckpointError
+from float8.model.pipelines import is_denoiser
+from float8.model.selection import is_a
+from float8.recipe import DENSE_DTYPES
+from float8.tensor import Float8Tensor
+from float8.tensor.dense_view import DenseView
+
+_DENOISER_PREFIX = "model.diffusion_model."  # beside it, a file may hold a VAE and text encoders
+
+
+def is_diffusers_class(model_class: Any) -> bool:
+    return hasattr(model_class, PRECISION_CRITICAL)
+
+
+def dtype_option(options: dict[str, Any]) -> Any:
+    """Takes it out of the options, under either of its names."""
+    older_name = options.pop("torch_dtype", None)
+    return options.pop("dtype", None) or older_name
+
+
+def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, options: dict[str, Any]) -> nn.Module:
+    import accelerate
+    import diffusers
+
+    dtype = dtype_option(options)
+    if options:
+        raise TypeError(f"a diffusers model takes no {', '.join(options)}; move the result with .to(), or offload it")
+    if dtype not in (None, *DENSE_DTYPES):
+        raise TypeError(f"dtype is what the model computes in, such as torch.bfloat16, not {dtype!r}")
+    config = without_quantization(checkpoint.config or {})
+    model_class = model_class or named_class(diffusers, config.get("_class_name"), checkpoint.folder)
+    with accelerate.init_empty_weights(include_buffers=False):  # some buffers are computed, and are in no checkpoint
+        model = model_class.from_config(config)
+    if not checkpoint.entries.keys() >= model.state_dict().keys():
+        # Such files mix dtypes freely, since ComfyUI casts each weight as it uses it.
+        dtype = dtype or next((entry.dtype for entry in checkpoint.entries.values() if entry.recipe), None)
+        checkpoint = _in_diffusers_layout(checkpoint, model, source)
+    fill_model(model, checkpoint, source)
+    for name, tensor in model.state_dict(keep_vars=True).items() if dtype else ():
+        if tensor.is_floating_point():
+            wanted = torch.float32 if keeps_float32(model, name) else dtype
+            # To an fp8 weight the dtype is a label, and `to` would copy the data.
+            tensor.data = tensor._with(dtype=wanted) if isinstance(tensor, Float8Tensor) else tensor.data.to(wanted)
+    return model.eval()
+
+
+def _has_names_of(model: nn.Module, checkpoint: Checkpoint) -> bool:
+    """Under any prefix."""
+    endings = {key.split(".", depth)[-1] for key in checkpoint.entries for depth in range(key.count(".") + 1)}
+    return endings >= model.state_dict().keys()
+
+
+def _in_diffusers_layout(checkpoint: Checkpoint, model: Any, source: Any) -> Checkpoint:
+    convert, subfolder = single_file(type(model))
+    keys = [key for key in checkpoint.entries if key.startswith(_DENOISER_PREFIX)]
+    if keys and is_denoiser(subfolder or ""):
+        denoiser = dataclasses.replace(checkpoint, entries={key: checkpoint.entries[key] for key in keys})
+        checkpoint = rearranged(denoiser, [], {key: key.removeprefix(_DENOISER_PREFIX) for key in keys})
+    if convert is None or _has_names_of(model, checkpoint) or is_a(model, "FluxTransformer2DModel"):
+        return checkpoint  # `fill_model` finds a prefix, and renames FLUX.1 of any width
+
+    prefix = _DENOISER_PREFIX if is_a(model, "UNet2DConditionModel") else ""  # its converter looks for it
+    tensors = {prefix + key: entry.read() for key, entry in checkpoint.entries.items()}
+    try:
+        converted = convert(checkpoint=tensors, config=model.config)
+    except (KeyError, IndexError, RuntimeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        message = f"it is not a whole {type(model).__name__}, in diffusers' layout or in the original one: {cause}"
+        raise CheckpointError(message, source) from None
+    dense = {name: each.dequantize() if isinstance(each, DenseView) else each for name, each in converted.items()}
+    return dataclasses.replace(checkpoint, entries={k: Entry.of(each, source) for k, each in dense.items()}, ties={})

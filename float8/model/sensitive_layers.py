@@ -1,0 +1,45 @@
+"""The layers of a diffusers model that cost much accuracy in fp8 and save little, mostly by its own account."""
+
+import collections
+import re
+from collections.abc import Iterator
+
+from torch import nn
+
+from float8.model._diffusers import PRECISION_CRITICAL, keeps_float32
+
+_FINAL_LAYER = re.compile(r"(\w+_)?(proj_out|norm_out|conv_out|final_layer)(_\d)?(\.|$)")
+# Of the model's parameters, summed over its blocks. Each of Flux's three modulations is 9%, and Wan's embedders 1%.
+_LARGE_SHARE = 0.05
+
+
+def sensitive_layers(model: nn.Module) -> dict[int, str]:
+    """The reason for each, by the id of its module."""
+    reasons = {}
+    for each in outermost_diffusers_models(model):
+        sizes: dict[str, int] = collections.Counter()
+        for name, parameter in each.named_parameters():
+            sizes[_role(name.rpartition(".")[0])] += parameter.numel()
+        large, patterns = _LARGE_SHARE * sum(sizes.values()), getattr(each, PRECISION_CRITICAL) or ()
+        for name, module in each.named_modules():
+            if _FINAL_LAYER.match(name):
+                reasons[id(module)] = "final layer"
+            elif keeps_float32(each, name):
+                reasons[id(module)] = "diffusers keeps it in float32"
+            elif sizes[_role(name)] < large and any(re.search(pattern, name) for pattern in patterns):
+                reasons[id(module)] = "diffusers marks it as sensitive, and it is small"
+    return reasons
+
+
+def _role(module_name: str) -> str:
+    """The same in every block."""
+    return re.sub(r"\.\d+\.", ".", module_name, count=1)
+
+
+def outermost_diffusers_models(module: nn.Module) -> Iterator[nn.Module]:
+    """A UNet's attentions are such models too, but their last layers are not final."""
+    if hasattr(type(module), PRECISION_CRITICAL):
+        yield module
+    else:
+        for child in module.children():
+            yield from outermost_diffusers_models(child)
