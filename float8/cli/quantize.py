@@ -7,7 +7,6 @@ Of a diffusers pipeline it takes the denoiser and the large text encoders, and c
 
 import argparse
 import dataclasses
-import fnmatch
 import math
 
 from float8.checkpoint import Checkpoint
@@ -63,7 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not isinstance(source, Pipeline):
         _quantize(source, "", text, arguments)
         return
-    written = [name for name in checkpoints if not any(fnmatch.fnmatchcase(name, glob) for glob in arguments.exclude)]
+    wanted = {key.partition(".")[0] for key in keys if not any(covers(glob, key) for glob in arguments.exclude)}
+    written = [name for name in checkpoints if name in wanted]
     for name in written:
         _quantize(checkpoints[name], f"{name}.", None, output.for_component(arguments, name))
     source.copy_rest(arguments.out, written)

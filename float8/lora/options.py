@@ -8,16 +8,12 @@ from float8.model.metadata import expect, get
 
 _KINDS = ("LORA", "LOKR", "LOHA")
 # The others, such as PiSSA, OLoRA and LoftQ, changed the base weights before training.
-_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
+_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # PEFT names a variant `use_x` or `x_config`. Those that are not listed here may compute something else.
 _VARIANT = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|trainable_token_indices")
 _MERGEABLE_VARIANTS = (
-    "use_rslora",
-    "use_dora",
-    "use_effective_conv2d",
-    "eva_config",
-    "runtime_config",
-    "megatron_config",
+    *("use_rslora", "use_dora", "use_effective_conv2d", "runtime_config", "megatron_config"),
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # `init_lora_weights` decides
 )
 
 

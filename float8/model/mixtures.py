@@ -23,15 +23,20 @@ def holds_experts(module: nn.Module, name: str, parent: nn.Module, parameter: Te
     return any(_routes_to(other, parameter) for other in parent.parameters() if not nn.parameter.is_lazy(other))
 
 
-def is_beside_experts(weight: Tensor, name: str, parent: nn.Module) -> bool:
+def stacks_around(parent: nn.Module) -> list[Tensor]:
+    return [stack for module in (parent, *parent.children()) for stack in _stacks_of(module)]
+
+
+def is_beside_experts(weight: Tensor, name: str, parent: nn.Module, stacks: list[Tensor]) -> bool:
     """Whether a Linear's weight, in the parent's child `name`, scores the experts that lie beside it."""
-    stacks = (stack for module in (parent, *parent.children()) for stack in _stacks_of(module))
     if any(len(weight) == len(stack) and _routes_to(weight, stack) for stack in stacks):
         return True
+    if name != "gate":
+        return False
     # "gate" also names half of a gated MLP.
     lists = (child for child in parent.children() if isinstance(child, nn.ModuleList | nn.ModuleDict))
     is_labelled = any("expert" in sibling.lower() for sibling in (*parent._modules, *parent._parameters))
-    return name == "gate" and (is_labelled or any(len(each) == len(weight) for each in lists))
+    return is_labelled or any(len(each) == len(weight) for each in lists)
 
 
 def _stacks_of(module: nn.Module) -> Iterator[Tensor]:

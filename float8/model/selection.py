@@ -1,6 +1,7 @@
 """Which of a model's parameters are weights worth quantizing, and which way round they are stored."""
 
 import collections
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -84,6 +85,7 @@ def select_weights(
     tied = _owners_of_weights(model, ties or {})
     overlaps = _overlapping_memory(model)
     heads, sensitive = _output_heads(model), sensitive_layers(model)
+    stacks_around = functools.cache(mixtures.stacks_around)  # a parent may have thousands of layers
     matched: set[str] = set()
     effective: set[str] = set()
 
@@ -101,7 +103,7 @@ def select_weights(
             return "output head"
         if id(owner.module) in sensitive:
             return sensitive[id(owner.module)]
-        if kind == "router" or (kind == "linear" and _is_router(model, owner)):
+        if kind == "router" or (kind == "linear" and _is_router(model, owner, stacks_around)):
             return "MoE router"
         return "LoRA adapter" if re.search(r"(^|\.)lora_", owner.module_name) else None
 
@@ -245,11 +247,12 @@ def _output_heads(model: nn.Module) -> set[int]:
     return heads
 
 
-def _is_router(model: nn.Module, owner: Owner) -> bool:
+def _is_router(model: nn.Module, owner: Owner, stacks_around: Callable[[nn.Module], list[Tensor]]) -> bool:
     parent_name, _, name = owner.module_name.rpartition(".")
     if _ROUTER_NAMES & set(owner.module_name.split(".")):
         return True
-    return mixtures.is_beside_experts(owner.parameter, name, model.get_submodule(parent_name))
+    parent = model.get_submodule(parent_name)
+    return mixtures.is_beside_experts(owner.parameter, name, parent, stacks_around(parent))
 
 
 def _overlapping_memory(model: nn.Module) -> dict[int, str]:

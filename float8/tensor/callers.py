@@ -8,7 +8,7 @@ does. Any other caller expects views and dense zeros.
 
 A cast to fp8: of a tensor it gives a plain fp8 tensor. Of a module it is meant to save memory, as is done already.
 
-A copy of values near the weight's own: `load_state_dict` replaces the weight. Others have added a small update to it.
+A copy of values near the weight's own: torch replaces the weight. Any other caller has added a small update to it.
 """
 
 import sys
@@ -53,9 +53,14 @@ def is_sharding() -> bool:
     return module_of(caller()).startswith(_SHARDING_MODULES)
 
 
-def is_called_by_module() -> bool:
-    """Whether a method of nn.Module, such as `to` or `load_state_dict`, made this call."""
+def is_module_cast() -> bool:
+    """Whether `nn.Module.to` made this call."""
     return module_of(caller()) == "torch.nn.modules.module"
+
+
+def is_torch_itself() -> bool:
+    """Whether torch's own code made this call, as it does in `load_state_dict` and to keep replicas alike."""
+    return module_of(caller()).startswith("torch.")
 
 
 def caller() -> Any:

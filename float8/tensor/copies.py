@@ -15,7 +15,7 @@ from torch import Tensor
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE
 from float8.reference import SMALLEST_SCALE
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
-from float8.tensor.callers import is_called_by_module, is_scratch
+from float8.tensor.callers import is_module_cast, is_scratch
 from float8.tensor.strides import strides_of_copy
 from float8.tensor.views import from_end, handles_fp8, stored_dim
 from float8.tensor.wrapper import OPERATORS, handles
@@ -33,7 +33,7 @@ def _clone(w: Float8Tensor, memory_format: Any = None) -> Any:
 
 @handles_fp8(aten._to_copy.default)
 def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
-    if dtype in FORMATS and is_called_by_module():  # diffusers' layerwise casting, after each forward
+    if dtype in FORMATS and is_module_cast():  # diffusers' layerwise casting, after each forward
         if placement.get("device") in (None, w.device):
             return w._with(w.stride())
         dtype = None

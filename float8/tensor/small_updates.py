@@ -18,7 +18,13 @@ _SMALL = 0.1
 def small_update(w: Float8Tensor, values: Tensor) -> Tensor | None:
     """`values - w` in float32, if that is small, and these are not just the values that w was quantized from."""
     is_dense = values.dtype in DENSE_DTYPES and not isinstance(values, Wrapper)
-    if not is_dense or (values.shape, values.device) != (w.shape, w.device) or w.is_meta or is_tracing():
+    if (
+        not is_dense
+        or (values.shape, values.device) != (w.shape, w.device)
+        or w.is_meta
+        or not w.numel()
+        or is_tracing()
+    ):
         return None
     before = w.dequantize(torch.float32)
     unit = w._scale.max()  # keeps the squares of tiny or huge values in range

@@ -16,7 +16,7 @@ from float8 import _torch, ops, reference
 from float8._torch import tree_leaves, tree_map_only
 from float8.recipe import DENSE_DTYPES, FORMATS, block_of
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
-from float8.tensor.callers import is_called_by_module
+from float8.tensor.callers import is_torch_itself
 from float8.tensor.dense_view import DenseView
 from float8.tensor.reads import dequantized
 from float8.tensor.small_updates import small_update
@@ -162,7 +162,7 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return w
     has_values = w.numel() and not (is_tracing() or w.is_meta or source.is_meta)
     if not (has_values and (_copy_bytes(w, source) if is_fp8 else _holds(w, source))):  # type: ignore[arg-type]
-        if not is_called_by_module() and (update := small_update(w, source)) is not None:
+        if not is_torch_itself() and (update := small_update(w, source)) is not None:
             _write(aten.add_.Tensor, w, update)
         elif is_whole:
             values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source

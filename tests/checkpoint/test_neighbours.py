@@ -63,13 +63,17 @@ def test_transformers_is_stopped_from_dropping_the_scales(format, name, source, 
 
 
 @pytest.mark.parametrize("format", ["native", "comfy", "compressed-tensors", "fp8"])
-def test_diffusers_refuses_every_format(format, tmp_path):
+def test_diffusers_reads_a_format_rightly_or_refuses(format, tmp_path):
     diffusers = pytest.importorskip("diffusers")
     model = diffusers.PriorTransformer(num_attention_heads=2, attention_head_dim=16, num_layers=1, embedding_dim=32)
     float8.quantize_(model, Recipe("block" if format == "fp8" else "tensor"), lambda _, name: "to_q" in name)
     float8.save(model, tmp_path, format)
-    with pytest.raises(ValueError, match="Unknown quantization type"):
-        type(model).from_pretrained(tmp_path)
+    if format in ("native", "comfy"):  # `quantize_` has registered the quantizer
+        loaded = type(model).from_pretrained(tmp_path)
+        assert all(map(torch.equal, loaded.parameters(), model.parameters()))
+    else:
+        with pytest.raises(ValueError, match="Unknown quantization type"):
+            type(model).from_pretrained(tmp_path)
 
 
 def test_short_blocks_that_transformers_misreads_stop_it(tmp_path):

@@ -99,7 +99,7 @@ def test_a_compiled_model_has_the_same_keys(tmp_path):
         (lambda: {"epoch": 3}, "out", {}, "'epoch' is a int"),
         (lambda: {"w": torch.ones(2).to_sparse()}, "out", {}, "plain tensor"),
         (lambda: {"w": torch.ones(1, dtype=torch.complex128)}, "out", {}, "cannot store w"),
-        (lambda: weight(2, 2), "out", {}, "a model or a state dict"),
+        (lambda: weight(2, 2), "out", {}, "a model, a pipeline or a state dict"),
         (dict, "out.pt", {}, "ends in .safetensors"),
         (dict, "out.safetensors", {"format": "fp8"}, "needs a config.json"),
         (dict, "out", {"format": "gguf"}, "format must be one of"),

@@ -57,7 +57,8 @@ def test_peft_adapters(kind, device, tmp_path):
     for name in ("0.weight", "2.weight", "4.weight"):
         assert_same_storage(on_device.get_parameter(name), w := model.get_parameter(name))
         if (update := dense.get_parameter(name) - base[name]).any():
-            assert kept_share(w.dequantize() - base[name], update) == pytest.approx(1, abs=0.05)
+            noise = 0.04 * base[name].norm() / update.norm() / update.numel() ** 0.5  # at most, of the projection
+            assert kept_share(w.dequantize() - base[name], update) == pytest.approx(1, abs=0.01 + 4 * noise.item())
             assert relative_error(w.dequantize(), dense.get_parameter(name)) < 0.05
 
 

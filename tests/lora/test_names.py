@@ -106,24 +106,23 @@ def test_a_pipeline_and_its_denoiser_give_the_same_bytes():
 
 
 def test_another_architecture_goes_through_its_pipelines_converter():
-    sizes = {"hidden_size": 24, "num_attention_heads": 3, "num_kv_heads": 1, "axes_dim_rope": (4, 2, 2)}
-    model = diffusers.Lumina2Transformer2DModel(num_layers=1, num_refiner_layers=1, multiple_of=8, **sizes)
+    sizes = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 16, "axes_dims": [8, 4, 4]}
+    model = diffusers.ZImageTransformer2DModel(n_layers=1, n_refiner_layers=1, **sizes)
     absent = dict.fromkeys(("vae", "text_encoder", "tokenizer"))
-    pipeline = diffusers.Lumina2Pipeline(model, diffusers.FlowMatchEulerDiscreteScheduler(), **absent)
-    up, down = torch.randn(24, 2), torch.randn(2, 24)
-    lora = {"diffusion_model.old.lora_A.weight": down, "diffusion_model.old.lora_B.weight": up}
-    lora["diffusion_model.old.alpha"] = torch.tensor(1.0)
+    pipeline = diffusers.ZImagePipeline(diffusers.FlowMatchEulerDiscreteScheduler(), transformer=model, **absent)
+    up, down, weight = torch.randn(32, 2), torch.randn(2, 32), model.layers[0].attention.to_out[0].weight
+    parts = {"lora_up.weight": up, "lora_down.weight": down, "alpha": torch.tensor(1.0)}
+    lora = {f"lora_unet_layers_0_attention_out.{part}": value for part, value in parts.items()}
+    before = weight.clone()
+    float8.set_loras(pipeline, lora)
+    torch.testing.assert_close(weight, before + up @ down / 2)
 
-    def rename(tensors):  # like several of diffusers' own, it drops alpha and what it does not know
-        new_name = "transformer.layers.0.attn.to_q"
-        return {k.replace("diffusion_model.old", new_name): v for k, v in tensors.items() if "old.lora" in k}
+    def drop_a_layer(tensors):
+        return {key.replace("_out", "_to_out_0"): value for key, value in tensors.items() if "_out" in key}
 
-    before = model.layers[0].attn.to_q.weight.clone()
-    with mock.patch.object(type(pipeline), "lora_state_dict", staticmethod(rename)):
+    lora |= {key.replace("_out", "_odd"): value for key, value in lora.items()}
+    with mock.patch.object(pipeline, "lora_state_dict", drop_a_layer), pytest.raises(ValueError, match="match no"):
         float8.set_loras(pipeline, lora)
-        with pytest.raises(ValueError, match="match no weight"):
-            float8.set_loras(pipeline, lora | {key.replace("old", "odd"): value for key, value in lora.items()})
-    torch.testing.assert_close(model.layers[0].attn.to_q.weight, before + up @ down / 2)
 
 
 def test_strict_false_leaves_out_whole_layers_and_says_so():
