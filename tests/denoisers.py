@@ -13,7 +13,7 @@ from torch import nn
 import float8
 from float8.model.original_names import original_layers
 
-WEIGHTS_ONLY = float8.Recipe(activations="none")
+WEIGHTS_ONLY = float8.Recipe(activations="none")  # on a GPU too, so that dequantized weights give the same outputs
 _FLUX = {"in_channels": 16, "attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 32}
 _SDXL = {"addition_embed_type": "text_time", "addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 80}
 

@@ -26,7 +26,7 @@ def apply_lora_(model: Any, loras: Loras, *, seed: int = 0, strict: bool = True)
         if plan.targets:
             refuse_set_loras(plan.model, "apply_lora_")
     for plan in plans:
-        with plan.store as store, torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), plan.store as store:
             for target in plan.targets.values():
                 device = store.execution_device(target.owners[0])
                 base = store.read(target.owners[0]).to(device)

@@ -32,7 +32,7 @@ def set_loras(model_or_pipeline: Any, loras: Loras, *, seed: int = 0, strict: bo
     """
     plans = plan_merges(model_or_pipeline, loras, strict)
     for plan in plans:
-        with plan.store, torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), plan.store:
             _set(plan, seed)
     return [name for plan in plans for name in plan.names]
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from architectures import dequantized
-from denoisers import DENOISERS, fp8_flux, run_flux
+from denoisers import DENOISERS, WEIGHTS_ONLY, fp8_flux, run_flux
 from support import assert_equal, assert_same_storage, kept_share, relative_error
 
 import float8
@@ -13,20 +13,9 @@ from float8 import Float8Tensor
 
 diffusers = pytest.importorskip("diffusers")
 
-WEIGHTS_ONLY = float8.Recipe(activations="none")  # on a GPU too, so that dequantized weights give the same outputs
-
 
 def flux():
-    transformer = diffusers.FluxTransformer2DModel(
-        in_channels=16,
-        num_layers=1,
-        num_single_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=4,
-        joint_attention_dim=32,
-        pooled_projection_dim=32,
-        axes_dims_rope=(4, 4, 8),
-    )
+    transformer = DENOISERS["flux"]()
     absent = dict.fromkeys(("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"))
     return diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), transformer=transformer.eval(), **absent)
 

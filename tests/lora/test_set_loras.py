@@ -44,6 +44,11 @@ def merged(loras, device="cpu"):
     return model.to(device)
 
 
+def assert_same_output(actual, expected):
+    """Dense weights that are mapped from disk are aligned otherwise, and so are summed in another order."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-6)
+
+
 def assert_same_parameters(actual, expected):
     for (_, w), (_, other) in zip(actual.named_parameters(), expected.named_parameters(), strict=True):
         assert_same_storage(w, other) if isinstance(other, Float8Tensor) else assert_equal(w, other)
@@ -60,17 +65,18 @@ def test_each_set_runs_as_if_it_were_merged_into_the_base(device, offload, loras
         float8.set_loras(model, each)
         outputs.append(run_flux(merged(each, device), device))
         for _ in range(2):  # with a stream, only the second pass prefetches
-            assert_equal(run_flux(model, device), outputs[-1])
+            assert_same_output(run_flux(model, device), outputs[-1])
     assert len({output.sum().item() for output in outputs}) == 4
 
 
 def test_apply_lora_reaches_offloaded_weights(device, offload, loras):
     offload(model := fp8_flux())
     run_flux(model, device)
-    float8.apply_lora_(model, both := [(each, 1.0) for each in loras])
+    with torch.inference_mode():  # which must not leave tensors that only it can use
+        float8.apply_lora_(model, both := [(each, 1.0) for each in loras])
     expected = run_flux(merged(both, device), device)
     for _ in range(2):
-        assert_equal(run_flux(model, device), expected)
+        assert_same_output(run_flux(model, device), expected)
 
 
 def test_resident_weights_have_the_bytes_of_apply_lora_and_then_those_of_the_base(device, loras):
