@@ -82,7 +82,7 @@ def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
 
 
 def never_a_compiled_frame(function: Any) -> Any:
-    """When eager code inside `torch.compile` calls it, Dynamo leaves it and its callees alone. It may still inline it."""
+    """If eager code inside `torch.compile` calls it, Dynamo leaves it and its callees alone. It is still inlined."""
     with contextlib.suppress(AttributeError, TypeError):
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
