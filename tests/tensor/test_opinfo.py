@@ -59,6 +59,13 @@ EXCEPTIONS = [
         "sparse.sampled_addmm",
     ),
 ]
+GPU_EXCEPTIONS = [
+    Known(
+        "The samples repeat indices, and on a GPU any of their values may be the one that stays",
+        r"(?s).*: AssertionError: Tensor-likes are not close.*cuda",
+        " ".join(f"nn.functional.max_unpool{dims}d" for dims in (1, 2, 3)),
+    ),
+]
 
 
 class Worker:
@@ -92,7 +99,7 @@ def worker():
     worker.stop()
 
 
-def is_known(name, difference, exceptions=EXCEPTIONS):
+def is_known(name, difference, exceptions=(*EXCEPTIONS, *GPU_EXCEPTIONS)):
     return any(name in known.ops.split() and re.match(known.pattern, difference) for known in exceptions)
 
 
