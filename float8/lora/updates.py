@@ -161,4 +161,6 @@ def _row_norms(matrix: Tensor) -> Tensor:
     squares = torch.nn.functional.pad(matrix.square(), (0, 2 ** math.ceil(math.log2(columns)) - columns))
     while squares.shape[1] > 1:
         squares = torch.add(*squares.chunk(2, dim=1))
-    return squares.sqrt().clamp(min=torch.finfo(torch.float32).tiny)
+    # A CPU's float32 square root is not always the nearest, as a GPU's is. Not every device has float64.
+    norms = squares.cpu().double().sqrt().float()
+    return norms.clamp_(min=torch.finfo(torch.float32).tiny).to(matrix.device)

@@ -1,4 +1,4 @@
-"""The merge of one of a model's parameters. It never waits for the device, so it can run as a weight is loaded."""
+"""The merge of one parameter. That of plain LoRAs never waits for the device, so it can run on each load."""
 
 import ctypes
 import hashlib
