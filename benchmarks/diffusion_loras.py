@@ -1,6 +1,7 @@
 """What a LoRA adds to a step of diffusers' Flux and Wan. Run: python benchmarks/diffusion_loras.py
 
 The blocks have their real width and random weights, and run eagerly. Each Linear in them gets a LoRA of rank 32.
+Only the blocks are offloaded.
 `--device cpu` only tries the script out, with tiny models and no stream.
 """
 
@@ -16,6 +17,7 @@ from timing import print_header, print_machine, print_row
 from torch import nn
 
 import float8
+from float8.model._diffusers import offload_group
 
 RANK = 32
 
@@ -62,6 +64,8 @@ def with_peft(model, device):
 def offloaded(model, device, record_stream):
     options = {"use_stream": True, "record_stream": record_stream} if device.type == "cuda" else {}
     model.enable_group_offload(device, num_blocks_per_group=1, **options)
+    # What is outside the blocks moves both ways with no stream. Beside so few blocks, that would be most of the step.
+    offload_group(model).offload_device = device
     return model
 
 
@@ -98,6 +102,9 @@ def measure(build, device, record_stream):
         dense, shapes = build(tiny=device.type == "cpu")
         cases = {case: {name: torch.randn(shape) for name, shape in each.items()} for case, each in shapes.items()}
     torch.set_default_dtype(torch.float32)
+    for layer in projections(dense).values():
+        # As trained weights are. torch's uniform ones crowd the top of fp8's range, which slows a merge severalfold.
+        layer.weight.normal_(std=(3 * layer.in_features) ** -0.5)
     model, lora = copy.deepcopy(dense.eval()), random_lora(dense, device)
     float8.quantize_(model)
 
