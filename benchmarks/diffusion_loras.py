@@ -1,7 +1,7 @@
 """What a LoRA adds to a step of diffusers' Flux and Wan. Run: python benchmarks/diffusion_loras.py
 
 The blocks have their real width and random weights, and run eagerly. Each Linear in them gets a LoRA of rank 32.
-Only the blocks are offloaded.
+Offloading is by leaves: by blocks, the layers outside them would move with no stream, and be most of so short a step.
 `--device cpu` only tries the script out, with tiny models and no stream.
 """
 
@@ -17,7 +17,6 @@ from timing import print_header, print_machine, print_row
 from torch import nn
 
 import float8
-from float8.model._diffusers import offload_group
 
 RANK = 32
 
@@ -63,9 +62,7 @@ def with_peft(model, device):
 
 def offloaded(model, device, record_stream):
     options = {"use_stream": True, "record_stream": record_stream} if device.type == "cuda" else {}
-    model.enable_group_offload(device, num_blocks_per_group=1, **options)
-    # What is outside the blocks moves both ways with no stream. Beside so few blocks, that would be most of the step.
-    offload_group(model).offload_device = device
+    model.enable_group_offload(device, offload_type="leaf_level", **options)
     return model
 
 
@@ -79,7 +76,7 @@ def seconds(function, device):
 
 
 def step_times(model, inputs, device):
-    """After two to warm up: with a stream, the first only finds the order of the blocks."""
+    """After two to warm up: with a stream, the first only finds the order of the layers."""
     return [seconds(lambda: model(**inputs), device) for _ in range(6)][2:]
 
 
