@@ -59,10 +59,15 @@ def _true_if_missing(probe: Callable[[], Any]) -> Callable[[], Any]:
 may_autocast = _true_if_missing(lambda: torch._C._is_any_autocast_enabled())
 may_transform = _true_if_missing(lambda: forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 may_observe_operators = _true_if_missing(
-    lambda: torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or profiler._is_profiler_enabled
+    lambda: (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+        or torch._C._is_tracing()
+        or profiler._is_profiler_enabled
+    )
 )
-may_profile_or_carry_tangents = _true_if_missing(
-    lambda: profiler._is_profiler_enabled or forward_ad._current_level >= 0
+may_escape_tensor_check = _true_if_missing(
+    lambda: torch._C._len_torch_dispatch_stack() or profiler._is_profiler_enabled or forward_ad._current_level >= 0
 )
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
@@ -73,7 +78,7 @@ empty_on_current_gpu = getattr(_guards, "_empty_strided_cuda", None)  # takes a 
 def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
     """One call that says whether other tensors have these types, shapes, strides, dtypes, devices and dispatch keys.
 
-    The keys include the thread's own, and so change under autocast, modes, tracers and torch.func.
+    The keys include the thread's own, and so change under autocast, tracers and torch.func, but not under every mode.
     """
     try:
         return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[union-attr]

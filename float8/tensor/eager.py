@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8._torch import may_autocast, may_profile_or_carry_tangents, tensor_check
+from float8._torch import DisableTorchFunctionSubclass, may_autocast, may_escape_tensor_check, tensor_check
 from float8.kernels import dispatch
 from float8.kernels.kernel import aligned
 from float8.kernels.problem import Multiply, Operands, Options, signature
@@ -29,7 +29,7 @@ def linear(x: Tensor, w: Float8Tensor, bias: Any, weight: Quantized, input_scale
     if weight.qdata is w._qdata and operands.x is x and operands.biases[0] is bias:
         is_repeat = w._last_product is not None and w._last_product.multiply is multiply
         tensors = (x, weight.qdata, weight.scale) if bias is None else (x, weight.qdata, weight.scale, bias)
-        is_alike = tensor_check(*tensors) if is_repeat and not (torch.is_grad_enabled() or may_autocast()) else None
+        is_alike = tensor_check(*tensors) if is_repeat and not may_autocast() else None
         w._last_product = LastProduct(multiply, (weight,), bias is not None, is_alike)
     return multiply(operands)[0]
 
@@ -42,6 +42,10 @@ def repeat_last(x: Any, w: Float8Tensor, bias: Any) -> Tensor | None:
         return None
     if not (is_alike(x, qdata, scale, bias) if has_bias else is_alike(x, qdata, scale)):
         return None
-    if x.data_ptr() % 16 or torch.is_grad_enabled() or may_profile_or_carry_tangents():
+    if x.data_ptr() % 16 or may_escape_tensor_check():
         return None
+    if torch.is_grad_enabled():
+        with DisableTorchFunctionSubclass():  # or asking w takes as long as a launch
+            if x.requires_grad or w.requires_grad or (has_bias and bias.requires_grad):
+                return None
     return multiply(Operands(x, weights, (bias,), w._input_scale))[0]

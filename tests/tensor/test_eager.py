@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_equal, weight
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from float8.kernels import dispatch
@@ -22,11 +23,23 @@ def layer(device):
         yield x, w, bias
 
 
-def test_a_repeat_is_not_planned_again(layer, monkeypatch):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_repeat_is_not_planned_again(layer, monkeypatch, mode):
     x, w, bias = layer
-    expected = F.linear(x.neg(), w.clone(), bias)
-    monkeypatch.setattr(dispatch, "plan", None)
-    assert_equal(F.linear(x.neg(), w, bias), expected)
+    with mode():
+        expected = F.linear(x.neg(), w.clone(), bias)
+        F.linear(*layer)
+        monkeypatch.setattr(dispatch, "plan", None)
+        assert_equal(F.linear(x.neg(), w, bias), expected)
+
+
+@pytest.mark.parametrize("index", range(3), ids=["x", "weight", "bias"])
+def test_whatever_comes_to_require_a_gradient_gets_one(layer, index):
+    with torch.enable_grad():
+        F.linear(*layer), F.linear(*layer)
+        layer[index].requires_grad_()
+        F.linear(*layer).sum().backward()
+    assert layer[index].grad.any()
 
 
 OTHER_ARGUMENTS = {
@@ -87,6 +100,23 @@ def test_a_mode_and_the_profiler_see_the_operator(layer):
         F.linear(*layer)
     assert torch.ops.float8.linear.default in seen
     assert "float8::linear" in [event.name for event in profile.events()]
+
+
+TRACERS = {
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "before dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    "jit": torch.jit.trace,
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("is_repeat", [False, True])
+def test_a_trace_holds_the_product(layer, tracer, is_repeat):
+    x, w, bias = layer
+    w = w if is_repeat else w.clone()
+    traced = TRACERS[tracer](lambda x: F.linear(x, w, bias), x)
+    assert "linear" in traced.code
+    assert_equal(traced(x.neg()), F.linear(x.neg(), w, bias))
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
