@@ -147,7 +147,9 @@ def grouped_linear(
 
 
 def _check_choices(x: Tensor, *choices: Tensor) -> None:
-    if x.ndim != 2 or any(each.shape != (len(x), choices[0].shape[-1]) or each.device != x.device for each in choices):
+    if x.ndim != 2 or any(
+        each.shape != (x.shape[0], choices[0].shape[-1]) or each.device != x.device for each in choices
+    ):
         found = " and ".join(f"{list(each.shape)} on {each.device}" for each in choices)
         raise RuntimeError(f"tokens {list(x.shape)} on {x.device} need choices [tokens, top_k] there, not {found}")
 
@@ -174,7 +176,7 @@ def mixture_of_experts(
 ) -> Tensor:
     """Each token's experts, times their weights and summed. The lists hold the first product's and the second's."""
     _check_choices(x, ids, weights)
-    if function not in FUNCTIONS or qdatas[0].shape[:2] != (len(qdatas[1]), qdatas[1].shape[-1] << gated):
+    if function not in FUNCTIONS or qdatas[0].shape[:2] != (qdatas[1].shape[0], qdatas[1].shape[-1] << gated):
         raise RuntimeError(
             f"{function!r} does not lead from experts {list(qdatas[0].shape)} to {list(qdatas[1].shape)}"
         )

@@ -132,13 +132,17 @@ def _sample_operands(p: Matmul, rounds_x: bool) -> tuple[Operands, Tensor]:
 
 
 def run_first_able(kernels: Sequence[Kernel], question: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    return first_able(kernels, question, arguments).run(*arguments)
+
+
+def first_able(kernels: Sequence[Kernel], question: Sequence[Any], arguments: Sequence[Any]) -> Kernel:
     """For a job that is no product, whose last kernel is its reference. `question` is what a refusal takes."""
     *faster, last = kernels
     for kernel in faster:
         reason = kernel.disabled_reason() or kernel.refusal(*question) or _job_failure(kernel, last, arguments)
         if not reported(kernel, reason):
-            return kernel.run(*arguments)
-    return last.run(*arguments)
+            return kernel
+    return last
 
 
 def _job_failure(kernel: Kernel, reference_kernel: Kernel, arguments: Sequence[Any]) -> str | None:

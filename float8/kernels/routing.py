@@ -31,5 +31,9 @@ BY_JOB = {
 }
 
 
+def choose(job: str, *arguments: Any) -> Kernel:
+    return proof.first_able(BY_JOB[job], arguments, arguments)
+
+
 def run(job: str, *arguments: Any) -> Any:
-    return proof.run_first_able(BY_JOB[job], arguments, arguments)
+    return choose(job, *arguments).run(*arguments)

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import assert_equal, exact, relative_error, weight
 
-from float8 import ops, routing
+from float8 import Float8Tensor, ops, routing
+from float8.kernels import mixture
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 272, 144, 8, 2
 experts_op, grouped_op = torch.ops.float8._experts.default, torch.ops.float8._grouped_experts.default
@@ -93,8 +94,26 @@ def test_stacks_with_different_recipes_no_tokens_and_float32(device):
         assert fused([tensor[:0] for tensor in inputs], each).shape == (0, HIDDEN)
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_repeat_reads_its_own_tensors_and_is_planned_again_only_for_another_layout(device, tokens, monkeypatch):
+    first, second, inputs = (
+        stacks(device, activations="none"),
+        stacks(device, activations="none"),
+        routed(tokens, device),
+    )
+    fused(inputs, first)
+    with monkeypatch.context() as patch:
+        patch.setattr(mixture, "signature", None)
+        assert relative_error(fused(inputs, second), in_float64(inputs, second)) < 0.008
+    down = second[1]
+    wider = torch.cat([down.qdata.view(torch.uint8)] * 2, dim=-1).view(down.qdata.dtype)
+    strided = Float8Tensor(wider[..., :WIDTH], down.scale, down.recipe, down.dtype)
+    assert_equal(fused(inputs, (second[0], strided, *second[2:])), fused(inputs, second))
+
+
 def test_what_does_not_fit_is_refused(device):
     layer, (x, ids, weights) = stacks(device), routed(9, device)
+    fused((x, ids, weights), layer)
     with pytest.raises(RuntimeError, match=r"need choices \[tokens, top_k\] there, not \[8, 2\]"):
         fused((x, ids[1:], weights), layer)
     with pytest.raises(RuntimeError, match="does not lead from experts"):
