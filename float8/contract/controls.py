@@ -17,10 +17,13 @@ from float8.kernels.cpu import compiler as cpu_compiler
 from float8.kernels.cuda import compiler as cuda_compiler
 from float8.kernels.kernel import Kernel
 from float8.kernels.problem import Matmul, Multiply
+from float8.recipe import Block
 
 LOW_PRECISION = "a low-precision sum"
 DROPPED_TAIL = "a dropped K tail"
 NEIGHBOUR = "a scale from the neighbouring block"
+OTHER_ROW = "a scale from the neighbouring row"
+OTHER_RUN = "one scale for two groups of 32"
 LOST_NAN = "a lost NaN"
 LOST_PARTIAL = "a split-K partial left out"
 EARLY_ROUNDING = "a rounding before the bias"
@@ -94,6 +97,10 @@ def _skip_the_last_element(out: Tensor, calls: int) -> Tensor:
     return partial
 
 
+def _has_block(block: Block) -> Callable[[Any], bool]:
+    return lambda case: case.block == block
+
+
 def _cpu_decode(bug: str, gate: str, old: str, new: str, file: str = "decode.cpp") -> Control:
     return Control("cpu_portable_decode", bug, gate, Patch(file, old, new))
 
@@ -101,7 +108,7 @@ def _cpu_decode(bug: str, gate: str, old: str, new: str, file: str = "decode.cpp
 def _cuda_product(name: str, file: str, *own: tuple[str, str, str, str]) -> list[Control]:
     """`own` are bugs in its file, each with its gate and patch. The others lie in what all products include."""
     shared = [
-        (NEIGHBOUR, SHAPES, Patch("matmul.cuh", "min(step,", "min(step - (step > 0),")),
+        (NEIGHBOUR, SHAPES, _STAGED_NEIGHBOUR if name == "sm90_dequant_gemm" else _NEIGHBOURING_STEP),
         (EARLY_ROUNDING, SHAPES, Patch("epilogue.cuh", "sum * x_scale, scale,", _ROUNDED_PRODUCT)),
     ]
     if name.startswith("sm90"):
@@ -117,6 +124,8 @@ _CPU_BF16 = "(Floats)((Words)BF16::round({}) << 16)".format
 _CUDA_BF16 = "BF16::widen(BF16::narrow({}))".format
 _HALF_STEPS = "true ? uint4{0x80008000, 0x80008000, 0x80008000, 0x80008000} : {old}"
 _ROUNDED_PRODUCT = _CUDA_BF16("sum * x_scale * scale") + ", 1.f,"
+_NEIGHBOURING_STEP = Patch("matmul.cuh", "min(step,", "min(step - (step > 0),")
+_STAGED_NEIGHBOUR = Patch("staged_scales.cuh", "min(step *", "min((step - (step > 0)) *")
 _REACHES: dict[str, Callable[[Any], Any]] = {
     DROPPED_TAIL: lambda case: case.k % 64,
     NEIGHBOUR: lambda case: case.block == BLOCK and case.k > 128,
@@ -129,6 +138,7 @@ _MMA_BUGS = [
     (DROPPED_TAIL, SHAPES, "product.add(stage);", "if (left >= STEP) {old}"),
     (LOST_PARTIAL, SHAPES, "int warp = 1;", "int warp = 2;"),
 ]
+_GROUPED_SM90 = "sm90_grouped_gemm", "sm90_grouped_mixed_gemm", "sm90_grouped_dequant_gemm"
 _GROUPED_MMA = "cuda_grouped_mma_gemm", "cuda_grouped_mma_mixed_gemm"
 
 CONTROLS = [
@@ -161,7 +171,9 @@ CONTROLS = [
         "cuda_mma_mixed_gemm", "mma_gemm.cu", *_MMA_BUGS, (LOST_NAN, NON_FINITE, "product.restore_nan()", "")
     ),
     *_cuda_product(
-        "sm90_gemm", "sm90_gemm.cu", (LOW_PRECISION, SUMS, "fmaf(sums[i], factor, totals[i])", _CUDA_BF16("{old}"))
+        "sm90_gemm",
+        "sm90_gemm.cu",
+        (LOW_PRECISION, SUMS, "fmaf(sums[i] * row_scale, factor, totals[i])", _CUDA_BF16("{old}")),
     ),
     *_cuda_product(
         "sm90_mixed_gemm",
@@ -179,9 +191,40 @@ CONTROLS = [
             "{old} for (auto& w : widened) for (float& v : w) v = fminf(v, 448);",
         ),
     ),
+    *_cuda_product(
+        "sm90_dequant_gemm",
+        "sm90_dequant_gemm.cu",
+        (
+            LOW_PRECISION,
+            SUMS,
+            "me.dequantize(second_half, shared, at.stage, 1);",
+            f"{{old}} wgmma_wait<0>(), pin(sums); for (float& sum : sums) sum = {_CUDA_BF16('sum')}; pin(sums);",
+        ),
+        (
+            LOST_NAN,
+            NON_FINITE,
+            "if constexpr (BLOCK_SCALES) {",
+            "for (auto& row : values) for (float& v : row) v = fminf(v, 448); {old}",
+        ),
+    ),
+    Control(
+        "sm90_gemm",
+        OTHER_ROW,
+        SHAPES,
+        Patch("sm90_gemm.cu", "% 4 * 2 + i % 2, 0)", "% 4 * 2, 0)"),
+        _has_block((1, 128)),
+    ),
+    Control(
+        "sm90_dequant_gemm",
+        OTHER_ROW,
+        SHAPES,
+        Patch("sm90_dequant_gemm.cu", "? even_row : row(lower)", "? 0 : even_row"),
+        _has_block((1, 32)),
+    ),
+    Control("cuda_decode", OTHER_RUN, SHAPES, Patch("decode.cu", "[k_warp][run]", "[k_warp][0]"), _has_block((1, 32))),
     *(
         Control(name, WRONG_EXPERT, SHAPES, Patch("scheduler.cuh", "own.column, group,", "own.column, group / 2,"))
-        for name in ("sm90_grouped_gemm", "sm90_grouped_mixed_gemm", "cuda_grouped_decode", *_GROUPED_MMA)
+        for name in (*_GROUPED_SM90, "cuda_grouped_decode", *_GROUPED_MMA)
     ),
     # By one row, into those that no group has: they stay in bounds, and no later store mends them.
     Control(
@@ -189,6 +232,9 @@ CONTROLS = [
     ),
     Control(
         "sm90_grouped_mixed_gemm", PAST_GROUP, SHAPES, Patch("sm90_mixed_gemm.cu", "i < tile.end", "i <= tile.end")
+    ),
+    Control(
+        "sm90_grouped_dequant_gemm", PAST_GROUP, SHAPES, Patch("sm90_dequant_gemm.cu", "x_row < rows", "x_row <= rows")
     ),
     Control("cuda_grouped_decode", PAST_GROUP, SHAPES, Patch("decode.cu", "X_ROWS, x_rows)", "X_ROWS, x_rows + 1)")),
     *(

@@ -9,12 +9,11 @@ from torch import Tensor
 from float8.contract.case import BLOCK, E5M2, FP16, FP32, NON_FINITE, REPEAT, ROW, SHAPES, SUMS, TENSOR, Call
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected
-from float8.contract.products import SUMS_K, ProductCase, operands
+from float8.contract.products import SUMS_K, ProductCase, operands, placement
 from float8.kernels.device import Device
-from float8.kernels.kernel import Arithmetic, Kernel, MatmulKernel, Tiling
+from float8.kernels.kernel import Arithmetic, Kernel, Layout, MatmulKernel, Tiling
 from float8.kernels.problem import Operands
 from float8.quantized import Quantized
-from float8.recipe import Block
 
 _EXPERTS_OF_IDS = 4
 
@@ -37,9 +36,10 @@ class GroupedCase(ProductCase):
         for case, rows in self.experts():
             inputs.append(operands(case))
             x[rows] = inputs[-1].x[rows]
-        _, *stacks = (None if each[0] is None else torch.stack(each) for each in zip(*inputs, strict=True))
-        qdata, scale, bias, input_scale = (None if stack is None else memory.place(stack) for stack in stacks)
-        assert qdata is not None and scale is not None
+        _, codes, *stacks = (None if each[0] is None else torch.stack(each) for each in zip(*inputs, strict=True))
+        scale, bias, input_scale = (None if stack is None else memory.place(stack) for stack in stacks)
+        assert codes is not None and scale is not None
+        qdata = memory.place(codes, self.layout)
         placed = Operands(memory.place(x), (Quantized(qdata, scale, self.block),), (bias,), input_scale)
         if self.ids:
             placed = placed._replace(ids=memory.place(torch.tensor(self.ids)[:, None]))
@@ -86,11 +86,12 @@ FOR_ANY_KERNELS = [
 ]
 
 
-def edge_cases(kernel: MatmulKernel, tiling: Tiling, block: Block) -> list[GroupedCase]:
+def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: Layout) -> list[GroupedCase]:
     """Groups of no rows, of one, and just over, at and under a tile's. Some rows are left."""
     (m, n, k), unit, mode = tiling.shape, kernel.n_multiple, "dynamic" if kernel.multiplies_fp8 else "none"
     sizes = m + 1, 0, m, 1, m - 1, 3
-    ragged = GroupedCase(sum(sizes) + 5, 128 + n + unit, 9 * k + 16, block, mode, True, sizes=sizes)
-    ragged = replace(ragged, tiling=tiling, multiprocessors=2)
-    short = replace(ragged, n=n, k=144, multiprocessors=None)
+    long_k, short_k = (10 * k, 128) if layout.is_transposed else (9 * k + 16, 144)
+    ragged = GroupedCase(sum(sizes) + 5, 128 + n + unit, long_k, layout.block, mode, True, sizes=sizes)
+    ragged = replace(ragged, tiling=tiling, multiprocessors=2, layout=placement(layout))
+    short = replace(ragged, n=n, k=short_k, multiprocessors=None)
     return [ragged, short, *(replace(short, gate=gate, has_integers=gate != REPEAT) for gate in (NON_FINITE, REPEAT))]

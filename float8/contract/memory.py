@@ -27,9 +27,15 @@ class Memory(TorchFunctionMode):
         self._must_stay: list[tuple[str, Tensor, Tensor]] = []
 
     def place(self, tensor: Tensor, layout: str = "plain") -> Tensor:
-        """A copy. "padded" has gaps that keep it aligned, "odd" has gaps that do not, "transposed" is column-major."""
+        """A copy. "padded" has gaps that keep it aligned, "odd" has gaps that do not, "transposed" is column-major.
+
+        "padded_transposed" is column-major with aligned columns, and may be a stack of matrices.
+        """
         strides, offset = tensor.contiguous().stride(), {"padded": 16, "odd": 3}.get(layout, 0)
-        if tensor.ndim == 2 and layout != "plain":
+        if layout == "padded_transposed":
+            column_stride = tensor.shape[-2] // 16 * 16 + 16
+            strides = (column_stride * tensor.shape[-1], 1, column_stride)[-tensor.ndim :]
+        elif tensor.ndim == 2 and layout != "plain":
             strides = (1, len(tensor)) if layout == "transposed" else (tensor.shape[1] + 3 * offset, 1)
         arena, placed = self._poisoned(tensor, strides, offset, self.device)
         as_integers(placed).copy_(as_integers(tensor))

@@ -33,7 +33,7 @@ from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, Operand
 from float8.kernels import dispatch
 from float8.kernels.device import Device
-from float8.kernels.kernel import Arithmetic, Kernel, MatmulKernel, Tiling
+from float8.kernels.kernel import Arithmetic, Kernel, Layout, MatmulKernel, Tiling
 from float8.kernels.problem import Multiply, Operands, Options, matmul_of
 from float8.quantized import Quantized
 from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
@@ -202,6 +202,13 @@ COMMON = [
     ProductCase(33, 48, 400, TENSOR, "static"),
     ProductCase(33, 48, 400, TENSOR, "static", True, fast_accumulation=True),
     ProductCase(19, 136, 400, BLOCK, "static", True, layout="padded"),
+    ProductCase(9, 72, 208, (1, 32), dtype=FP16, fp8=E5M2, layout="padded"),
+    ProductCase(9, 200, 208, (3, 96)),
+    ProductCase(9, 200, 208, (48, 80), dtype=FP16, layout="padded_transposed"),
+    ProductCase(9, 200, 200, TENSOR, fp8=E5M2, layout="padded_transposed"),
+    ProductCase(9, 200, 200, (128, 1), has_bias=False, dtype=FP16, layout="padded_transposed"),
+    ProductCase(19, 200, 656, (3, 256), "dynamic", True, dtype=FP16, fp8=E5M2, layout="padded"),
+    ProductCase(32, 128, 256, (1, 32), "dynamic", True),
     *(case for kind in _KINDS for case in _at_other_gates(kind)),
     ProductCase(16, 64, 256, TENSOR, gate=NON_FINITE, fp8=E5M2),
     ProductCase(19, 72, 272, TENSOR, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
@@ -221,7 +228,11 @@ LARGE = [
 ]
 
 
-def edge_cases(kernel: MatmulKernel, tiling: Tiling, block: Block) -> list[ProductCase]:
+def placement(layout: Layout) -> str:
+    return "padded_transposed" if layout.is_transposed else "plain"
+
+
+def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: Layout) -> list[ProductCase]:
     """Sizes around a tile's. With few multiprocessors, a persistent block takes several tiles."""
     (m, n, k), unit = tiling.shape, kernel.n_multiple
     sizes = [
@@ -233,8 +244,9 @@ def edge_cases(kernel: MatmulKernel, tiling: Tiling, block: Block) -> list[Produ
         (2311, n + 8, 144),  # more than one band of tiles
     ]
     activations = "dynamic" if kernel.multiplies_fp8 else "none"
+    forced = functools.partial(ProductCase, tiling=tiling, multiprocessors=2, layout=placement(layout))
     cases = [
-        ProductCase(*size, block, activations, kernel.multiplies_fp8 or index == 0, tiling=tiling, multiprocessors=2)
+        forced(*size, layout.block, activations, kernel.multiplies_fp8 or index == 0)
         for index, size in enumerate(sizes)
     ]
     return [*cases, *_at_other_gates(cases[2], cases[0])]

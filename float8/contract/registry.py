@@ -1,10 +1,11 @@
 """Each kernel of the registry, with the cases that it has to pass."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from float8.contract import casts, groups, products, routing
-from float8.contract.case import BLOCK, ROW, Case
+from float8.contract.case import Case
 from float8.kernels import casts as cast_kernels
 from float8.kernels import dispatch
 from float8.kernels import routing as routing_kernels
@@ -33,15 +34,16 @@ class Subject(NamedTuple):
 
 
 def _matmul_cases(kernel: MatmulKernel, every_tiling: bool) -> list[Case]:
-    """The last tiling of each kind is forced, with row and block scales in turns; or else all, with both."""
-    last_of_kinds = enumerate({tiling.kind: tiling for tiling in kernel.tilings}.values())
-    forced = [(tiling, (BLOCK, ROW)[index % 2]) for index, tiling in last_of_kinds]
+    """The last tiling of each kind is forced, with the kernel's layouts in turns; or else all, with each."""
+    last_of_kinds = list({tiling.kind: tiling for tiling in kernel.tilings}.values())
+    turns = zip(itertools.cycle(last_of_kinds), itertools.cycle(kernel.layouts))
+    forced = list(itertools.islice(turns, max(len(last_of_kinds), len(kernel.layouts))))
     if every_tiling:
-        forced = [(tiling, block) for tiling in kernel.tilings for block in (BLOCK, ROW)]
+        forced = list(itertools.product(kernel.tilings, kernel.layouts))
     if None not in kernel.groupings:
-        edges: list[Any] = [case for tiling, block in forced for case in groups.edge_cases(kernel, tiling, block)]
+        edges: list[Any] = [case for each in forced for case in groups.edge_cases(kernel, *each)]
         return [*edges, *(groups.COMMON if kernel.tilings else groups.FOR_ANY_KERNELS)]
-    edges = [case for tiling, block in forced for case in products.edge_cases(kernel, tiling, block)]
+    edges = [case for each in forced for case in products.edge_cases(kernel, *each)]
     wide_sums = products.WIDE_SUMS if kernel.arithmetic.obeys_fast_accumulation else []
     return [*edges, *wide_sums, *products.COMMON, *products.LARGE]
 

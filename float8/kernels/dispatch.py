@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from float8.kernels import activations, casts, cpu, fallback, grouped, proof, routing, scaled_mm
-from float8.kernels.cuda import decode, mma_gemm, precompile, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.cuda import decode, mma_gemm, precompile, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.kernel import DISABLING_VARIABLE, Kernel, MatmulKernel, Tiling, disabling_globs
 from float8.kernels.problem import Matmul, Multiply, Operands, Options, describe_matmul, signature
 
@@ -24,6 +24,7 @@ def multiply(operands: Operands, options: Options) -> list[Tensor]:
 MATMULS: list[MatmulKernel] = [
     sm90_mixed_gemm.KERNEL,
     sm90_gemm.KERNEL,
+    sm90_dequant_gemm.KERNEL,
     decode.KERNEL,
     mma_gemm.MIXED,
     mma_gemm.FP8,
@@ -33,6 +34,7 @@ MATMULS: list[MatmulKernel] = [
     fallback.REFERENCE,
     sm90_mixed_gemm.GROUPED,
     sm90_gemm.GROUPED,
+    sm90_dequant_gemm.GROUPED,
     decode.GROUPED,
     mma_gemm.GROUPED_MIXED,
     mma_gemm.GROUPED_FP8,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from float8.kernels.problem import Matmul
-from float8.recipe import Block
+from float8.recipe import WHOLE, Block
 
 DISABLING_VARIABLE = "FLOAT8_DISABLED_KERNELS"
 NO_ESTIMATE = math.inf
@@ -58,6 +58,16 @@ class Arithmetic(NamedTuple):
     may_round_before_bias: bool = False  # torch's libraries do not promise otherwise
 
 
+class Layout(NamedTuple):
+    """Of a weight and its scales."""
+
+    block: Block
+    is_transposed: bool = False  # its columns are contiguous, as a gradient finds them
+
+
+ROW_AND_BLOCK_SCALES = Layout((128, 128)), Layout((1, WHOLE))
+
+
 class Tiling(abc.ABC):
     """One way in which a kernel can divide a product. The contract tests each at and around its edges."""
 
@@ -89,6 +99,7 @@ class MatmulKernel(Kernel):
     variant: Callable[[Matmul], Any] | None = None  # what `run` would compile
     choose_tiling: Callable[[Matmul], Tiling] | None = None
     tilings: Sequence[Tiling] = ()
+    layouts: Sequence[Layout] = ROW_AND_BLOCK_SCALES  # those that compile to different code
     n_multiple: int = 1
     instruction: str = ""  # a pattern that its PTX must hold
 

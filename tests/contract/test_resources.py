@@ -10,10 +10,11 @@ import pytest
 from float8.compile.inductor import MOST_SIBLINGS
 from float8.contract import products, registry, resources, sanitize
 from float8.contract.building import builds, compiler_pool
-from float8.contract.case import BLOCK, GATES, ROW
+from float8.contract.case import GATES, ROW
 from float8.contract.controls import CONTROLS, Patch
 from float8.contract.launchers import planned_launches
 from float8.kernels.cuda import compiler, decode, quantize, sm90_gemm
+from float8.kernels.kernel import Layout
 
 KERNELS = {kernel.name: kernel for kernel in registry.subjects() if kernel.is_cuda}
 HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
@@ -27,7 +28,9 @@ def is_forced(case):
 @pytest.mark.parametrize("name", KERNELS)
 def test_resources(name, target):
     kernel = next(kernel for kernel in registry.subjects(every_tiling=True) if kernel.name == name)
-    first_of_each_tiling = {(case.tiling, case.block): case for case in kernel.cases[::-1] if is_forced(case)}
+    first_of_each_tiling = {
+        (case.tiling, case.block, case.layout): case for case in kernel.cases[::-1] if is_forced(case)
+    }
     cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
     launches = planned_launches(kernel.kernel, cases, target)
     oldest = 89 if getattr(kernel.kernel, "multiplies_fp8", False) else 80
@@ -47,7 +50,9 @@ def assert_no_faults(launches, target, instruction):
 
 def decode_launches_with_all_of_x(target, **macros):
     cases = [
-        products.edge_cases(decode.KERNEL, tiling, block)[1] for tiling in decode.TILINGS for block in (ROW, BLOCK)
+        products.edge_cases(decode.KERNEL, tiling, layout)[1]
+        for tiling in decode.TILINGS
+        for layout in decode.KERNEL.layouts
     ]
     for launch in planned_launches(decode.KERNEL, cases, target):
         changed = dict(launch.variant.macros) | {macro: str(value) for macro, value in macros.items()}
@@ -78,7 +83,7 @@ def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
 
 
 def decode_launch(*patch):
-    case = products.edge_cases(decode.KERNEL, decode.TILINGS[-1], ROW)[1]
+    case = products.edge_cases(decode.KERNEL, decode.TILINGS[-1], Layout(ROW))[1]
     (launch,) = planned_launches(decode.KERNEL, [case], HOPPER)
     files = Patch("decode.cu", *patch).files() if patch else {}
     return launch._replace(variant=launch.variant._replace(edited_files=tuple(files.items())))

@@ -32,17 +32,22 @@ struct Arguments {
 
 constexpr int STEP = K_WARPS * CHUNK, ROWS = ROW_WARPS * TILES * 16, X_ROWS = X_TILES * 8;
 constexpr int THREADS = ROW_WARPS * K_WARPS * 32;
+constexpr int RUNS = BLOCK_COLUMNS % CHUNK ? 2 : 1;  // of columns that share a scale, in each chunk
 
 struct Stage {
   uint4 weight[ROWS][STEP / 16], x[X_ROWS][STEP / 8];
-  float scale[BLOCK_SCALES ? K_WARPS * ROWS : 32];
+  float scale[BLOCK_SCALES ? RUNS * K_WARPS * ROWS : 32];
 };
 
 // Byte offsets in a stage. Eight lanes read two rows at once, so odd rows swap their vectors to reach the other banks.
+// With two runs a lane reads half a vector of each, and sixteen lanes read four rows at once.
 inline u32 weight_offset(int row, int vector) {
+  if constexpr (RUNS > 1) return row * STEP + 16 * (vector ^ (K_WARPS > 1 ? row % 4 * 2 : row & 2));
   return row * STEP + 16 * (K_WARPS > 1 ? vector ^ row % 2 * 4 : vector);
 }
-inline u32 x_offset(int row, int vector) { return sizeof(Stage::weight) + row * 2 * STEP + 16 * (vector ^ row % 2); }
+inline u32 x_offset(int row, int vector) {
+  return sizeof(Stage::weight) + row * 2 * STEP + 16 * (vector ^ row % 2 * (RUNS > 1 ? 4 : 1));
+}
 constexpr u32 STAGE_BYTES = sizeof(Stage), SCALE_OFFSET = sizeof(Stage::weight) + sizeof(Stage::x);
 
 struct Results {
@@ -101,27 +106,46 @@ struct Multiplier {
   float sums[TILES][X_TILES][4] = {};
   u32 nonfinite[2 * TILES] = {};
 
+  // The lane's 16 columns of a chunk: in a row, or eight of each run.
+  uint4 load_weight(u32 rows) const {
+    if constexpr (RUNS == 1) return load_shared(rows + weight_offset(row, vector));
+    const auto eight = [&](int run) {
+      return load_shared_pair(rows + weight_offset(row, 4 * k_warp + 2 * run + lane % 4 / 2) + lane % 2 * 8);
+    };
+    const uint2 first = eight(0), second = eight(1);
+    return {first.x, first.y, second.x, second.y};
+  }
+
+  uint4 load_x(u32 rows, int half) const {
+    return load_shared(rows + x_offset(lane / 4, RUNS == 1 ? 2 * vector + half : 8 * k_warp + 4 * half + lane % 4));
+  }
+
   void add(u32 stage) {
-    const float* scales = static_cast<float*>(__cvta_shared_to_generic(stage + SCALE_OFFSET)) + row * K_WARPS + k_warp;
+    using Scales = float[ROWS][K_WARPS][RUNS];
+    const Scales& scales = *static_cast<Scales*>(__cvta_shared_to_generic(stage + SCALE_OFFSET));
     uint4 codes[2 * TILES];
-    float scale[2 * TILES];
+    float scale[2 * TILES][RUNS];
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
-      codes[r] = load_shared(stage + weight_offset(row, vector) + 8 * r * STEP);
-      scale[r] = BLOCK_SCALES ? scales[8 * r * K_WARPS] : 1.f;
+      codes[r] = load_weight(stage + 8 * r * STEP);
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run) scale[r][run] = BLOCK_SCALES ? scales[row + 8 * r][k_warp][run] : 1.f;
       nonfinite[r] |= nonfinite_marks(codes[r]);
     }
 #pragma unroll
     for (int t = 0; t < X_TILES; ++t) {
-      const uint4 first = load_shared(stage + x_offset(lane / 4, 2 * vector) + 16 * t * STEP);
-      const uint4 second = load_shared(stage + x_offset(lane / 4, 2 * vector + 1) + 16 * t * STEP);
+      const uint4 first = load_x(stage + 16 * t * STEP, 0), second = load_x(stage + 16 * t * STEP, 1);
 #pragma unroll
       for (int w = 0; w < TILES; ++w) {
-        float unscaled[4] = {};
-        multiply_chunk(BLOCK_SCALES ? unscaled : sums[w][t], codes[2 * w], codes[2 * w + 1], first, second);
+        float unscaled[RUNS][4] = {};
+        multiply_chunk(BLOCK_SCALES ? unscaled[0] : sums[w][t], BLOCK_SCALES ? unscaled[RUNS - 1] : sums[w][t],
+                       codes[2 * w], codes[2 * w + 1], first, second);
         if constexpr (BLOCK_SCALES) {
 #pragma unroll
-          for (int i = 0; i < 4; ++i) sums[w][t][i] = fmaf(unscaled[i], scale[2 * w + i / 2], sums[w][t][i]);
+          for (int i = 0; i < 4 * RUNS; ++i) {
+            float& sum = sums[w][t][i % 4];
+            sum = fmaf(unscaled[i / 4][i % 4], scale[2 * w + i % 4 / 2][i / 4], sum);
+          }
         }
       }
     }
@@ -184,7 +208,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode(const __g
                                        a.weight_stride, a.n - first_row, a.k, weight_offset);
   Stream<X_ROWS, 2 * STEP, false> xs(a.x + i64(BY_IDS ? first_x_row / a.ids_per_row : first_x_row) * a.k, 2ll * a.k,
                                      x_rows, 2u * a.k, x_offset);
-  ScaleStream<THREADS, ROWS, K_WARPS> scales([&](u32 row) { return scales_of_row(a, group, first_row + row); });
+  ScaleStream<THREADS, ROWS, RUNS * K_WARPS, CHUNK / RUNS> scales(
+      [&](u32 row) { return scales_of_row(a, group, first_row + row); });
   const u32 first_stage = kept(shared_address(memory)), end_stage = first_stage + sizeof(shared.stages);
   const auto fill = [&](u32 stage, bool is_needed) {
     if (is_needed)

@@ -16,6 +16,11 @@ CHUNK = 64
 _MOST_STAGES = 5  # with more bytes in flight the memory is no faster, and the first ones arrive later
 
 
+def _runs_in_chunk(p: Matmul) -> int:
+    """RUNS of decode.cu."""
+    return 2 if p.has_block_scales and p.block[1] % CHUNK else 1
+
+
 @dataclass(frozen=True)
 class Tiling(kernel.Tiling):
     """The macros of decode.cu by these names."""
@@ -54,7 +59,7 @@ class Tiling(kernel.Tiling):
         room = compiler.shared_bytes_per_block(p.device, self.resident)
         if 4 * (self.k_warps * 8 * self.x_tiles * (self.rows + 4) + 2 * self.rows) > room:
             return 0
-        scales = 4 * self.k_warps * self.rows if p.has_block_scales else 128
+        scales = 4 * _runs_in_chunk(p) * self.k_warps * self.rows if p.has_block_scales else 128
         return min(_MOST_STAGES, room // (CHUNK * self.k_warps * (self.rows + 16 * self.x_tiles) + scales))
 
     def fits(self, p: Matmul) -> bool:
@@ -105,8 +110,8 @@ def refusal(p: Matmul) -> str | None:
         return f"takes at most {MOST_ROWS} rows for each weight, not {p.rows_per_group:.0f}"
     if p.weight.strides[1] != 1:
         return "needs the weight's rows to be contiguous"
-    if p.has_block_scales and p.block[1] % CHUNK:
-        return f"needs blocks to be a multiple of {CHUNK} wide, not {p.block[1]}"
+    if p.has_block_scales and p.block[1] % (CHUNK // 2):
+        return f"needs blocks to be a multiple of {CHUNK // 2} wide, not {p.block[1]}"
     return matmul.refusal(p)
 
 
@@ -181,6 +186,7 @@ KERNEL = kernel.MatmulKernel(
     variant=variant,
     choose_tiling=choose_tiling,
     tilings=_smallest_last(TILINGS),
+    layouts=(*kernel.ROW_AND_BLOCK_SCALES, kernel.Layout((1, 32))),
     instruction=r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.",
 )
 GROUPED = replace(

@@ -7,7 +7,7 @@ import torch
 
 from float8.kernels.cuda import compiler
 from float8.kernels.kernel import bounded
-from float8.kernels.problem import Matmul
+from float8.kernels.problem import Matmul, Operands
 
 _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 64
 
@@ -31,6 +31,17 @@ def packer(file: str, struct: str, p: Matmul, **constants: Any) -> Callable[...,
     strides = dict(zip(("scale_row_stride", "scale_column_stride"), p.weight.scale_strides, strict=True))
     strides["scale_group_stride"] = p.weight.scale_group_stride
     return compiler.struct_of(file, struct).packer(**sizes, **strides, **constants)
+
+
+def addresses(operands: Operands, out: torch.Tensor) -> dict[str, int]:
+    """Those of Matmul, for one weight."""
+    (weight,), (bias,), offsets = operands.weights, operands.biases, operands.offsets
+    return {
+        "scale": weight.scale.data_ptr(),
+        "bias": 0 if bias is None else bias.data_ptr(),
+        "out": out.data_ptr(),
+        "offsets": 0 if offsets is None else offsets.data_ptr(),
+    }
 
 
 def most_row_tiles(p: Matmul, height: int) -> int:

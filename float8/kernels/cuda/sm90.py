@@ -12,24 +12,33 @@ from float8.recipe import count_blocks
 
 SomeTiling = TypeVar("SomeTiling", bound=Tiling)
 STEP = 128  # of pipeline.cuh
+SCALE_THREADS = 64  # of staged_scales.cuh
 N_MULTIPLE = 8
 
 
-def refusal(p: Matmul) -> str | None:
-    if reason := compiler.refusal(p.device):
+def device_refusal(p: Matmul) -> str | None:
+    reason = None if p.device.capability == 90 else f"needs sm90, and this GPU is sm{p.device.capability}"
+    return compiler.refusal(p.device) or reason
+
+
+def refusal(p: Matmul, takes_any_rows_of_blocks: bool = False) -> str | None:
+    if reason := device_refusal(p):
         return reason
-    if p.device.capability != 90:
-        return f"needs sm90, and this GPU is sm{p.device.capability}"
     if p.n % N_MULTIPLE or p.k % 16:
         return f"needs N to be a multiple of {N_MULTIPLE} and K of 16, not {p.n} and {p.k}"
     row_stride, column_stride = p.weight.strides
     if column_stride != 1 or row_stride % 16 or row_stride < p.k or not p.weight.is_aligned:
         return "needs each row of the weight to be contiguous and to start on a 16-byte boundary"
-    if p.has_block_scales and (p.block[1] % STEP or (p.block[0] % 128 and p.block[0] < p.n)):
+    if p.has_block_scales and (p.block[1] % STEP or (has_short_blocks(p) and not takes_any_rows_of_blocks)):
         return f"needs blocks whose sides are multiples of 128, not {p.block[0]} x {p.block[1]}"
     if p.weight.group_stride % row_stride or stacked_rows(p) > 2**30:
         return "needs the experts to lie whole rows apart, and at most 2^30 rows in all"
     return matmul.refusal(p)
+
+
+def has_short_blocks(p: Matmul) -> bool:
+    """Whether a scale that changes along k can also change within 128 rows of the weight."""
+    return p.has_block_scales and p.block[0] % 128 != 0 and p.block[0] < p.n
 
 
 def group_rows(p: Matmul) -> int:

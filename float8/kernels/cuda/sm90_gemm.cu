@@ -7,11 +7,11 @@
 // Macros, beside those of matmul.cuh:
 //         TILE_M, TILE_N           a block's tile: up to 256 rows in 64s, by up to 192 columns in 32s
 //         SHARES_X, SHARES_WEIGHT  two blocks with neighbouring tiles each load half of that operand for both
+//         SHORT_BLOCKS             scales that change along k may differ for each row of the weight
 //         SPLITS                   this many blocks share one tile, each summing a part of k
 #include "epilogue.cuh"
-#include "pipeline.cuh"
-#include "scheduler.cuh"
 #include "split_k.cuh"
+#include "staged_scales.cuh"
 #include "wgmma.cuh"
 
 struct Arguments : Matmul {
@@ -30,7 +30,10 @@ constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
 static_assert((SHARES_X || GROUPED) + SHARES_WEIGHT + (SPLITS > 1) <= 1);
 
 // Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
-constexpr int SCALE_RUN = (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128, SCALE_RUNS = TILE_N / SCALE_RUN;
+// Short blocks' scales come with each stage instead.
+constexpr int SCALE_RUN = SHORT_BLOCKS ? TILE_N : (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128;
+constexpr int SCALE_RUNS = TILE_N / SCALE_RUN;
+using RowScales = StagedScales<TILE_N, STEP, SHORT_BLOCKS ? 1 : TILE_N, STEP>;
 constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16 rows
 constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
 // The largest tile fills each box twice, which leaves room for a fourth stage.
@@ -48,8 +51,8 @@ using Staging = SplitBuffer<TILE_N / 2, BOXES * BOX_SIZE>;
 constexpr int BUFFERS = count_buffers(CONSUMER_WARPS);
 static_assert(SPLITS == 1 || PIECES == 1);
 
-constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP;
-constexpr int OTHER_BYTES = BUFFERS * (sizeof(Staging) + sizeof(Barrier)) + CONSUMERS * sizeof(EpilogueInputs);
+constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP + SHORT_BLOCKS * sizeof(RowScales);
+constexpr int OTHER_BYTES = BUFFERS * (sizeof(Staging) + sizeof(Barrier)) + CONSUMERS * sizeof(EpilogueInputs) + 32;
 constexpr int STAGES = (SHARED_BYTES - OTHER_BYTES) / (STAGE_BYTES + 2 * sizeof(Barrier));
 using State = PipelineState<STAGES>;
 
@@ -57,6 +60,7 @@ using State = PipelineState<STAGES>;
 struct Shared {
   u8 x[STAGES][TILE_M * STEP], weight[STAGES][TILE_N * STEP];
   Staging staging[BUFFERS];
+  RowScales row_scales[SHORT_BLOCKS ? STAGES : 1];
   EpilogueInputs epilogue[CONSUMERS];
   Pipeline<STAGES> pipeline;
   Barrier reduced[BUFFERS];
@@ -121,7 +125,7 @@ struct BlockScales {
       for (int r = 0; r < 2 * PIECES; ++r) next_x[d][r] = a.x_scale[x_rows[r] + block * a.x_scale_column_stride];
 #pragma unroll
       for (int run = 0; run < SCALE_RUNS; ++run)
-        next_weight[d][run] = weight_rows[run][wide_product(block, a.scale_column_stride)];
+        next_weight[d][run] = SHORT_BLOCKS ? 1.f : weight_rows[run][wide_product(block, a.scale_column_stride)];
     }
   }
 
@@ -222,7 +226,7 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
 constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && CONSUMERS * (PIECES + 1) * TILE_N >= 512;
-constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32);
+constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + SHORT_BLOCKS * SCALE_THREADS);
 
 inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   using WeightRows = Rows<TILE_N, SHARES_WEIGHT>;
@@ -259,18 +263,20 @@ inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 s
   wgmma_commit();
 }
 
-inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2], const float* factors) {
+inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2], const float* factors,
+                    const RowScales& row_scales, const Consumer& me) {
 #pragma unroll
   for (int i = 0; i < TILE_N / 2; ++i) {
     const float factor = BLOCK_SCALES ? factors[i / 2 % 2 * SCALE_RUNS + 2 * i / SCALE_RUN] : 1.f;
-    totals[i] = fmaf(sums[i], factor, totals[i]);
+    const float row_scale = SHORT_BLOCKS ? row_scales.of(i / 4 * 8 + u32(me.lane) % 4 * 2 + i % 2, 0) : 1.f;
+    totals[i] = fmaf(sums[i] * row_scale, factor, totals[i]);
   }
   pin(totals);
 }
 
 // A narrow tile's products are too short to cover each other's latency, but it has room for two sets of sums. That
 // pays only if k is split. Otherwise narrow tiles are waiting for L2 anyway.
-constexpr bool OVERLAPS = TILE_M <= 128 && TILE_N <= 64 && SPLITS > 1;
+constexpr bool OVERLAPS = TILE_M <= 128 && TILE_N <= 64 && SPLITS > 1 && !SHORT_BLOCKS;
 
 // Four steps, each started before the last is promoted. The compiler lets no such overlap cross the turn of a loop.
 inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, const Scheduler& work, BlockScales& scales,
@@ -290,7 +296,7 @@ inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, con
     else wgmma_wait<0>();
     pin(sums[(i - 1) % 2]);
     shared.pipeline.release<IS_PAIRED>(ended.stage), ended.advance();
-    promote(totals[0], sums[(i - 1) % 2], factors);
+    promote(totals[0], sums[(i - 1) % 2], factors, shared.row_scales[0], me);
   }
 }
 
@@ -317,8 +323,9 @@ inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Sch
       if (piece == PIECES - 1) is_filled = shared.pipeline.is_full(at);
       wgmma_wait<0>();
       pin(sums);
-      if (piece == PIECES - 1) shared.pipeline.release<IS_PAIRED>(stage);
-      promote(totals[piece], sums, factors + 2 * piece * SCALE_RUNS);
+      if (piece == PIECES - 1 && !SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
+      promote(totals[piece], sums, factors + 2 * piece * SCALE_RUNS, shared.row_scales[SHORT_BLOCKS ? stage : 0], me);
+      if (piece == PIECES - 1 && SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
     }
   }
 }
@@ -377,7 +384,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out_map.prefetch();
   if (warp == 0) {
-    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED);
+    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED, SHORT_BLOCKS * RowScales::COPIERS);
     if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
     Barrier::publish_inits();
     fence_for_tma();
@@ -391,6 +398,8 @@ sm90_gemm(const __grid_constant__ Arguments a) {
   } else {
     if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS == 2 ? 40 : 32>();
     if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
+    if (SHORT_BLOCKS && warp >= (THREADS - SCALE_THREADS) / 32)
+      RowScales::produce(shared.row_scales, shared.pipeline, a, work, own_tile);
     __syncwarp();
     if constexpr (IS_PAIRED) sync_cluster();
   }

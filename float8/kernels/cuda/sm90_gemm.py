@@ -21,12 +21,11 @@ class Tiling(kernel.Tiling):
     resident: int = 1  # blocks on each multiprocessor
     shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
 
-    @property
-    def threads(self) -> int:
+    def threads(self, p: Matmul) -> int:
         """THREADS of sm90_gemm.cu."""
         consumers = 2 if self.rows == 256 else self.rows // 64
         moves_registers = consumers > 1 and (self.rows // 64 + consumers) * self.columns >= 512
-        return 128 * consumers + (128 if moves_registers else 32)
+        return 128 * consumers + (128 if moves_registers else 32 + sm90.SCALE_THREADS * sm90.has_short_blocks(p))
 
     @property
     def cluster_size(self) -> int:
@@ -128,6 +127,7 @@ def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
         TILE_N=tiling.columns,
         SHARES_X=tiling.shares == "x",
         SHARES_WEIGHT=tiling.shares == "weight",
+        SHORT_BLOCKS=sm90.has_short_blocks(p),
         SPLITS=tiling.splits,
         SHARED_BYTES=tiling.shared_bytes(p),
         RESIDENT=tiling.resident,
@@ -137,7 +137,7 @@ def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
 def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     t = tiling or choose_tiling(p)
     blocks = sm90.count_launched_blocks(p, t.count_clusters(p), t.cluster_size, t.splits, t.resident)
-    launch = Launch(variant(p, t), p.device, blocks, t.threads, t.shared_bytes(p))
+    launch = Launch(variant(p, t), p.device, blocks, t.threads(p), t.shared_bytes(p))
     pack = matmul.packer("sm90_gemm.cu", "Arguments", p, weight_group_rows=sm90.group_rows(p))
     x_layout = p.m, p.k, p.k, t.rows >> (t.shares == "x")
     weight_layout = sm90.stacked_rows(p), p.k, p.weight.strides[0], t.columns >> (t.shares == "weight")
@@ -169,13 +169,14 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
 
 KERNEL = kernel.MatmulKernel(
     "sm90_gemm",
-    lambda p: kernel.fp8_cores_refusal(p) or sm90.refusal(p),
+    lambda p: kernel.fp8_cores_refusal(p) or sm90.refusal(p, takes_any_rows_of_blocks=True),
     plan,
     arithmetic=kernel.Arithmetic(fp8_run=sm90.STEP),
     microseconds=lambda p: choose_tiling(p).microseconds(p),
     variant=variant,
     choose_tiling=choose_tiling,
     tilings=TILINGS,
+    layouts=(*kernel.ROW_AND_BLOCK_SCALES, kernel.Layout((1, 128))),
     n_multiple=sm90.N_MULTIPLE,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32\.e4m3\.",
 )

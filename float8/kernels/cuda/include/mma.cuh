@@ -33,12 +33,17 @@ inline void multiply_quads(float (&sums)[4], u32 upper_quad, u32 lower_quad, u32
   else MMA("m16n8k16", "f16.f16", a0, a1, a2, a3, x_first, x_second);
 }
 
-// A lane's 16 columns of a chunk, which in 16 bits are two vectors of x.
+// A lane's 16 columns of a chunk, which in 16 bits are two vectors of x. Each may have sums of its own.
+inline void multiply_chunk(float (&first_sums)[4], float (&second_sums)[4], uint4 upper, uint4 lower, uint4 x_first,
+                           uint4 x_second) {
+  multiply_quads(first_sums, upper.x, lower.x, x_first.x, x_first.y);
+  multiply_quads(first_sums, upper.y, lower.y, x_first.z, x_first.w);
+  multiply_quads(second_sums, upper.z, lower.z, x_second.x, x_second.y);
+  multiply_quads(second_sums, upper.w, lower.w, x_second.z, x_second.w);
+}
+
 inline void multiply_chunk(float (&sums)[4], uint4 upper, uint4 lower, uint4 x_first, uint4 x_second) {
-  multiply_quads(sums, upper.x, lower.x, x_first.x, x_first.y);
-  multiply_quads(sums, upper.y, lower.y, x_first.z, x_first.w);
-  multiply_quads(sums, upper.z, lower.z, x_second.x, x_second.y);
-  multiply_quads(sums, upper.w, lower.w, x_second.z, x_second.w);
+  multiply_chunk(sums, sums, upper, lower, x_first, x_second);
 }
 
 // Half a chunk of x in e4m3, on sm89 and newer, with operands as `load_matrices` gives them. The sums keep about 14 bits.

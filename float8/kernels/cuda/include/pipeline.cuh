@@ -56,13 +56,16 @@ template <int STAGES>
 struct Pipeline {
   Barrier full[STAGES], empty[STAGES];
 
-  void init(u32 consumer_warps) {
-    if (threadIdx.x < STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(consumer_warps);
+  // `copiers` are threads that add to each stage without TMA.
+  void init(u32 consumer_warps, u32 copiers = 0) {
+    if (threadIdx.x < STAGES) full[threadIdx.x].init(1 + copiers), empty[threadIdx.x].init(consumer_warps);
   }
 
-  // Waits until the stage is free. The loads that fill it report their bytes to the result.
+  void wait_until_free(PipelineState<STAGES> at) { empty[at.stage].wait(at.parity ^ 1); }
+
+  // The loads that fill the stage report their bytes to the result.
   Barrier& acquire(PipelineState<STAGES> at, u32 bytes) {
-    empty[at.stage].wait(at.parity ^ 1);
+    wait_until_free(at);
     full[at.stage].arrive_expecting(bytes);
     return full[at.stage];
   }
@@ -79,6 +82,15 @@ struct Pipeline {
     if (!IS_MULTICAST && lane == 0) empty[stage].arrive();
   }
 };
+
+// Every thread calls this once the barriers are initialized, and before any is used.
+template <int CLUSTER>
+inline void publish_barriers() {
+  Barrier::publish_inits();
+  fence_for_tma();
+  if constexpr (CLUSTER > 1) sync_cluster();
+  else __syncthreads();
+}
 
 // One lane of the producer's warp runs its loop over tiles. With groups all do, since they find the tiles together.
 inline bool is_producer() { return GROUPED || is_elected(); }

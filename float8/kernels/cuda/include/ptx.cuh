@@ -56,6 +56,12 @@ inline uint4 load_shared(u32 address) {
   return v;
 }
 
+inline uint2 load_shared_pair(u32 address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+  return v;
+}
+
 // These two copy from global to shared memory in the background. If the source does not exist, they write zeros.
 inline void copy_word(u32 target, const void* source, bool exists = true) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0)

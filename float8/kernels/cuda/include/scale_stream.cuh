@@ -3,7 +3,7 @@
 #include "matmul.cuh"
 #include "mma.cuh"
 
-template <int THREADS, int TILE_ROWS, int CHUNKS>
+template <int THREADS, int TILE_ROWS, int CHUNKS, int CHUNK_COLUMNS = CHUNK>
 struct ScaleStream {
   static constexpr int PASSES = BLOCK_SCALES ? (CHUNKS * TILE_ROWS + THREADS - 1) / THREADS : 1;
   const float* sources[PASSES];
@@ -17,7 +17,7 @@ struct ScaleStream {
 
   void fill_next(u32 target, const Matmul& a, int column_stride) {
     if constexpr (BLOCK_SCALES) {
-      const int block = block_of_step<CHUNK>(a, chunk);
+      const int block = block_of_step<CHUNK_COLUMNS>(a, chunk);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass)
         if (pass * THREADS + threadIdx.x < CHUNKS * TILE_ROWS)

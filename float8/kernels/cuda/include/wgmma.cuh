@@ -40,6 +40,8 @@ inline void pin(u64 (&operands)[COUNT]) {
 #define NAMES_128 NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
 #define NAMES_160 NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
 #define NAMES_192 NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define NAMES_224 NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114"
+#define NAMES_256 NAMES_224 ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define FOUR_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define EIGHT_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 4)
 #define SUMS_16 EIGHT_SUMS(0)
@@ -52,6 +54,8 @@ inline void pin(u64 (&operands)[COUNT]) {
 #define SUMS_128 SUMS_112, EIGHT_SUMS(56)
 #define SUMS_160 SUMS_128, EIGHT_SUMS(64), EIGHT_SUMS(72)
 #define SUMS_192 SUMS_160, EIGHT_SUMS(80), EIGHT_SUMS(88)
+#define SUMS_224 SUMS_192, EIGHT_SUMS(96), EIGHT_SUMS(104)
+#define SUMS_256 SUMS_224, EIGHT_SUMS(112), EIGHT_SUMS(120)
 
 // In fp8: sums [64, N] = left [64, 32] @ right [N, 32].T, plus the old sums if `keeps` is nonzero. All four are
 // variables, and `left` and `right` are descriptors.
