@@ -1,6 +1,8 @@
-"""F.linear on a GPU, beside bf16, torch's scaled_mm and torchao.
+"""F.linear on a GPU, beside bf16, torch's scaled_mm, DeepGEMM and torchao.
 
-Run: python benchmarks/linear.py [whole] [block] [shapes] [eager] [torchao]
+Run: python benchmarks/linear.py [whole] [block] [deepgemm] [shapes] [eager] [torchao]
+
+"deepgemm" needs DeepGEMM, which is built from its repository or comes with vLLM, and nvcc.
 """
 
 import functools
@@ -115,7 +117,24 @@ def whole():
             print_comparison(m, ours, theirs, " / ".join(errors))
 
 
-def block_products(m, n, k):
+def cublas_block_mode(x, product):
+    return lambda weight: scaled_mm.block_wise(x, weight, None, product)
+
+
+def deep_gemm_product(x, product):
+    import deep_gemm
+
+    left = x.qdata, deep_gemm.get_mn_major_tma_aligned_tensor(x.scale)
+    out = x.qdata.new_empty(product.out_shape, dtype=product.dtype)
+
+    def multiply(weight):
+        deep_gemm.fp8_gemm_nt(left, weight[:2], out)
+        return out
+
+    return multiply
+
+
+def block_products(m, n, k, peer):
     """Both get the same fp8 activations and scales. Errors are against float64 from those operands."""
     operands, x = weights(n, k, Recipe("block", "dynamic")), random(m, k)
     w = operands[0]
@@ -125,22 +144,23 @@ def block_products(m, n, k):
 
     product = matmul_of(Operands(x, (operand(w),)), Options("dynamic"))
     codes, scale, block = fp8_x = activations.quantized(product, x, None)
-    multiply = sm90_gemm.plan(product)
-    contenders = (
-        lambda w: multiply(Operands(fp8_x, (operand(w),)))[0],
-        lambda w: scaled_mm.block_wise(fp8_x, operand(w), None, product),
-    )
+    ours, theirs = sm90_gemm.plan(product), peer(fp8_x, product)
+    contenders = lambda w: ours(Operands(fp8_x, (operand(w),)))[0], lambda w: theirs(operand(w))
     exact = casts.dequantize(codes[:64], scale[:64], block, torch.float64), w[:512].dequantize(torch.float64)
     return *(time_of(each, m, operands) for each in contenders), " / ".join(
         error_of(each(w), *exact) for each in contenders
     )
 
 
-def block():
-    print_comparison_header("block scales, the product alone: µs of float8 / _scaled_mm")
+def block(peer=cublas_block_mode):
+    print_comparison_header(f"block scales, the product alone: µs of float8 / {peer.__name__}")
     for m in (128, 1024, 8192):
-        ours, theirs, errors = zip(*(block_products(m, n, k) for n, k in LLAMA_8B), strict=True)
+        ours, theirs, errors = zip(*(block_products(m, n, k, peer) for n, k in LLAMA_8B), strict=True)
         print_comparison(m, ours, theirs, errors[1])
+
+
+def deepgemm():
+    block(deep_gemm_product)
 
 
 def shapes():
@@ -196,7 +216,7 @@ def torchao(row_counts=(1, 128, 1024, 8192)):
 if __name__ == "__main__":
     print_machine()
     print(f"Ceilings: {ceilings()[0] / 1e6:.2f} TB/s, {ceilings()[1] / 1e6:.0f} fp8 TFLOP/s")
-    parts = {part.__name__: part for part in (whole, block, shapes, eager, torchao)}
+    parts = {part.__name__: part for part in (whole, block, deepgemm, shapes, eager, torchao)}
     with torch.no_grad():
         for name in sys.argv[1:] or parts:
             parts[name]()

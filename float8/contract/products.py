@@ -57,6 +57,7 @@ class ProductCase(Case):
     block: Block = ROW
     activations: str = "none"
     has_integers: bool = False  # up to 7, times scales: fp8 tensor cores sum 128 of their products exactly
+    is_mxfp8: bool = False  # the weight's scales, and those that fit x, are powers of two
     has_bias: bool = True
     fast_accumulation: bool = False
     cap: float | None = None
@@ -124,14 +125,14 @@ def _unequal_scales(case: ProductCase) -> Inputs:
     """Rows differ hugely. Blocks along K differ mildly, so that none of them drowns another."""
     generator, shape, is_static = case.generator(), (case.n, case.k), case.activations == "static"
     if case.has_integers:
-        x = _small_integers(-7, case, generator) * 5 / 32
+        x = _small_integers(-7, case, generator) * (4 if case.is_mxfp8 else 5) / 32
         qdata, largest = torch.randint(-7, 8, shape, generator=generator).float().to(case.fp8), 7.0
     else:
         x = torch.randn(case.m, case.k, generator=generator)
         qdata, largest = normal_codes(shape, case.fp8, generator), FORMATS[case.fp8].largest
     binades, grid, groups = 5 if case.dtype == FP16 else 24, grid_shape(shape, case.block), (1, case.block[1])
     scale = powers_of_two(-5 - binades, -5, (grid[0], 1), generator) * powers_of_two(-1, 1, grid, generator)
-    scale *= (1 + torch.rand(grid, generator=generator)) / largest
+    scale *= 1 / 8 if case.is_mxfp8 else (1 + torch.rand(grid, generator=generator)) / largest
     if not is_static:
         x *= oracle.spread(powers_of_two(-1, 1, (case.m, grid[1]), generator), groups, x.shape)
         x[1:] *= powers_of_two(0, binades, (case.m - 1, 1), generator)
@@ -162,7 +163,7 @@ def _hard_sums(case: ProductCase) -> Inputs:
 def _at_other_gates(case: ProductCase, repeated: ProductCase | None = None) -> list[ProductCase]:
     return [
         replace(case, gate=NON_FINITE),
-        replace(repeated or case, gate=REPEAT, has_integers=False),  # exact sums would hide a varying order
+        replace(repeated or case, gate=REPEAT, has_integers=case.is_mxfp8),  # exact sums hide a varying order
         replace(case, gate=SUMS, k=SUMS_K, has_bias=False),
     ]
 
@@ -221,6 +222,9 @@ WIDE_SUMS = [
     ProductCase(512, 512, SUMS_K, ROW, "dynamic", has_bias=False, fast_accumulation=fast, gate=SUMS)
     for fast in (False, True)
 ]
+
+_MXFP8 = ProductCase(131, 144, 416, (1, 32), "auto", True, is_mxfp8=True, is_the_same_in_a_graph=False)
+MXFP8 = [_MXFP8, replace(_MXFP8, dtype=FP16, has_bias=False), *_at_other_gates(_MXFP8)]
 
 LARGE = [
     ProductCase(m, 64, 4096, block, activations, True, zero_rows=2**19)

@@ -45,7 +45,8 @@ def _matmul_cases(kernel: MatmulKernel, every_tiling: bool) -> list[Case]:
         return [*edges, *(groups.COMMON if kernel.tilings else groups.FOR_ANY_KERNELS)]
     edges = [case for each in forced for case in products.edge_cases(kernel, *each)]
     wide_sums = products.WIDE_SUMS if kernel.arithmetic.obeys_fast_accumulation else []
-    return [*edges, *wide_sums, *products.COMMON, *products.LARGE]
+    mxfp8 = products.MXFP8 if kernel.arithmetic.is_mxfp8 else []
+    return [*edges, *wide_sums, *mxfp8, *products.COMMON, *products.LARGE]
 
 
 def subjects(every_tiling: bool = False, large: bool = False) -> list[Subject]:

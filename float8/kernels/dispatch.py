@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.kernels import activations, casts, cpu, fallback, grouped, proof, routing, scaled_mm
+from float8.kernels import activations, casts, cpu, fallback, grouped, mxfp8, proof, routing, scaled_mm
 from float8.kernels.cuda import decode, mma_gemm, precompile, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.kernel import DISABLING_VARIABLE, Kernel, MatmulKernel, Tiling, disabling_globs
 from float8.kernels.problem import Matmul, Multiply, Operands, Options, describe_matmul, signature
@@ -29,6 +29,7 @@ MATMULS: list[MatmulKernel] = [
     mma_gemm.MIXED,
     mma_gemm.FP8,
     *scaled_mm.KERNELS,
+    mxfp8.KERNEL,
     *cpu.MATMULS,
     fallback.DEQUANTIZED,
     fallback.REFERENCE,

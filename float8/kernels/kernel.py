@@ -56,6 +56,7 @@ class Arithmetic(NamedTuple):
     rounds_operands: bool = False  # to x's dtype, once they are scaled
     rounds_blocks: bool = False  # the same, but only if the scale changes along K
     may_round_before_bias: bool = False  # torch's libraries do not promise otherwise
+    is_mxfp8: bool = False  # with powers of two as the weight's scales, it rounds x to such groups too
 
 
 class Layout(NamedTuple):

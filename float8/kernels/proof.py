@@ -76,7 +76,7 @@ def product_failure(kernel: MatmulKernel, p: Matmul, prepare: Callable[..., Mult
     kind = replace(sample, batch_shape=()), rows.bit_length(), tiling
 
     def fault() -> str | None:
-        operands, expected = _sample_operands(sample, kernel.multiplies_fp8)
+        operands, expected = _sample_operands(sample, kernel)
         actual = prepare(kernel, sample, *tiling)(operands)[0].view(expected.shape).float()
         # Results are about 0.15 in size, whatever k is. Rounding stays well under these bounds.
         wrong = int(actual.isclose(expected, rtol=0.02, atol=0.01).logical_not().sum())
@@ -93,7 +93,7 @@ def _resized(p: Matmul, m: int, n: int, groups: int) -> Matmul:
     return replace(p, batch_shape=(m, 1) if p.grouping == "ids" else (m,), weights=(weight,), groups=groups)
 
 
-def _sample_operands(p: Matmul, rounds_x: bool) -> tuple[Operands, Tensor]:
+def _sample_operands(p: Matmul, kernel: MatmulKernel) -> tuple[Operands, Tensor]:
     """Random operands, and the reference's result. They draw nothing from the user's random numbers."""
     device = p.device.handle
     generator = torch.Generator(device).manual_seed(0)
@@ -106,6 +106,8 @@ def _sample_operands(p: Matmul, rounds_x: bool) -> tuple[Operands, Tensor]:
     qdata = (codes.mT.contiguous().mT if p.weight.strides[1] != 1 else codes).view(p.weight.dtype)
     scale = uniform(1, 2, *grid_shape(qdata.shape, p.block)) / FORMATS[p.weight.dtype].largest
     x = (uniform(-1, 1, p.m, p.k) * uniform(1, 2, p.m, 1) / math.sqrt(p.k)).to(p.dtype)
+    if kernel.arithmetic.is_mxfp8:  # other scales would not reach it, and such an x loses nothing to its rounding
+        scale, x = scale.log2().floor().exp2(), (x * 1024).to(torch.float8_e4m3fn).to(p.dtype) / 1024
     bias = uniform(-0.1, 0.1, p.groups, p.n).to(p.dtype) if p.weight.has_bias else None
     input_scale = uniform(1, 2, p.groups, 1, 1) / (100 * math.sqrt(p.k)) if p.activations == "static" else None
 
@@ -117,7 +119,7 @@ def _sample_operands(p: Matmul, rounds_x: bool) -> tuple[Operands, Tensor]:
 
     size, expected = count_blocks(p.m, p.groups), []
     for group, rows in enumerate(x.split(size)):
-        if rounds_x or p.must_quantize_activations:
+        if kernel.multiplies_fp8 or p.must_quantize_activations:
             rows = reference.dequantize(*rounded(rows, group), torch.float32)
         expected.append(reference.linear(rows, qdata[group], scale[group], p.block, own(bias, group)).float())
 

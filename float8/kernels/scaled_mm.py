@@ -65,7 +65,7 @@ def _block_wise_refusal(p: Matmul) -> str | None:
     return None if p.k % 512 == 0 else f"needs K to be a multiple of 512, not {p.k}"
 
 
-def _common_refusal(p: Matmul) -> str | None:
+def common_refusal(p: Matmul) -> str | None:
     if reason := fp8_cores_refusal(p):
         return reason
     if p.dtype == torch.float64:
@@ -126,7 +126,7 @@ def _sample_of(p: Matmul) -> Matmul:
 def _kernel(name: str, mode: Mode, own_refusal: Callable[[Matmul], str | None]) -> MatmulKernel:
     return MatmulKernel(
         name,
-        lambda p: _common_refusal(p) or own_refusal(p),
+        lambda p: common_refusal(p) or own_refusal(p),
         functools.partial(_plan, mode),
         arithmetic=Arithmetic(fp8_run=128, obeys_fast_accumulation=mode is not block_wise, may_round_before_bias=True),
         depends_on_torch_build=True,

@@ -16,6 +16,7 @@ from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.kernels import mxfp8
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
 from float8.recipe import FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor
@@ -162,7 +163,7 @@ class Comfy(Writer):
             conf |= {_FULL_PRECISION: True, _WAS_DYNAMIC: True}
         parts = {
             name: w.qdata,
-            f"{name}_scale": scales.swizzled(scales.exponents(w.scale)) if is_mxfp8 else w.scale.reshape(()),
+            f"{name}_scale": mxfp8.swizzled(mxfp8.exponents(w.scale)) if is_mxfp8 else w.scale.reshape(()),
             beside(name, _PER_LAYER): torch.tensor(list(json.dumps(conf).encode()), dtype=torch.uint8, device="cpu"),
         }
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale}

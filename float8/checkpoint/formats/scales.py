@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from float8.checkpoint.lazy_tensors import Entry, swapped
+from float8.kernels import mxfp8
 from float8.model.metadata import CheckpointError, blame, dtype_name
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE, Block, Recipe, block_of, granularity_of, grid_shape
 from float8.tensor.base import Layout, wrap
 
 ROW: Block = (1, WHOLE)
 TENSOR: Block = (WHOLE, WHOLE)
-MX: Block = (1, 32)
+MX = mxfp8.MX
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
@@ -138,7 +139,7 @@ def reshaped(entry: Entry, shape: tuple[int, ...]) -> Entry:
 
 
 def unswizzled(scale: Entry, data: Entry, block: Block) -> Entry:
-    """Undoes the order that Blackwell's tensor cores want: tiles of 128 x 4 scales, each stored as 32 x 4 x 4."""
+    """The reverse of `mxfp8.swizzled`."""
     require_fp8(data)
     *experts, rows, columns = grid = grid_shape(data.shape, block)
     down, across = -(-rows // 128), -(-columns // 4)
@@ -159,18 +160,6 @@ def as_e4m3(recipe: Recipe, **changes: Any) -> Recipe:
     return dataclasses.replace(recipe, dtype=torch.float8_e4m3fn, activation_cap=None, **changes)
 
 
-def exponents(scale: Tensor) -> Tensor:
-    """The bytes of e8m0, from float32 powers of two."""
-    return (scale.view(torch.int32) >> 23).to(torch.uint8)
-
-
 def is_mxfp8(entry: Entry) -> bool:
     w: Any = entry.read()
-    powers_of_two = exponents(w.scale).view(torch.float8_e8m0fnu).float()
-    return w.recipe.dtype == torch.float8_e4m3fn and torch.equal(powers_of_two, w.scale)
-
-
-def swizzled(grid: Tensor) -> Tensor:
-    """The reverse of `unswizzled`, for one matrix's exponents."""
-    padded = torch.nn.functional.pad(grid, (0, -grid.shape[1] % 4, 0, -grid.shape[0] % 128))
-    return padded.reshape(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4).transpose(1, 3).reshape(padded.shape)
+    return w.recipe.dtype == torch.float8_e4m3fn and mxfp8.are_powers_of_two(w.scale)

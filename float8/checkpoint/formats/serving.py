@@ -13,6 +13,7 @@ from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linea
 from float8.checkpoint.formats.vllm_rules import vllm_warnings
 from float8.checkpoint.hub_layout import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.kernels import mxfp8
 from float8.recipe import block_of
 from float8.tensor import Float8Tensor
 
@@ -30,7 +31,7 @@ class ServingWriter(Writer):
         return dataclasses.replace(checkpoint, entries=dict(sorted(checkpoint.entries.items())))
 
     def stored_scale(self, w: Float8Tensor) -> Tensor:
-        return scales.exponents(w.scale) if block_of(w.recipe) == scales.MX and self.is_mxfp8 else w.scale
+        return mxfp8.exponents(w.scale) if block_of(w.recipe) == scales.MX and self.is_mxfp8 else w.scale
 
     def obstacle(self, name: str, entry: Entry) -> str | None:
         obstacle = only_linear(name, entry)
