@@ -41,4 +41,4 @@ def compare(layers):
 
 if __name__ == "__main__":
     print_machine()
-    compare(int(sys.argv[1]) if sys.argv[1:] else 16)
+    compare(int(sys.argv[1]) if sys.argv[1:] else 32)

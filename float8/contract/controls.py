@@ -173,7 +173,12 @@ CONTROLS = [
     *_cuda_product(
         "sm90_gemm",
         "sm90_gemm.cu",
-        (LOW_PRECISION, SUMS, "fmaf(sums[i] * row_scale, factor, totals[i])", _CUDA_BF16("{old}")),
+        (
+            LOW_PRECISION,
+            SUMS,
+            "fmaf(sums[i] * column_scales[i / 4 * 2 + i % 2], factor, totals[i])",
+            _CUDA_BF16("{old}"),
+        ),
     ),
     *_cuda_product(
         "sm90_mixed_gemm",
@@ -197,21 +202,21 @@ CONTROLS = [
         (
             LOW_PRECISION,
             SUMS,
-            "me.dequantize(second_half, shared, at.stage, 1);",
+            "dequantize(weights[i % 2], slice);",
             f"{{old}} wgmma_wait<0>(), pin(sums); for (float& sum : sums) sum = {_CUDA_BF16('sum')}; pin(sums);",
         ),
         (
             LOST_NAN,
             NON_FINITE,
-            "if constexpr (BLOCK_SCALES) {",
-            "for (auto& row : values) for (float& v : row) v = fminf(v, 448); {old}",
+            "values[row][0] * slice",
+            "fminf(values[row][0], 448) * slice",
         ),
     ),
     Control(
         "sm90_gemm",
         OTHER_ROW,
         SHAPES,
-        Patch("sm90_gemm.cu", "% 4 * 2 + i % 2, 0)", "% 4 * 2, 0)"),
+        Patch("sm90_gemm.cu", "first_column + i % 2, 0)", "first_column, 0)"),
         _has_block((1, 128)),
     ),
     Control(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +15,31 @@ from float8.recipe import count_blocks
 MOST_ROWS = 128  # it reads the weight again for each group of rows
 CHUNK = 64
 _MOST_STAGES = 5  # with more bytes in flight the memory is no faster, and the first ones arrive later
+
+
+class Costs(NamedTuple):
+    """In microseconds on an H200, to rank tilings. benchmarks/tilings.py fits them."""
+
+    step: float  # of one warp, as are the next three
+    weight_tile: float
+    x_tile: float
+    tile_pair: float
+    idle_warps: float  # latency costs each wave as much as so many more warps would
+    wave: float
+    reducing: float
+    weight_byte: float  # the same for all tilings
+
+
+COSTS = Costs(
+    step=0.0044,
+    weight_tile=0.0134,
+    x_tile=0.003,
+    tile_pair=0.00215,
+    idle_warps=4.7,
+    wave=1.29,
+    reducing=0.00102,
+    weight_byte=1e-7,
+)
 
 
 def _runs_in_chunk(p: Matmul) -> int:
@@ -65,15 +91,16 @@ class Tiling(kernel.Tiling):
     def fits(self, p: Matmul) -> bool:
         return self.stages(p) >= 2
 
-    def microseconds(self, p: Matmul) -> float:
-        """Fitted to an H200, to rank tilings. It leaves out the wait for memory, which is the same for all."""
+    def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
+        c = c or COSTS
         tiles = round(p.count_row_tiles(8 * self.x_tiles)) * count_blocks(p.n, self.rows)
         blocks = count_blocks(tiles, p.device.multiprocessors)  # on the busiest multiprocessor
         waves = count_blocks(blocks, self.resident)
-        warp_step = self.tiles * (0.0134 + 0.00215 * self.x_tiles) + 0.003 * self.x_tiles + 0.0044
-        # Latency costs each wave as much as a few more warps would.
-        multiplying = count_blocks(p.k, CHUNK * self.k_warps) * warp_step * (blocks * self.warps + 4.7 * waves)
-        return multiplying + (1.29 * waves + 0.00102 * blocks * self.rows * self.x_tiles * self.k_warps)
+        warp_step = self.tiles * (c.weight_tile + c.tile_pair * self.x_tiles) + c.x_tile * self.x_tiles + c.step
+        warps = blocks * self.warps + c.idle_warps * waves
+        multiplying = count_blocks(p.k, CHUNK * self.k_warps) * warp_step * warps
+        finishing = c.wave * waves + c.reducing * blocks * self.rows * self.x_tiles * self.k_warps
+        return multiplying + finishing + c.weight_byte * p.n * p.k
 
 
 # Of equal costs the first wins. Fewer resident blocks have deeper pipelines.

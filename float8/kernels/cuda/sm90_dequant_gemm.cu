@@ -21,7 +21,7 @@ struct Arguments : Matmul {
   TensorMap weight;
 };
 
-constexpr int ROWS = 128, CONSUMER_WARPS = ROWS / 16, HALF = DEPTH / 2, X_BOXES = 2 * DEPTH / BOX_BYTES;
+constexpr int ROWS = 128, CONSUMER_WARPS = ROWS / 16, X_BOXES = 2 * DEPTH / BOX_BYTES;
 constexpr int CLUSTER = SHARES_X ? 2 : SPLITS;
 // Tall tiles need the producers' registers, and only a whole warpgroup can hand them over.
 constexpr bool MOVES_REGISTERS = X_ROWS > 128;
@@ -83,57 +83,64 @@ inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   }
 }
 
-// A thread's share of half a stage: of each eight columns, a pair in its upper row and a pair in its lower row.
-using Dequantized = u64[HALF / 8];
+// A stage is dequantized in slices of 32 columns. Of each eight, a thread has a pair in two rows.
+constexpr int SLICE = 32, SLICES = DEPTH / SLICE, OCTETS = SLICE / 8;
 
-// The two rows are neighbours, since a transposed load gives them so, and their results can be stored as a pair.
+struct Slice {
+  u32 codes[OCTETS][2];          // pairs along whichever way the weight is contiguous
+  float scales[OCTETS][2][2];  // by row and column. Most are copies, which take no register
+};
+using Dequantized = u64[OCTETS];
+
+inline void dequantize(Dequantized& result, const Slice& slice) {
+#pragma unroll
+  for (int octet = 0; octet < OCTETS; ++octet) {
+    const float2 first = decode_pair<FP8, 0>(slice.codes[octet][0]);
+    const float2 second = TRANSPOSED ? decode_pair<FP8, 1>(slice.codes[octet][0]) : decode_pair<FP8, 0>(slice.codes[octet][1]);
+    const float values[2][2] = {{first.x, TRANSPOSED ? second.x : first.y}, {TRANSPOSED ? first.y : second.x, second.y}};
+    const auto pair = [&](int row) {
+      return DENSE::narrow_pair(values[row][0] * slice.scales[octet][row][0], values[row][1] * slice.scales[octet][row][1]);
+    };
+    result[octet] = pair(0) | u64(pair(1)) << 32;
+  }
+  pin(result);
+}
+
+// Its two rows are neighbours, since a transposed load gives them so, and their results can be stored as a pair.
 struct Consumer {
   u32 warp, lane = threadIdx.x % 32, even_row = 16 * warp + lane / 4 * 2, first_column = lane % 4 * 2;
   bool is_swapped = !TRANSPOSED && lane >= 16;  // rows that lie eight apart would share their banks
+  u32 offsets[2] = {kept(first_offset(0)), kept(first_offset(1))};
 
   u32 row(int lower) const { return even_row + (lower ^ is_swapped); }
 
-  // Of the columns `column + 8 * i`, the four codes that the thread needs.
-  void load_codes(u32 (&codes)[4][2], const u8* weight, int column) const {
-    if constexpr (TRANSPOSED) {
-      const uint4 quads = load_transposed_matrices(weight + (column + lane) * ROWS + 16 * (warp ^ lane % 8));
-      codes[0][0] = quads.x, codes[1][0] = quads.y, codes[2][0] = quads.z, codes[3][0] = quads.w;
-#pragma unroll
-      for (auto& pairs : codes) pairs[1] = pairs[0] >> 16;
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const u32 start = row(i % 2) * DEPTH, swizzle = start / 128 % (DEPTH / 16) * 16;
-        const u32 vector = (start + swizzle + first_column) ^ (column + i / 4 * 16);
-        codes[i / 2][i % 2] = *reinterpret_cast<const u16*>(weight + vector + i / 2 % 2 * 8);
-      }
-    }
+  // In a stage, as TMA swizzles it.
+  u32 first_offset(int lower) const {
+    if constexpr (TRANSPOSED) return lane * ROWS + 16 * (warp ^ lane % 8);
+    const u32 start = row(lower) * DEPTH;
+    return start + start / 128 % (DEPTH / 16) * 16 + first_column;
   }
 
-  void dequantize(Dequantized& result, const Shared& shared, u32 stage, int half) const {
-#pragma unroll
-    for (int start = 0; start < HALF; start += 32) {
-      u32 codes[4][2];
-      load_codes(codes, shared.weight[stage], half * HALF + start);
-#pragma unroll
-      for (int octet = 0; octet < 4; ++octet) {
-        // The codes of a pair lie along whichever way the weight is contiguous.
-        const float2 first = decode_pair<FP8, 0>(codes[octet][0]), second = decode_pair<FP8, 0>(codes[octet][1]);
-        float values[2][2] = {{first.x, TRANSPOSED ? second.x : first.y}, {TRANSPOSED ? first.y : second.x, second.y}};
-        if constexpr (BLOCK_SCALES) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            values[i / 2][i % 2] *= scale_of(shared.scales[stage], i / 2, half * HALF + start + 8 * octet, i % 2);
-        }
-        result[start / 8 + octet] = DENSE::narrow_pair(values[0][0], values[0][1]) |
-                                    u64(DENSE::narrow_pair(values[1][0], values[1][1])) << 32;
-      }
+  Slice load(const Shared& shared, u32 stage, int column) const {
+    Slice slice;
+    const u8* weight = shared.weight[stage];
+    if constexpr (TRANSPOSED) {
+      const uint4 quads = load_transposed_matrices(weight + offsets[0] + column * ROWS);
+      slice = {{{quads.x}, {quads.y}, {quads.z}, {quads.w}}};
     }
-    pin(result);
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; ++i) {
+      const int octet = i / 2, lower = i % 2;
+      if constexpr (!TRANSPOSED)
+        slice.codes[octet][lower] = *reinterpret_cast<const u16*>(weight + (offsets[lower] ^ column + octet / 2 * 16) + octet % 2 * 8);
+      for (int odd = 0; odd < 2; ++odd) slice.scales[octet][lower][odd] = scale_of(shared.scales[stage], lower, column + 8 * octet, odd);
+    }
+    return slice;
   }
 
   // Whatever cannot change the cell is left out, so that the compiler sees which loads are the same.
   float scale_of(const Scales& scales, int lower, int octet_column, int odd) const {
+    if constexpr (!BLOCK_SCALES) return 1.f;
     return scales.of(CELL_ROWS > 1 ? even_row : row(lower), octet_column + (CELL_COLUMNS < 8 ? first_column + odd : 0));
   }
 
@@ -151,11 +158,11 @@ struct Consumer {
   }
 };
 
-inline void start_product(Sums& sums, const Dequantized& weight, const Shared& shared, u32 stage, int half) {
+inline void start_product(Sums& sums, const Dequantized& weight, const Shared& shared, u32 stage, int column) {
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < HALF / 16; ++i) {
-    const int byte = 2 * (half * HALF + 16 * i);
+  for (int i = 0; i < SLICE / 16; ++i) {
+    const int byte = 2 * (column + 16 * i);
     u64 first = weight[2 * i], second = weight[2 * i + 1];
     u64 right = describe_operand(shared.x[0][byte / BOX_BYTES], stage * (sizeof(shared.x[0]) / 16) + byte % BOX_BYTES / 16);
     if constexpr (is_same<DENSE, BF16>) WGMMA_DENSE(X_ROWS, "bf16.bf16");
@@ -164,25 +171,31 @@ inline void start_product(Sums& sums, const Dequantized& weight, const Shared& s
   wgmma_commit();
 }
 
-// While the tensor cores multiply one half of a stage, the threads dequantize the next.
+// While the tensor cores multiply one slice, the threads dequantize the next, and the one after that is loaded.
 inline void sum_tile(Sums& sums, Shared& shared, const Scheduler& work, State& at, const Consumer& me) {
   if (work.first_step == work.end_step) return;
-  Dequantized first_half, second_half;
-  u32 last_stage;
+  Dequantized weights[2];
+  shared.pipeline.wait(at);
+  Slice next = me.load(shared, at.stage, 0);
+  u32 stage, last_stage;
 #pragma unroll 1
-  for (int step = work.first_step; step < work.end_step; ++step, last_stage = at.stage, at.advance()) {
-    shared.pipeline.wait(at);
-    me.dequantize(first_half, shared, at.stage, 0);
-    start_product(sums, first_half, shared, at.stage, 0);
-    wgmma_wait<1>();
-    if (step > work.first_step) shared.pipeline.release<SHARES_X>(last_stage);
-    me.dequantize(second_half, shared, at.stage, 1);
-    start_product(sums, second_half, shared, at.stage, 1);
-    wgmma_wait<1>();
+  for (int step = work.first_step; step < work.end_step; ++step, last_stage = stage) {
+    stage = at.stage, at.advance();
+    const bool is_last = step + 1 == work.end_step;  // then it loads its own stage again, for nothing
+#pragma unroll
+    for (int i = 0; i < SLICES; ++i) {
+      const Slice slice = next;
+      if (i + 1 == SLICES && !is_last) shared.pipeline.wait(at);
+      next = me.load(shared, i + 1 < SLICES || is_last ? stage : at.stage, (i + 1) % SLICES * SLICE);
+      dequantize(weights[i % 2], slice);
+      start_product(sums, weights[i % 2], shared, stage, i * SLICE);
+      wgmma_wait<1>();
+      if (i == 0 && step > work.first_step) shared.pipeline.release<SHARES_X>(last_stage);
+    }
   }
   wgmma_wait<0>();
   pin(sums);
-  shared.pipeline.release<SHARES_X>(last_stage);
+  shared.pipeline.release<SHARES_X>(stage);
 }
 
 inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Consumer& me) {

@@ -14,6 +14,9 @@
 #include "staged_scales.cuh"
 #include "wgmma.cuh"
 
+#ifndef EARLY_SCALES
+#define EARLY_SCALES 16
+#endif
 struct Arguments : Matmul {
   const float* x_scale;
   int x_scale_row_stride, x_scale_column_stride;
@@ -263,13 +266,30 @@ inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 s
   wgmma_commit();
 }
 
+// With short blocks, the scales of a thread's columns. A load from shared memory is slow while WGMMA runs, so the first
+// ones are asked for before the product ends. There are no registers for the others until then.
+struct ColumnScales {
+  static constexpr int COUNT = TILE_N / 4, EARLY = COUNT < EARLY_SCALES ? COUNT : EARLY_SCALES;
+  const RowScales& staged;
+  u32 first_column;
+  float early[EARLY];
+
+  ColumnScales(const Shared& shared, u32 stage, const Consumer& me)
+      : staged(shared.row_scales[SHORT_BLOCKS ? stage : 0]), first_column(u32(me.lane) % 4 * 2) {
+#pragma unroll
+    for (int i = 0; i < EARLY; ++i) early[i] = load(i);
+  }
+
+  float load(int i) const { return SHORT_BLOCKS ? staged.of(i / 2 * 8 + first_column + i % 2, 0) : 1.f; }
+  float operator[](int i) const { return i < EARLY ? early[i] : load(i); }
+};
+
 inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2], const float* factors,
-                    const RowScales& row_scales, const Consumer& me) {
+                    const ColumnScales& column_scales) {
 #pragma unroll
   for (int i = 0; i < TILE_N / 2; ++i) {
     const float factor = BLOCK_SCALES ? factors[i / 2 % 2 * SCALE_RUNS + 2 * i / SCALE_RUN] : 1.f;
-    const float row_scale = SHORT_BLOCKS ? row_scales.of(i / 4 * 8 + u32(me.lane) % 4 * 2 + i % 2, 0) : 1.f;
-    totals[i] = fmaf(sums[i] * row_scale, factor, totals[i]);
+    totals[i] = fmaf(sums[i] * column_scales[i / 4 * 2 + i % 2], factor, totals[i]);
   }
   pin(totals);
 }
@@ -296,7 +316,7 @@ inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, con
     else wgmma_wait<0>();
     pin(sums[(i - 1) % 2]);
     shared.pipeline.release<IS_PAIRED>(ended.stage), ended.advance();
-    promote(totals[0], sums[(i - 1) % 2], factors, shared.row_scales[0], me);
+    promote(totals[0], sums[(i - 1) % 2], factors, ColumnScales(shared, 0, me));
   }
 }
 
@@ -308,26 +328,32 @@ inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Sch
 #pragma unroll 1
     for (; step + 4 <= steps; step += 4) sum_four_steps(totals, shared, a, work, scales, step, at, me);
   }
-  bool is_filled = false;
-#pragma unroll 1
-  for (; step < steps; ++step) {
+  if (step == steps) return;
+
+  // Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
+  // busy. So all chores, and even the turn of the loop, come while a product runs.
+  float sums[TILE_N / 2], factors[FACTORS];
+  const auto finish_step = [&](bool is_last) {
     const u32 stage = at.stage;
-    if (!is_filled) shared.pipeline.wait(at);
     at.advance();
-    float sums[TILE_N / 2], factors[FACTORS];
+    if constexpr (BLOCK_SCALES) scales.take(factors, a, work.first_step, step, me);
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      start_product(sums, shared, stage, piece, me);
-      // All chores wait for this moment. Between two products, they would leave the tensor cores idle.
-      if (BLOCK_SCALES && piece == 0) scales.take(factors, a, work.first_step, step, me);
-      if (piece == PIECES - 1) is_filled = shared.pipeline.is_full(at);
+      if (piece > 0) start_product(sums, shared, stage, piece, me);
+      if (piece == PIECES - 1 && !is_last) shared.pipeline.wait(at);
+      const ColumnScales column_scales(shared, stage, me);
       wgmma_wait<0>();
       pin(sums);
-      if (piece == PIECES - 1 && !SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
-      promote(totals[piece], sums, factors + 2 * piece * SCALE_RUNS, shared.row_scales[SHORT_BLOCKS ? stage : 0], me);
-      if (piece == PIECES - 1 && SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
+      promote(totals[piece], sums, factors + 2 * piece * SCALE_RUNS, column_scales);
     }
-  }
+    if (!is_last) start_product(sums, shared, at.stage, 0, me);
+    shared.pipeline.release<IS_PAIRED>(stage);
+  };
+  shared.pipeline.wait(at);
+  start_product(sums, shared, at.stage, 0, me);
+#pragma unroll 1
+  for (; step + 1 < steps; ++step) finish_step(false);
+  finish_step(true);
 }
 
 // For a warpgroup whose rows all lie past its group's end. It leaves the tensor cores to the others.

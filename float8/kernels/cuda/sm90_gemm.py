@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +12,39 @@ from float8.kernels.cuda import compiler, matmul, sm90
 from float8.kernels.cuda.runtime import Launch, allocator, operand_maps, tensor_map
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import count_blocks
+
+
+class Costs(NamedTuple):
+    """In microseconds on an H200. benchmarks/tilings.py fits them."""
+
+    quantizing: float
+    quantized_value: float
+    step: float  # its latency, which resident blocks hide from each other
+    step_per_column: float
+    straddling_step: float  # what it adds if tiles straddle blocks of scales
+    step_per_result: float
+    short_blocks: float  # the factor by which they lengthen a step
+    weight_byte: float
+    row_from_l2: float
+    tile: float
+    tile_per_result: float
+    reducing_per_result: float
+
+
+COSTS = Costs(
+    quantizing=2.3,
+    quantized_value=8e-7,
+    step=0.07,
+    step_per_column=9.6e-4,
+    straddling_step=0.04,
+    step_per_result=1.7e-5,
+    short_blocks=1.3,
+    weight_byte=1.2e-7,
+    row_from_l2=6.4e-6,
+    tile=0.72,
+    tile_per_result=7.2e-5,
+    reducing_per_result=7.4e-5,
+)
 
 
 @dataclass(frozen=True)
@@ -59,20 +93,22 @@ class Tiling(kernel.Tiling):
         l2_bytes = sm90.STEP * (self.rows // self.cluster_size + self.columns)
         return costs.microseconds(p, (self.rows, self.columns), busy_rows, self.resident, l2_bytes)
 
-    def microseconds(self, p: Matmul) -> float:
-        """With quantizing x, and fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
+    def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
+        """With quantizing x."""
         if p.grouping:  # a mixture quantizes inside steps that it takes anyway
             return 1.5 + 2e-7 * p.m * p.k + self.grouped_microseconds(p, GROUPED_COSTS)
+        c = c or COSTS
         waves = count_blocks(self.tiles_per_multiprocessor(p), self.resident)
         steps = count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
         area = self.resident * self.rows * self.columns  # blocks that start early crowd together, even with room
-        latency = 0.07 + 9.6e-4 * self.columns + 0.04 * (p.has_block_scales and self.columns in (96, 160, 192))
-        multiplying = waves * steps * soft_max(1.7e-5 * area, latency)
+        straddles = p.has_block_scales and self.columns in (96, 160, 192)
+        latency = c.step + c.step_per_column * self.columns + c.straddling_step * straddles
+        step = soft_max(c.step_per_result * area, latency) * (c.short_blocks if sm90.has_short_blocks(p) else 1)
         rows_read = p.m * count_blocks(p.n, self.columns) + p.n * count_blocks(p.m, self.rows)
-        loading = 1.2e-7 * p.n * p.k + 6.4e-6 * rows_read * self.splits * steps
-        reducing = 7.4e-5 * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
-        quantizing = 2.3 + 8e-7 * p.m * p.k
-        return quantizing + soft_max(multiplying, loading) + waves * (0.72 + reducing + 7.2e-5 * area)
+        loading = c.weight_byte * p.n * p.k + c.row_from_l2 * rows_read * self.splits * steps
+        reducing = c.reducing_per_result * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
+        finishing = waves * (c.tile + reducing + c.tile_per_result * area)
+        return c.quantizing + c.quantized_value * p.m * p.k + soft_max(waves * steps * step, loading) + finishing
 
 
 _UNPAIRED = [

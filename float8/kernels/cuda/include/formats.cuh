@@ -81,7 +81,9 @@ inline u32 spread_pair(u32 quad) {
 
 template <class Fp8, int PAIR>
 inline float2 decode_pair(u32 quad) {
-  const u16 codes = quad >> 16 * PAIR;
+  u16 halves_of_quad[2];  // unlike a shift, this costs no instruction
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves_of_quad[0]), "=h"(halves_of_quad[1]) : "r"(quad));
+  const u16 codes = halves_of_quad[PAIR];
   if constexpr (has_hardware_cast<Fp8>) {
     u32 halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
