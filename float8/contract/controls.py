@@ -108,7 +108,7 @@ def _cpu_decode(bug: str, gate: str, old: str, new: str, file: str = "decode.cpp
 def _cuda_product(name: str, file: str, *own: tuple[str, str, str, str]) -> list[Control]:
     """`own` are bugs in its file, each with its gate and patch. The others lie in what all products include."""
     shared = [
-        (NEIGHBOUR, SHAPES, _STAGED_NEIGHBOUR if name == "sm90_dequant_gemm" else _NEIGHBOURING_STEP),
+        (NEIGHBOUR, SHAPES, _STAGED_NEIGHBOUR if name in ("sm90_gemm", "sm90_dequant_gemm") else _NEIGHBOURING_STEP),
         (EARLY_ROUNDING, SHAPES, Patch("epilogue.cuh", "sum * x_scale, scale,", _ROUNDED_PRODUCT)),
     ]
     if name.startswith("sm90"):
@@ -125,7 +125,7 @@ _CUDA_BF16 = "BF16::widen(BF16::narrow({}))".format
 _HALF_STEPS = "true ? uint4{0x80008000, 0x80008000, 0x80008000, 0x80008000} : {old}"
 _ROUNDED_PRODUCT = _CUDA_BF16("sum * x_scale * scale") + ", 1.f,"
 _NEIGHBOURING_STEP = Patch("matmul.cuh", "min(step,", "min(step - (step > 0),")
-_STAGED_NEIGHBOUR = Patch("staged_scales.cuh", "min(step *", "min((step - (step > 0)) *")
+_STAGED_NEIGHBOUR = Patch("staged_scales.cuh", "min(first_column +", "min(max(first_column, 128) - 128 +")
 _REACHES: dict[str, Callable[[Any], Any]] = {
     DROPPED_TAIL: lambda case: case.k % 64,
     NEIGHBOUR: lambda case: case.block == BLOCK and case.k > 128,
@@ -176,7 +176,7 @@ CONTROLS = [
         (
             LOW_PRECISION,
             SUMS,
-            "fmaf(sums[i] * column_scales[i / 4 * 2 + i % 2], factor, totals[i])",
+            "factors.add(totals[piece][i], sums[i], piece, i)",
             _CUDA_BF16("{old}"),
         ),
     ),
@@ -216,7 +216,7 @@ CONTROLS = [
         "sm90_gemm",
         OTHER_ROW,
         SHAPES,
-        Patch("sm90_gemm.cu", "first_column + i % 2, 0)", "first_column, 0)"),
+        Patch("sm90_gemm.cu", "first_column + run % 2", "first_column"),
         _has_block((1, 128)),
     ),
     Control(

@@ -210,6 +210,7 @@ COMMON = [
     ProductCase(9, 200, 200, (128, 1), has_bias=False, dtype=FP16, layout="padded_transposed"),
     ProductCase(19, 200, 656, (3, 256), "dynamic", True, dtype=FP16, fp8=E5M2, layout="padded"),
     ProductCase(32, 128, 256, (1, 32), "dynamic", True),
+    _KINDS[0],
     *(case for kind in _KINDS for case in _at_other_gates(kind)),
     ProductCase(16, 64, 256, TENSOR, gate=NON_FINITE, fp8=E5M2),
     ProductCase(19, 72, 272, TENSOR, gate=NON_FINITE, dtype=FP16, fp8=E5M2),

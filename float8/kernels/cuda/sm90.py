@@ -21,7 +21,8 @@ def device_refusal(p: Matmul) -> str | None:
     return compiler.refusal(p.device) or reason
 
 
-def refusal(p: Matmul, takes_any_rows_of_blocks: bool = False) -> str | None:
+def refusal(p: Matmul, narrowest_block: int = 0) -> str | None:
+    """A kernel that takes short blocks says what their width must be a multiple of."""
     if reason := device_refusal(p):
         return reason
     if p.n % N_MULTIPLE or p.k % 16:
@@ -29,7 +30,9 @@ def refusal(p: Matmul, takes_any_rows_of_blocks: bool = False) -> str | None:
     row_stride, column_stride = p.weight.strides
     if column_stride != 1 or row_stride % 16 or row_stride < p.k or not p.weight.is_aligned:
         return "needs each row of the weight to be contiguous and to start on a 16-byte boundary"
-    if p.has_block_scales and (p.block[1] % STEP or (has_short_blocks(p) and not takes_any_rows_of_blocks)):
+    if narrowest_block and p.has_block_scales and p.block[1] % narrowest_block:
+        return f"needs blocks to be a multiple of {narrowest_block} wide, not {p.block[1]}"
+    if not narrowest_block and has_short_blocks(p):
         return f"needs blocks whose sides are multiples of 128, not {p.block[0]} x {p.block[1]}"
     if p.weight.group_stride % row_stride or stacked_rows(p) > 2**30:
         return "needs the experts to lie whole rows apart, and at most 2^30 rows in all"
@@ -37,8 +40,8 @@ def refusal(p: Matmul, takes_any_rows_of_blocks: bool = False) -> str | None:
 
 
 def has_short_blocks(p: Matmul) -> bool:
-    """Whether a scale that changes along k can also change within 128 rows of the weight."""
-    return p.has_block_scales and p.block[0] % 128 != 0 and p.block[0] < p.n
+    """Whether a scale that changes along k can also change within 128 x 128 weights."""
+    return p.has_block_scales and (p.block[1] % STEP != 0 or (p.block[0] % 128 != 0 and p.block[0] < p.n))
 
 
 def group_rows(p: Matmul) -> int:

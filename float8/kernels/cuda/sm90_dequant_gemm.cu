@@ -29,7 +29,10 @@ constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + SCAL
 static_assert(!SHARES_X || SPLITS == 1);
 
 using Sums = float[X_ROWS / 2];
-using Scales = StagedScales<ROWS, DEPTH, CELL_ROWS, CELL_COLUMNS, TRANSPOSED>;
+// Each row that a copy touches takes a cycle of shared memory from WGMMA. So where there is room, scales for single
+// rows come a whole sector at a time, which spans several steps.
+constexpr int SPAN = !TRANSPOSED && CELL_ROWS == 1 && RESIDENT == 1 ? 8 * CELL_COLUMNS / DEPTH : 1;
+using Scales = StagedScales<ROWS, SPAN * DEPTH, CELL_ROWS, CELL_COLUMNS, TRANSPOSED>;
 using Parts = SplitBuffer<X_ROWS / 2, 1>;
 constexpr int BUFFERS = SPLITS > 1 ? count_buffers(CONSUMER_WARPS) : 1;
 constexpr int STAGES = (SHARED_BYTES - 16 - BUFFERS * (sizeof(Parts) + sizeof(Barrier))) /
@@ -83,6 +86,29 @@ inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   }
 }
 
+// Where a step's scales are. There are as many spans as stages, so none is overwritten while a stage needs it.
+struct ScalePlace {
+  u32 span = STAGES - 1, step;
+
+  void start_tile() { step = SPAN - 1; }
+  void advance() {
+    if (SPAN == 1 || ++step == SPAN) step = 0, span = span + 1 < STAGES ? span + 1 : 0;
+  }
+};
+
+inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
+  ScalePlace place;
+  produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
+    const Tile tile = own_tile(work, index);
+    const Scales::Copier copier([&](int row) { return scales_of_row(a, tile.group, tile.column + row); });
+    place.start_tile();
+    return [&, copier](u32, int step) {
+      place.advance();
+      if (place.step == 0) copier.copy(shared.scales[place.span], a, step * DEPTH, a.scale_column_stride);
+    };
+  });
+}
+
 // A stage is dequantized in slices of 32 columns. Of each eight, a thread has a pair in two rows.
 constexpr int SLICE = 32, SLICES = DEPTH / SLICE, OCTETS = SLICE / 8;
 
@@ -121,7 +147,7 @@ struct Consumer {
     return start + start / 128 % (DEPTH / 16) * 16 + first_column;
   }
 
-  Slice load(const Shared& shared, u32 stage, int column) const {
+  Slice load(const Shared& shared, u32 stage, ScalePlace place, int column) const {
     Slice slice;
     const u8* weight = shared.weight[stage];
     if constexpr (TRANSPOSED) {
@@ -133,15 +159,17 @@ struct Consumer {
       const int octet = i / 2, lower = i % 2;
       if constexpr (!TRANSPOSED)
         slice.codes[octet][lower] = *reinterpret_cast<const u16*>(weight + (offsets[lower] ^ column + octet / 2 * 16) + octet % 2 * 8);
-      for (int odd = 0; odd < 2; ++odd) slice.scales[octet][lower][odd] = scale_of(shared.scales[stage], lower, column + 8 * octet, odd);
+      for (int odd = 0; odd < 2; ++odd) slice.scales[octet][lower][odd] = scale_of(shared, place, lower, column + 8 * octet, odd);
     }
     return slice;
   }
 
   // Whatever cannot change the cell is left out, so that the compiler sees which loads are the same.
-  float scale_of(const Scales& scales, int lower, int octet_column, int odd) const {
+  float scale_of(const Shared& shared, ScalePlace place, int lower, int octet_column, int odd) const {
     if constexpr (!BLOCK_SCALES) return 1.f;
-    return scales.of(CELL_ROWS > 1 ? even_row : row(lower), octet_column + (CELL_COLUMNS < 8 ? first_column + odd : 0));
+    const float* cells = shared.scales[place.span].cells[(CELL_ROWS > 1 ? even_row : row(lower)) / CELL_ROWS];
+    const u32 column = octet_column + (CELL_COLUMNS < 8 ? first_column + odd : 0);
+    return (cells + place.step * (DEPTH / CELL_COLUMNS))[column / CELL_COLUMNS];
   }
 
   // Eight lanes write a whole sector.
@@ -172,11 +200,13 @@ inline void start_product(Sums& sums, const Dequantized& weight, const Shared& s
 }
 
 // While the tensor cores multiply one slice, the threads dequantize the next, and the one after that is loaded.
-inline void sum_tile(Sums& sums, Shared& shared, const Scheduler& work, State& at, const Consumer& me) {
+inline void sum_tile(Sums& sums, Shared& shared, const Scheduler& work, State& at, ScalePlace& place,
+                     const Consumer& me) {
   if (work.first_step == work.end_step) return;
   Dequantized weights[2];
   shared.pipeline.wait(at);
-  Slice next = me.load(shared, at.stage, 0);
+  place.start_tile(), place.advance();
+  Slice next = me.load(shared, at.stage, place, 0);
   u32 stage, last_stage;
 #pragma unroll 1
   for (int step = work.first_step; step < work.end_step; ++step, last_stage = stage) {
@@ -185,8 +215,8 @@ inline void sum_tile(Sums& sums, Shared& shared, const Scheduler& work, State& a
 #pragma unroll
     for (int i = 0; i < SLICES; ++i) {
       const Slice slice = next;
-      if (i + 1 == SLICES && !is_last) shared.pipeline.wait(at);
-      next = me.load(shared, i + 1 < SLICES || is_last ? stage : at.stage, (i + 1) % SLICES * SLICE);
+      if (i + 1 == SLICES && !is_last) shared.pipeline.wait(at), place.advance();
+      next = me.load(shared, i + 1 < SLICES || is_last ? stage : at.stage, place, (i + 1) % SLICES * SLICE);
       dequantize(weights[i % 2], slice);
       start_product(sums, weights[i % 2], shared, stage, i * SLICE);
       wgmma_wait<1>();
@@ -203,12 +233,13 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
   let_next_kernel_start();
   if constexpr (GROUPED) zero_leftover_rows(a, 32 * CONSUMER_WARPS);
   State at;
+  ScalePlace place;
   for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
     const Tile tile = own_tile(work, index);
     const Epilogue upper = Epilogue::load(a, tile.group, tile.column + me.row(0));
     const Epilogue lower = Epilogue::load(a, tile.group, tile.column + me.row(1));
     Sums sums = {};
-    sum_tile(sums, shared, work, at, me);
+    sum_tile(sums, shared, work, at, place, me);
     if constexpr (SPLITS > 1) {  // this is the block's only tile
       const int buffer = me.warp % BUFFERS;
       if (!reduce_splits(sums, shared.parts[buffer], shared.reduced[buffer], me.warp / BUFFERS, work.rank)) return;
@@ -229,18 +260,17 @@ sm90_dequant_gemm(const __grid_constant__ Arguments a) {
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch();
-  shared.pipeline.init(CONSUMER_WARPS << SHARES_X, BLOCK_SCALES * Scales::COPIERS);
+  shared.pipeline.init(CONSUMER_WARPS << SHARES_X, BLOCK_SCALES * SCALE_THREADS);
   if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
   publish_barriers<CLUSTER>();
 
   if (warp < CONSUMER_WARPS) {
-    if constexpr (MOVES_REGISTERS) grow_registers<224>();
+    if constexpr (MOVES_REGISTERS) grow_registers<200>();
     consume(shared, a, work, Consumer{warp});
   } else {
-    if constexpr (MOVES_REGISTERS) shrink_registers<56>();
+    if constexpr (MOVES_REGISTERS) shrink_registers<104>();
     if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
-    if (BLOCK_SCALES && warp >= (THREADS - SCALE_THREADS) / 32)
-      Scales::produce(shared.scales, shared.pipeline, a, work, own_tile);
+    if (BLOCK_SCALES && warp >= (THREADS - SCALE_THREADS) / 32) copy_scales(shared, a, work);
     __syncwarp();
     if constexpr (SHARES_X) sync_cluster();
   }

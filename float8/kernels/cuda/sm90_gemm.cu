@@ -14,9 +14,9 @@
 #include "staged_scales.cuh"
 #include "wgmma.cuh"
 
-#ifndef EARLY_SCALES
-#define EARLY_SCALES 16
-#endif
+#define EARLY_SCALES 8
+constexpr int UNROLL = 1;
+#define WAITS_EARLY (PIECES > 1)
 struct Arguments : Matmul {
   const float* x_scale;
   int x_scale_row_stride, x_scale_column_stride;
@@ -33,14 +33,11 @@ constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
 static_assert((SHARES_X || GROUPED) + SHARES_WEIGHT + (SPLITS > 1) <= 1);
 
 // Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
-// Short blocks' scales come with each stage instead.
-constexpr int SCALE_RUN = SHORT_BLOCKS ? TILE_N : (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128;
-constexpr int SCALE_RUNS = TILE_N / SCALE_RUN;
-using RowScales = StagedScales<TILE_N, STEP, SHORT_BLOCKS ? 1 : TILE_N, STEP>;
+constexpr int SCALE_RUN = SHORT_BLOCKS ? 1 : (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128;
 constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16 rows
 constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
-// The largest tile fills each box twice, which leaves room for a fourth stage.
-constexpr int BOXES = PIECES * TILE_N / BOX_COLUMNS / (PIECES * TILE_N == 256 ? 2 : 1);
+// The largest tile fills each box several times, which leaves room for a fourth stage.
+constexpr int BOXES = PIECES * TILE_N < 256 ? PIECES * TILE_N / BOX_COLUMNS : BLOCK_SCALES ? 1 : 2;
 
 using Sums = float[PIECES][TILE_N / 2];
 
@@ -50,12 +47,19 @@ struct alignas(8) EpilogueInputs {
   u32 bias[TILE_N / 2];
 };
 
+struct BlockScales {
+  using OfX = StagedScales<TILE_M, STEP, 1, STEP>;
+  using OfWeight = StagedScales<TILE_N, STEP, SCALE_RUN, STEP>;
+  OfX x;
+  OfWeight weight;
+};
+
 using Staging = SplitBuffer<TILE_N / 2, BOXES * BOX_SIZE>;
 constexpr int BUFFERS = count_buffers(CONSUMER_WARPS);
 static_assert(SPLITS == 1 || PIECES == 1);
 
-constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP + SHORT_BLOCKS * sizeof(RowScales);
-constexpr int OTHER_BYTES = BUFFERS * (sizeof(Staging) + sizeof(Barrier)) + CONSUMERS * sizeof(EpilogueInputs) + 32;
+constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP + BLOCK_SCALES * sizeof(BlockScales);
+constexpr int OTHER_BYTES = BUFFERS * (sizeof(Staging) + sizeof(Barrier)) + CONSUMERS * sizeof(EpilogueInputs);
 constexpr int STAGES = (SHARED_BYTES - OTHER_BYTES) / (STAGE_BYTES + 2 * sizeof(Barrier));
 using State = PipelineState<STAGES>;
 
@@ -63,7 +67,9 @@ using State = PipelineState<STAGES>;
 struct Shared {
   u8 x[STAGES][TILE_M * STEP], weight[STAGES][TILE_N * STEP];
   Staging staging[BUFFERS];
-  RowScales row_scales[SHORT_BLOCKS ? STAGES : 1];
+#if BLOCK_COLUMNS
+  BlockScales scales[STAGES];
+#endif
   EpilogueInputs epilogue[CONSUMERS];
   Pipeline<STAGES> pipeline;
   Barrier reduced[BUFFERS];
@@ -97,67 +103,18 @@ inline void prefetch_scales(const Arguments& a, Tile tile, int first_step) {
     prefetch_to_l2(scales_of_row(a, tile.group, tile.column + threadIdx.x) + block * a.scale_column_stride);
 }
 
-constexpr int FACTORS = 2 * PIECES * SCALE_RUNS;
-
-// The products of x's and the weight's block scales. The four lanes that hold the same rows each load them for one of
-// every four steps, a round ahead. So nothing waits for memory, and the grids may have any layout.
-struct BlockScales {
-  // Narrow tiles have quick steps, and registers to spare.
-  static constexpr int DEPTH = PIECES * TILE_N > 128 ? 1 : PIECES * TILE_N > 64 ? 2 : 4, ROUND = 4 * DEPTH;
-  u32 x_rows[2 * PIECES];  // no GPU holds 2^32 scales of x
-  const float* weight_rows[SCALE_RUNS];
-  float next_x[DEPTH][2 * PIECES], next_weight[DEPTH][SCALE_RUNS], products[DEPTH][FACTORS];
-
-  void start_tile(const Arguments& a, Tile tile, int first_step, const Consumer& me) {
-    if constexpr (!BLOCK_SCALES) return;
-    const int first_row = tile.row + me.first_row() + me.row;
-#pragma unroll
-    for (int r = 0; r < 2 * PIECES; ++r)
-      x_rows[r] = u32(min(first_row + r / 2 * 64 + r % 2 * 8, a.m - 1)) * a.x_scale_row_stride;
-#pragma unroll
-    for (int run = 0; run < SCALE_RUNS; ++run)
-      weight_rows[run] = scales_of_row(a, tile.group, tile.column + run * SCALE_RUN);
-    request_round(a, first_step, me);
-  }
-
-  void request_round(const Arguments& a, int first_step, const Consumer& me) {
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      const u32 block = block_of_step<STEP>(a, first_step + 4 * d + me.lane % 4);
-#pragma unroll
-      for (int r = 0; r < 2 * PIECES; ++r) next_x[d][r] = a.x_scale[x_rows[r] + block * a.x_scale_column_stride];
-#pragma unroll
-      for (int run = 0; run < SCALE_RUNS; ++run)
-        next_weight[d][run] = SHORT_BLOCKS ? 1.f : weight_rows[run][wide_product(block, a.scale_column_stride)];
-    }
-  }
-
-  // A factor for each of the thread's rows and each run of columns. `step` counts up from 0.
-  void take(float (&factors)[FACTORS], const Arguments& a, int first_step, int step, const Consumer& me) {
-    if (step % 4 == 0) {
-#pragma unroll
-      for (int d = 0; d < DEPTH; ++d)
-#pragma unroll
-        for (int i = 0; i < FACTORS; ++i) {
-          if (step % ROUND == 0) products[d][i] = next_x[d][i / SCALE_RUNS] * next_weight[d][i % SCALE_RUNS];
-          else if (d + 1 < DEPTH) products[d][i] = products[d + 1][i];
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < FACTORS; ++i) factors[i] = __shfl_sync(ALL_LANES, products[0][i], step, 4);
-    if (step % ROUND == 0) request_round(a, first_step + step + ROUND, me);
-  }
-};
+// Rows past the end have the last row's.
+inline const float* x_scales_of_row(const Arguments& a, int row) {
+  return a.x_scale + i64(min(row, a.m - 1)) * a.x_scale_row_stride;
+}
 
 // Starts the copies that `epilogue_of_octet` reads. They have the whole product to arrive in.
 inline void load_epilogue_inputs(EpilogueInputs& inputs, const Arguments& a, Tile tile, const Consumer& me) {
   const int thread = threadIdx.x % 128;
   sync_warpgroup(me.warpgroup);  // until everyone has finished the last tile
   if constexpr (!BLOCK_SCALES) {
-    if (thread < CONSUMER_ROWS) {
-      const i64 row = min(tile.row + me.first_row() + thread, a.m - 1);
-      copy_word(shared_address(&inputs.x_scale[thread]), a.x_scale + row * a.x_scale_row_stride);
-    }
+    if (thread < CONSUMER_ROWS)
+      copy_word(shared_address(&inputs.x_scale[thread]), x_scales_of_row(a, tile.row + me.first_row() + thread));
     for (int i = thread; i < TILE_N; i += 128)
       copy_word(shared_address(&inputs.scale[i]), scales_of_row(a, tile.group, tile.column + i));
   }
@@ -229,7 +186,7 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
 constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && CONSUMERS * (PIECES + 1) * TILE_N >= 512;
-constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + SHORT_BLOCKS * SCALE_THREADS);
+constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + BLOCK_SCALES * SCALE_THREADS);
 
 inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   using WeightRows = Rows<TILE_N, SHARES_WEIGHT>;
@@ -266,32 +223,59 @@ inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 s
   wgmma_commit();
 }
 
-// With short blocks, the scales of a thread's columns. A load from shared memory is slow while WGMMA runs, so the first
-// ones are asked for before the product ends. There are no registers for the others until then.
-struct ColumnScales {
-  static constexpr int COUNT = TILE_N / 4, EARLY = COUNT < EARLY_SCALES ? COUNT : EARLY_SCALES;
-  const RowScales& staged;
+#if BLOCK_COLUMNS
+inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
+  produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
+    const Tile tile = own_tile(work, index);
+    const BlockScales::OfX::Copier x([&](int row) { return x_scales_of_row(a, tile.row + row); });
+    const BlockScales::OfWeight::Copier weight([&](int row) { return scales_of_row(a, tile.group, tile.column + row); });
+    return [&, x, weight](u32 stage, int step) {
+      x.copy(shared.scales[stage].x, a, step * STEP, a.x_scale_column_stride);
+      weight.copy(shared.scales[stage].weight, a, step * STEP, a.scale_column_stride);
+    };
+  });
+}
+
+// The block scales of a thread's sums in one step. A load from shared memory is slow while WGMMA runs, so they are
+// asked for before the product ends, as far as there are registers.
+struct Factors {
+  static constexpr int RUNS = SHORT_BLOCKS ? TILE_N / 4 : TILE_N / SCALE_RUN, EARLY = RUNS < EARLY_SCALES ? RUNS : EARLY_SCALES;
+  const BlockScales& staged;
   u32 first_column;
-  float early[EARLY];
+  float of_row[PIECES][2], of_run[EARLY];
 
-  ColumnScales(const Shared& shared, u32 stage, const Consumer& me)
-      : staged(shared.row_scales[SHORT_BLOCKS ? stage : 0]), first_column(u32(me.lane) % 4 * 2) {
+  Factors(const Shared& shared, u32 stage, const Consumer& me)
+      : staged(shared.scales[stage]), first_column(u32(me.lane) % 4 * 2) {
 #pragma unroll
-    for (int i = 0; i < EARLY; ++i) early[i] = load(i);
+    for (int i = 0; i < 2 * PIECES; ++i)
+      of_row[i / 2][i % 2] = staged.x.of(me.first_row() + me.row + i / 2 * 64 + i % 2 * 8, 0);
+#pragma unroll
+    for (int run = 0; run < EARLY; ++run) of_run[run] = load(run);
   }
 
-  float load(int i) const { return SHORT_BLOCKS ? staged.of(i / 2 * 8 + first_column + i % 2, 0) : 1.f; }
-  float operator[](int i) const { return i < EARLY ? early[i] : load(i); }
+  float load(int run) const {
+    return staged.weight.of(SHORT_BLOCKS ? run / 2 * 8 + first_column + run % 2 : run * SCALE_RUN, 0);
+  }
+
+  float add(float total, float sum, int piece, int i) const {
+    const int run = SHORT_BLOCKS ? i / 4 * 2 + i % 2 : 2 * i / SCALE_RUN;
+    const float x_scale = of_row[piece][i / 2 % 2], scale = run < EARLY ? of_run[run] : load(run);
+    return SHORT_BLOCKS ? fmaf(sum * scale, x_scale, total) : fmaf(sum, x_scale * scale, total);
+  }
 };
+#else
+inline void copy_scales(Shared&, const Arguments&, const Scheduler&) {}
 
-inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2], const float* factors,
-                    const ColumnScales& column_scales) {
+struct Factors {
+  Factors(const Shared&, u32, const Consumer&) {}
+  float add(float total, float sum, int, int) const { return fmaf(sum, 1.f, total); }
+};
+#endif
+
+inline void promote(Sums& totals, int piece, const float (&sums)[TILE_N / 2], const Factors& factors) {
 #pragma unroll
-  for (int i = 0; i < TILE_N / 2; ++i) {
-    const float factor = BLOCK_SCALES ? factors[i / 2 % 2 * SCALE_RUNS + 2 * i / SCALE_RUN] : 1.f;
-    totals[i] = fmaf(sums[i] * column_scales[i / 4 * 2 + i % 2], factor, totals[i]);
-  }
-  pin(totals);
+  for (int i = 0; i < TILE_N / 2; ++i) totals[piece][i] = factors.add(totals[piece][i], sums[i], piece, i);
+  pin(totals[piece]);
 }
 
 // A narrow tile's products are too short to cover each other's latency, but it has room for two sets of sums. That
@@ -299,9 +283,8 @@ inline void promote(float (&totals)[TILE_N / 2], const float (&sums)[TILE_N / 2]
 constexpr bool OVERLAPS = TILE_M <= 128 && TILE_N <= 64 && SPLITS > 1 && !SHORT_BLOCKS;
 
 // Four steps, each started before the last is promoted. The compiler lets no such overlap cross the turn of a loop.
-inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, const Scheduler& work, BlockScales& scales,
-                           int first, State& at, const Consumer& me) {
-  float sums[2][TILE_N / 2], factors[FACTORS];
+inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consumer& me) {
+  float sums[2][TILE_N / 2];
   State ended = at;
 #pragma unroll
   for (int i = 0; i <= 4; ++i) {
@@ -311,49 +294,49 @@ inline void sum_four_steps(Sums& totals, Shared& shared, const Arguments& a, con
       at.advance();
     }
     if (i == 0) continue;
-    if constexpr (BLOCK_SCALES) scales.take(factors, a, work.first_step, first + i - 1, me);
+    const Factors factors(shared, ended.stage, me);
     if (i < 4) wgmma_wait<1>();
     else wgmma_wait<0>();
     pin(sums[(i - 1) % 2]);
     shared.pipeline.release<IS_PAIRED>(ended.stage), ended.advance();
-    promote(totals[0], sums[(i - 1) % 2], factors, ColumnScales(shared, 0, me));
+    promote(totals, 0, sums[(i - 1) % 2], factors);
   }
 }
 
-inline void sum_tile(Sums& totals, Shared& shared, const Arguments& a, const Scheduler& work, BlockScales& scales,
-                     State& at, const Consumer& me) {
-  const int steps = work.end_step - work.first_step;
-  int step = 0;
-  if constexpr (OVERLAPS) {
+// Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
+// busy. So all chores, and the tile's `set_up`, come while a product runs.
+template <class SetUp>
+inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const Consumer& me, SetUp set_up) {
+  if (OVERLAPS || (SPLITS > 1 && steps == 0)) {
+    set_up();
 #pragma unroll 1
-    for (; step + 4 <= steps; step += 4) sum_four_steps(totals, shared, a, work, scales, step, at, me);
+    for (; OVERLAPS && steps >= 4; steps -= 4) sum_four_steps(totals, shared, at, me);
+    if (steps == 0) return;
   }
-  if (step == steps) return;
-
-  // Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
-  // busy. So all chores, and even the turn of the loop, come while a product runs.
-  float sums[TILE_N / 2], factors[FACTORS];
-  const auto finish_step = [&](bool is_last) {
+  bool is_filled = false;
+  const auto sum_step = [&](bool is_first) {
     const u32 stage = at.stage;
-    at.advance();
-    if constexpr (BLOCK_SCALES) scales.take(factors, a, work.first_step, step, me);
+    float sums[TILE_N / 2];
+    if (is_first || (!WAITS_EARLY && !is_filled)) shared.pipeline.wait(at);
+    start_product(sums, shared, stage, 0, me);
+    if (is_first && !OVERLAPS) set_up();
+    const Factors factors(shared, stage, me);
+    at.advance(), --steps;
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       if (piece > 0) start_product(sums, shared, stage, piece, me);
-      if (piece == PIECES - 1 && !is_last) shared.pipeline.wait(at);
-      const ColumnScales column_scales(shared, stage, me);
+      if (piece == PIECES - 1 && WAITS_EARLY && steps > 0) shared.pipeline.wait(at);
+      if (piece == PIECES - 1 && !WAITS_EARLY) is_filled = shared.pipeline.is_full(at);
       wgmma_wait<0>();
       pin(sums);
-      promote(totals[piece], sums, factors + 2 * piece * SCALE_RUNS, column_scales);
+      if (piece == PIECES - 1 && !SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
+      promote(totals, piece, sums, factors);
     }
-    if (!is_last) start_product(sums, shared, at.stage, 0, me);
-    shared.pipeline.release<IS_PAIRED>(stage);
+    if constexpr (SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
   };
-  shared.pipeline.wait(at);
-  start_product(sums, shared, at.stage, 0, me);
-#pragma unroll 1
-  for (; step + 1 < steps; ++step) finish_step(false);
-  finish_step(true);
+  sum_step(true);
+#pragma unroll UNROLL
+  for (int left = steps; left > 0; --left) sum_step(false);
 }
 
 // For a warpgroup whose rows all lie past its group's end. It leaves the tensor cores to the others.
@@ -364,27 +347,23 @@ inline void skip_tile(Shared& shared, const Scheduler& work, State& at) {
 }
 
 inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Consumer& me) {
-  Tile next;
-  BlockScales scales;
-  State at;
-  const auto start_tile = [&](u32 index) {
-    next = own_tile(work, index), scales.start_tile(a, next, work.first_step, me);
-  };
   if constexpr (BLOCK_SCALES && !GROUPED) prefetch_scales(a, own_tile(work, work.first), work.first_step);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if constexpr (GROUPED) zero_leftover_rows(a, 32 * CONSUMER_WARPS);
-  else start_tile(work.first);
+  State at;
   for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
-    if constexpr (GROUPED) start_tile(index);  // any sooner, the registers would spill
-    const Tile tile = next;
-    const bool is_idle = GROUPED && tile.row + me.first_row() >= tile.end_row;
-    load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
+    if constexpr (GROUPED)
+      if (const Tile tile = own_tile(work, index); tile.row + me.first_row() >= tile.end_row) {
+        skip_tile(shared, work, at);
+        continue;
+      }
+    Tile tile;
     Sums totals = {};
-    if (is_idle) skip_tile(shared, work, at);
-    else sum_tile(totals, shared, a, work, scales, at, me);
-    if (!GROUPED && SPLITS == 1 && work.reaches(a, index + work.stride))
-      start_tile(index + work.stride);  // its scales arrive while this tile is stored
+    sum_tile(totals, shared, work.end_step - work.first_step, at, me, [&] {
+      tile = own_tile(work, index);
+      load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
+    });
     wait_for_copies<0>();
     sync_warpgroup(me.warpgroup);
     if constexpr (SPLITS > 1) {  // this is the block's only tile
@@ -392,7 +371,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
       if (tile.row + 16 * me.warp >= a.m) return;
       if (!reduce_splits(totals[0], shared.staging[buffer], shared.reduced[buffer], owner, work.rank)) return;
     }
-    if (!is_idle) store_tile(totals, shared, a, tile, me);
+    store_tile(totals, shared, a, tile, me);
   }
   if (me.lane == 0) wait_for_tma_stores<0>();
   if constexpr (IS_PAIRED) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
@@ -410,7 +389,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out_map.prefetch();
   if (warp == 0) {
-    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED, SHORT_BLOCKS * RowScales::COPIERS);
+    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED, BLOCK_SCALES * SCALE_THREADS);
     if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
     Barrier::publish_inits();
     fence_for_tma();
@@ -424,8 +403,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
   } else {
     if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS == 2 ? 40 : 32>();
     if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
-    if (SHORT_BLOCKS && warp >= (THREADS - SCALE_THREADS) / 32)
-      RowScales::produce(shared.row_scales, shared.pipeline, a, work, own_tile);
+    if (BLOCK_SCALES && warp >= (THREADS - SCALE_THREADS) / 32) copy_scales(shared, a, work);
     __syncwarp();
     if constexpr (IS_PAIRED) sync_cluster();
   }

@@ -59,7 +59,7 @@ class Tiling(kernel.Tiling):
         """THREADS of sm90_gemm.cu."""
         consumers = 2 if self.rows == 256 else self.rows // 64
         moves_registers = consumers > 1 and (self.rows // 64 + consumers) * self.columns >= 512
-        return 128 * consumers + (128 if moves_registers else 32 + sm90.SCALE_THREADS * sm90.has_short_blocks(p))
+        return 128 * consumers + (128 if moves_registers else 32 + sm90.SCALE_THREADS * p.has_block_scales)
 
     @property
     def cluster_size(self) -> int:
@@ -205,7 +205,7 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
 
 KERNEL = kernel.MatmulKernel(
     "sm90_gemm",
-    lambda p: kernel.fp8_cores_refusal(p) or sm90.refusal(p, takes_any_rows_of_blocks=True),
+    lambda p: kernel.fp8_cores_refusal(p) or sm90.refusal(p, narrowest_block=sm90.STEP),
     plan,
     arithmetic=kernel.Arithmetic(fp8_run=sm90.STEP),
     microseconds=lambda p: choose_tiling(p).microseconds(p),
