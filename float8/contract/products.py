@@ -205,6 +205,7 @@ COMMON = [
     ProductCase(19, 136, 400, BLOCK, "static", True, layout="padded"),
     ProductCase(9, 72, 208, (1, 32), dtype=FP16, fp8=E5M2, layout="padded"),
     ProductCase(9, 200, 208, (3, 96)),
+    ProductCase(300, 264, 1152, (1, 32)),
     ProductCase(9, 200, 208, (48, 80), dtype=FP16, layout="padded_transposed"),
     ProductCase(9, 200, 200, TENSOR, fp8=E5M2, layout="padded_transposed"),
     ProductCase(9, 200, 200, (128, 1), has_bias=False, dtype=FP16, layout="padded_transposed"),

@@ -19,7 +19,7 @@ def refusal(p: Matmul) -> str | None:
     return None if is_small_enough else "takes at most 2^30 rows and columns"
 
 
-def variant(name: str, p: Matmul, **macros: int) -> compiler.Variant:
+def variant(name: str, p: Matmul, **macros: int | str) -> compiler.Variant:
     """`macros` include RESIDENT and SHARED_BYTES."""
     macros |= {"BLOCK_COLUMNS": p.block[1] if p.has_block_scales else 0, "GROUPED": bool(p.grouping)}
     return compiler.variant(name, DENSE=p.dtype, FP8=p.weight.dtype, **macros)
@@ -33,11 +33,11 @@ def packer(file: str, struct: str, p: Matmul, **constants: Any) -> Callable[...,
     return compiler.struct_of(file, struct).packer(**sizes, **strides, **constants)
 
 
-def addresses(operands: Operands, out: torch.Tensor) -> dict[str, int]:
+def addresses(operands: Operands, scale: torch.Tensor, out: torch.Tensor) -> dict[str, int]:
     """Those of Matmul, for one weight."""
-    (weight,), (bias,), offsets = operands.weights, operands.biases, operands.offsets
+    (bias,), offsets = operands.biases, operands.offsets
     return {
-        "scale": weight.scale.data_ptr(),
+        "scale": scale.data_ptr(),
         "bias": 0 if bias is None else bias.data_ptr(),
         "out": out.data_ptr(),
         "offsets": 0 if offsets is None else offsets.data_ptr(),

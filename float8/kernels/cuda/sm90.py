@@ -44,6 +44,13 @@ def has_short_blocks(p: Matmul) -> bool:
     return p.has_block_scales and (p.block[1] % STEP != 0 or (p.block[0] % 128 != 0 and p.block[0] < p.n))
 
 
+def has_scales_in_fours(p: Matmul) -> bool:
+    """Whether each step has four scales for each row, in a grid that `aligned` leaves in its layout."""
+    columns, group_stride = p.k // 32, p.weight.scale_group_stride
+    is_contiguous = p.weight.scale_strides == (columns, 1) and group_stride == p.n * columns * bool(p.grouping)
+    return p.block == (1, 32) and p.k % STEP == 0 and is_contiguous
+
+
 def group_rows(p: Matmul) -> int:
     """TMA sees the experts as one matrix, in which each starts this many rows after the last."""
     return p.weight.group_stride // p.weight.strides[0]

@@ -8,6 +8,7 @@
 //         X_ROWS, DEPTH            a tile's rows of x, and the 64 or 128 columns that a stage holds
 //         TRANSPOSED               the weight's columns are contiguous
 //         CELL_ROWS, CELL_COLUMNS  powers of two: so many weights always share a scale
+//         SCALE_ORDER              one of the names in staged_scales.cuh
 //         SHARES_X                 two blocks with neighbouring tiles each load half of x for both
 //         SPLITS                   this many blocks share one tile, each summing a part of k
 #include "epilogue.cuh"
@@ -29,10 +30,9 @@ constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + SCAL
 static_assert(!SHARES_X || SPLITS == 1);
 
 using Sums = float[X_ROWS / 2];
-// Each row that a copy touches takes a cycle of shared memory from WGMMA. So where there is room, scales for single
-// rows come a whole sector at a time, which spans several steps.
-constexpr int SPAN = !TRANSPOSED && CELL_ROWS == 1 && RESIDENT == 1 ? 8 * CELL_COLUMNS / DEPTH : 1;
-using Scales = StagedScales<ROWS, SPAN * DEPTH, CELL_ROWS, CELL_COLUMNS, TRANSPOSED>;
+constexpr ScaleOrder ORDER = ScaleOrder::SCALE_ORDER;
+constexpr int SPAN = ORDER == ScaleOrder::rows_in_fours ? 4 * CELL_COLUMNS / DEPTH : 1;  // the steps of one copy
+using Scales = StagedScales<ROWS, SPAN * DEPTH, CELL_ROWS, CELL_COLUMNS, ORDER>;
 using Parts = SplitBuffer<X_ROWS / 2, 1>;
 constexpr int BUFFERS = SPLITS > 1 ? count_buffers(CONSUMER_WARPS) : 1;
 constexpr int STAGES = (SHARED_BYTES - 16 - BUFFERS * (sizeof(Parts) + sizeof(Barrier))) /
@@ -265,10 +265,10 @@ sm90_dequant_gemm(const __grid_constant__ Arguments a) {
   publish_barriers<CLUSTER>();
 
   if (warp < CONSUMER_WARPS) {
-    if constexpr (MOVES_REGISTERS) grow_registers<200>();
+    if constexpr (MOVES_REGISTERS) grow_registers<224>();
     consume(shared, a, work, Consumer{warp});
   } else {
-    if constexpr (MOVES_REGISTERS) shrink_registers<104>();
+    if constexpr (MOVES_REGISTERS) shrink_registers<56>();
     if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
     if (BLOCK_SCALES && warp >= (THREADS - SCALE_THREADS) / 32) copy_scales(shared, a, work);
     __syncwarp();

@@ -114,6 +114,13 @@ def _cell(p: Matmul, depth: int) -> tuple[int, int]:
     return math.gcd(p.block[0] if p.block[0] < p.n else 0, ROWS), math.gcd(p.block[1], depth)
 
 
+def _scale_order(p: Matmul, tiling: Tiling) -> str:
+    if _is_transposed(p):
+        return "columns"
+    may_start_amid_a_four = tiling.splits > 1 and tiling.depth < sm90.STEP
+    return "rows_in_fours" if sm90.has_scales_in_fours(p) and not may_start_amid_a_four else "rows"
+
+
 def refusal(p: Matmul) -> str | None:
     if reason := sm90.device_refusal(p) or kernel.weight_only_refusal(p) or kernel.fp8_cores_refusal(p):
         return reason
@@ -139,6 +146,7 @@ def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
         "sm90_dequant_gemm",
         p,
         TRANSPOSED=_is_transposed(p),
+        SCALE_ORDER=_scale_order(p, tiling),
         CELL_ROWS=cell_rows,
         CELL_COLUMNS=cell_columns,
         SHARED_BYTES=compiler.shared_bytes_per_block(p.device, tiling.resident),
@@ -155,17 +163,14 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     x_layout = p.m, 2 * p.k, 2 * p.k, t.x_rows >> t.shares_x
     weight_layout = (p.groups - 1) * group_rows + rows, length, stride, box
     allocate, device = allocator(p.device, p.out_shape, p.dtype), p.device.handle.index
+    copies_fours = _scale_order(p, t) == "rows_in_fours"
 
     def multiply(operands: Operands) -> list[Tensor]:
-        out, (weight,) = allocate(), operands.weights
+        out, ((qdata, scale, _),) = allocate(), operands.weights
+        scale = kernel.aligned(scale) if copies_fours else scale
         x = operand_maps(device, operands.x.data_ptr(), *x_layout)
-        launch(
-            pack(
-                x=x,
-                weight=tensor_map(device, weight.qdata.data_ptr(), *weight_layout),
-                **matmul.addresses(operands, out),
-            )
-        )
+        weight = tensor_map(device, qdata.data_ptr(), *weight_layout)
+        launch(pack(x=x, weight=weight, **matmul.addresses(operands, scale, out)))
         return [out]
 
     return multiply

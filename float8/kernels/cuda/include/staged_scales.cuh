@@ -5,23 +5,29 @@
 
 constexpr int SCALE_THREADS = 64;
 
+// Each copy takes time from the consumers, so scales that lie in aligned fours along k are copied as such.
+enum class ScaleOrder { rows, rows_in_fours, columns };
+
 // The scales of one operand in a stage, in cells that never straddle two blocks.
-template <int STAGE_ROWS, int STAGE_COLUMNS, int ROWS_OF_CELL, int COLUMNS_OF_CELL, bool IS_COLUMN_MAJOR = false>
+template <int STAGE_ROWS, int STAGE_COLUMNS, int ROWS_OF_CELL, int COLUMNS_OF_CELL, ScaleOrder ORDER = ScaleOrder::rows>
 struct alignas(16) StagedScales {
   static constexpr u32 HEIGHT = STAGE_ROWS / ROWS_OF_CELL, WIDTH = STAGE_COLUMNS / COLUMNS_OF_CELL;
-  static constexpr u32 PASSES = (HEIGHT * WIDTH + SCALE_THREADS - 1) / SCALE_THREADS;
-  static_assert(SCALE_THREADS % (IS_COLUMN_MAJOR ? HEIGHT : WIDTH) == 0);
-  float cells[HEIGHT][WIDTH + (WIDTH == 8)];  // padded against bank conflicts
+  float cells[HEIGHT][WIDTH];
 
   float of(u32 row, u32 column) const { return cells[row / ROWS_OF_CELL][column / COLUMNS_OF_CELL]; }
 
   // A thread's share of copying a tile's scales. Neighbouring threads read neighbouring ones.
   struct Copier {
+    static constexpr bool BY_COLUMNS = ORDER == ScaleOrder::columns, IN_FOURS = ORDER == ScaleOrder::rows_in_fours;
+    static constexpr u32 ROW_COPIES = IN_FOURS ? 1 : WIDTH, COPIES = HEIGHT * ROW_COPIES;
+    static constexpr u32 PASSES = (COPIES + SCALE_THREADS - 1) / SCALE_THREADS, LINE = BY_COLUMNS ? HEIGHT : ROW_COPIES;
+    static_assert(SCALE_THREADS % LINE == 0 && (!IN_FOURS || WIDTH == 4));
     u32 thread = threadIdx.x % SCALE_THREADS;
     const float* rows[PASSES];
 
-    u32 row_of(u32 pass) const { return IS_COLUMN_MAJOR ? thread % HEIGHT : pass * (SCALE_THREADS / WIDTH) + thread / WIDTH; }
-    u32 column_of(u32 pass) const { return IS_COLUMN_MAJOR ? pass * (SCALE_THREADS / HEIGHT) + thread / HEIGHT : thread % WIDTH; }
+    u32 line_of(u32 pass) const { return pass * (SCALE_THREADS / LINE) + thread / LINE; }
+    u32 row_of(u32 pass) const { return BY_COLUMNS ? thread % LINE : line_of(pass); }
+    u32 column_of(u32 pass) const { return BY_COLUMNS ? line_of(pass) : thread % LINE; }
 
     template <class ScalesOfRow>
     explicit Copier(ScalesOfRow scales_of) {
@@ -29,13 +35,15 @@ struct alignas(16) StagedScales {
       for (int pass = 0; pass < PASSES; ++pass) rows[pass] = scales_of(row_of(pass) * ROWS_OF_CELL);
     }
 
-    void copy(StagedScales& target, const Matmul& a, u32 first_column, u32 column_stride) const {
+    void copy(StagedScales& staged, const Matmul& a, u32 first_column, u32 column_stride) const {
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
+        if (pass * SCALE_THREADS + thread >= COPIES) return;
         const u32 column = min(first_column + column_of(pass) * COLUMNS_OF_CELL, a.k - 1u);
-        if (pass * SCALE_THREADS + thread < HEIGHT * WIDTH)
-          copy_word(shared_address(&target.cells[row_of(pass)][column_of(pass)]),
-                    rows[pass] + wide_product(column / max(BLOCK_COLUMNS, 1), column_stride));
+        const u32 target = shared_address(&staged.cells[row_of(pass)][column_of(pass)]);
+        const float* source = rows[pass] + wide_product(column / max(BLOCK_COLUMNS, 1), column_stride);
+        if constexpr (IN_FOURS) copy_sixteen_bytes_if(true, target, source, true);
+        else copy_word(target, source);
       }
     }
   };
