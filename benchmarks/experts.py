@@ -1,6 +1,8 @@
 """One layer's experts from routed tokens to summed outputs, through transformers' module, beside its "grouped_mm".
 
-Run: python benchmarks/experts.py [--eager | --cpu] [model ...]
+Run: python benchmarks/experts.py [--eager | --cpu] [--vllm] [model ...]
+
+`--vllm` adds the Triton kernel of an installed vLLM, on the same block-scaled weights.
 """
 
 import copy
@@ -41,6 +43,15 @@ def layers(name, device):
         yield layer
 
 
+def vllm_layer(layer):
+    from vllm.model_executor.layers.fused_moe import fused_experts
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+
+    up, down = layer.gate_up_proj, layer.down_proj
+    stacks, config = (up.qdata, down.qdata), fp8_w8a8_moe_quant_config(up.scale, down.scale, block_shape=[128, 128])
+    return lambda x, ids, weights: fused_experts(x, *stacks, weights, ids, quant_config=config)
+
+
 def routings(name, tokens, device="cuda"):
     """Enough of them that L2 never holds the next one's experts."""
     count, top_k, hidden, _ = MODELS[name]
@@ -61,15 +72,22 @@ def on_the_cpu(layer, inputs):
     return min(timeit.repeat(lambda: [layer(*each) for each in inputs], number=1, repeat=7)) / len(inputs) * 1e6
 
 
-if __name__ == "__main__":
-    device, token_counts = ("cpu", (1, 16)) if "--cpu" in sys.argv else ("cuda", TOKENS)
-    time = on_the_cpu if device == "cpu" else eagerly if "--eager" in sys.argv else in_a_graph
+def main(arguments):
+    device, token_counts = ("cpu", (1, 16)) if "--cpu" in arguments else ("cuda", TOKENS)
+    time = on_the_cpu if device == "cpu" else eagerly if "--eager" in arguments else in_a_graph
     print(f"{torch.get_num_threads()} threads") if device == "cpu" else print_machine()
-    columns = "Tokens", "bf16, µs", "Row scales, µs", "Block scales, µs", "Row, speed-up", "Block, speed-up"
-    print_header(f"Experts {time.__name__.replace('_', ' ')}", "Model", *columns)
+    others = ["Row scales", "Block scales"] + ["vLLM"] * ("--vllm" in arguments)
+    columns = *(f"{each}, µs" for each in ("bf16", *others)), *(f"{each}, speed-up" for each in others)
+    print_header(f"Experts {time.__name__.replace('_', ' ')}", "Model", "Tokens", *columns)
+    for name in [word for word in arguments if word in MODELS] or MODELS:
+        contenders = list(layers(name, device))
+        if "--vllm" in arguments:
+            contenders.append(vllm_layer(contenders[-1]))
+        for tokens in token_counts:
+            bf16, *times = map(functools.partial(time, inputs=routings(name, tokens, device)), contenders)
+            print_row(name, tokens, *(f"{each:.1f}" for each in (bf16, *times)), *(bf16 / each for each in times))
+
+
+if __name__ == "__main__":
     with torch.no_grad():
-        for name in [word for word in sys.argv if word in MODELS] or MODELS:
-            contenders = list(layers(name, device))
-            for tokens in token_counts:
-                bf16, *ours = map(functools.partial(time, inputs=routings(name, tokens, device)), contenders)
-                print_row(name, tokens, *(f"{each:.1f}" for each in (bf16, *ours)), *(bf16 / each for each in ours))
+        main(sys.argv[1:])

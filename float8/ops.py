@@ -20,7 +20,7 @@ from float8.kernels.kernel import aligned
 from float8.kernels.problem import Operands, Options
 from float8.quantized import Quantized
 from float8.recipe import WHOLE, Block, format_of, grid_shape
-from float8.routing import FUNCTIONS, Activation
+from float8.routing import Activation
 
 _library = torch.library.Library("float8", "DEF")
 
@@ -146,14 +146,6 @@ def grouped_linear(
     return dispatch.multiply(operands, Options(activations, fast_accumulation, activation_cap))[0]
 
 
-def _check_choices(x: Tensor, *choices: Tensor) -> None:
-    if x.ndim != 2 or any(
-        each.shape != (x.shape[0], choices[0].shape[-1]) or each.device != x.device for each in choices
-    ):
-        found = " and ".join(f"{list(each.shape)} on {each.device}" for each in choices)
-        raise RuntimeError(f"tokens {list(x.shape)} on {x.device} need choices [tokens, top_k] there, not {found}")
-
-
 # Exported programs never name the operators that start with an underscore.
 @_operator(
     "_mixture(Tensor x, Tensor ids, Tensor weights, Tensor[] qdatas, Tensor[] scales, Tensor?[] biases, "
@@ -175,17 +167,12 @@ def mixture_of_experts(
     *options: Any,
 ) -> Tensor:
     """Each token's experts, times their weights and summed. The lists hold the first product's and the second's."""
-    _check_choices(x, ids, weights)
-    if function not in FUNCTIONS or qdatas[0].shape[:2] != (qdatas[1].shape[0], qdatas[1].shape[-1] << gated):
-        raise RuntimeError(
-            f"{function!r} does not lead from experts {list(qdatas[0].shape)} to {list(qdatas[1].shape)}"
-        )
     up, down = (
         mixture.Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
         for qdata, scale, bias, input_scale in zip(qdatas, scales, biases, input_scales, strict=True)
     )
-    choices = ids.long().contiguous(), weights.contiguous()
-    return mixture.run(aligned(x), *choices, up, down, Activation(function, gated), Options(*options))
+    mix = mixture.plan(x, ids, weights, up, down, Activation(function, gated), Options(*options))
+    return mix(aligned(x), ids.long().contiguous(), weights.contiguous(), up, down)
 
 
 # The same two for weights that are whole Float8Tensors, which tensor/experts.py takes apart. Traced code that did so
@@ -205,7 +192,7 @@ def _fake_sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tenso
 @_operator("_sort_rows(Tensor x, Tensor ids, int experts) -> (Tensor, Tensor, Tensor)", _fake_sort_rows)
 def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """A row for each choice in the order of the experts, each choice's position there, and the experts' offsets."""
-    _check_choices(x, ids)
+    mixture.check_choices(x, ids)
     positions, offsets = routing.run("sort_by_expert", ids.long().contiguous(), experts)
     return routing.run("scatter_rows", aligned(x), None, positions)[0], positions, offsets
 
@@ -216,7 +203,7 @@ def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Ten
 )
 def weighted_sum(x: Tensor, weights: Tensor, positions: Tensor) -> Tensor:
     """Undoes `sort_rows`, and sums each token's rows."""
-    _check_choices(x[: len(positions)], positions, weights)
+    mixture.check_choices(x[: len(positions)], positions, weights)
     return routing.run("weighted_sum", aligned(x), weights.contiguous(), positions.int().contiguous())
 
 

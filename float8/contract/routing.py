@@ -8,22 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.contract import oracle
+from float8.contract import feed_forward, oracle
 from float8.contract.case import E4M3, FP16, FP32, NON_FINITE, REPEAT, ROW, Call, Case, plant_non_finite_values, require
+from float8.contract.feed_forward import FUNCTIONS
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, widened
 from float8.kernels.device import Device
 from float8.kernels.kernel import Arithmetic, Kernel
 from float8.recipe import Block
 from float8.routing import Activation
-
-_FUNCTIONS = {
-    "silu": lambda x: x / (1 + (-x).exp()),
-    "gelu": lambda x: x / 2 * (-x / math.sqrt(2)).erfc(),
-    "gelu_tanh": lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
-    "relu": lambda x: x.clamp(min=0),
-    "relu2": lambda x: x.clamp(min=0) ** 2,
-}
 
 
 @dataclass(frozen=True)
@@ -101,7 +94,7 @@ class ActivationCase(_StepCase):
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         x, dense = widened(self.arguments()[0]), torch.finfo(self.dtype)
         gates, factors = x.chunk(2, 1) if self.activation.gated else (x, torch.ones(()))
-        values = _FUNCTIONS[self.activation.function](gates) * factors
+        values = FUNCTIONS[self.activation.function](gates) * factors
         # One rounding, and float32's error in a function that is about as large as its argument.
         bound = dense.eps / 2 * values.abs().clamp(min=dense.smallest_normal) + 2.0**-20 * (gates * factors).abs()
         if not self.block:
@@ -135,6 +128,7 @@ def _at_gates(case: _StepCase, *others: _StepCase) -> list[_StepCase]:
 
 
 BY_JOB: dict[str, Sequence[Case]] = {
+    "feed_forward": feed_forward.CASES,
     "sort_by_expert": [
         SortCase(37, top_k=3),
         SortCase(1, experts=1),
@@ -146,8 +140,8 @@ BY_JOB: dict[str, Sequence[Case]] = {
     ),
     "activate": _at_gates(
         ActivationCase(37, 264),
-        *(ActivationCase(5, activation=Activation(name), gate=NON_FINITE, dtype=FP16) for name in _FUNCTIONS),
-        *(ActivationCase(19, 72, activation=Activation(name, gated=True)) for name in _FUNCTIONS),
+        *(ActivationCase(5, activation=Activation(name), gate=NON_FINITE, dtype=FP16) for name in FUNCTIONS),
+        *(ActivationCase(19, 72, activation=Activation(name, gated=True)) for name in FUNCTIONS),
     ),
     "activate_quantize": _at_gates(
         ActivationCase(37, 768, block=ROW),

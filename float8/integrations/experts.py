@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
 from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from float8 import ops
 from float8.model._transformers import DEFAULT_GATE, GATE
-from float8.tensor import Float8Tensor
+from float8.tensor import Float8Tensor, eager
 
 NAME = "float8"
 # By the name of the class. Any other function runs as it is, between the two products.
@@ -26,22 +27,28 @@ _FUNCTIONS = {
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, up_name), module.down_proj
-    biases = (getattr(module, f"{up_name}_bias"), module.down_proj_bias) if module.has_bias else ()
+    biases = (getattr(module, f"{up_name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    if not (type(up) is Float8Tensor and type(down) is Float8Tensor) or getattr(module, "has_post_expert_norm", False):
+        return _transformers_own(module, hidden_states, top_k_index, top_k_weights)
+
+    has_own_gate = module.has_gate and not _has_default_gate(module)
+    function = None if has_own_gate else _FUNCTIONS.get(type(module.act_fn).__name__)
+    form = module.is_transposed, function, module.has_gate
+    if not (torch.compiler.is_compiling() or has_torch_function_unary(None)):  # no function mode is on
+        out = eager.repeat_mixture(hidden_states, top_k_index, top_k_weights, up, down, *biases, *form)
+        if out is not None:
+            return out
+
     tensors = hidden_states, top_k_weights, up, down, *biases
-    if (
-        not (type(up) is Float8Tensor and type(down) is Float8Tensor)
-        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        or getattr(module, "has_post_expert_norm", False)
-        or _is_exporting()
+    if _is_exporting() or (
+        torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
     ):
-        return moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, hidden_states, top_k_index, top_k_weights)
+        return _transformers_own(module, hidden_states, top_k_index, top_k_weights)
 
     x = hidden_states.to(dtype := up.dtype)
-    up_bias, down_bias = (bias.to(dtype) for bias in biases) if biases else (None, None)
-    has_own_gate = module.has_gate and not _has_default_gate(module)
-    if not has_own_gate and (function := _FUNCTIONS.get(type(module.act_fn).__name__)):
-        layout = module.is_transposed, function, module.has_gate
-        out = torch.ops.float8._experts.default(x, top_k_index, top_k_weights, up, down, up_bias, down_bias, *layout)
+    up_bias, down_bias = (None if bias is None else bias.to(dtype) for bias in biases)
+    if function:
+        out = torch.ops.float8._experts.default(x, top_k_index, top_k_weights, up, down, up_bias, down_bias, *form)
         return out.to(hidden_states.dtype)
 
     rows, positions, offsets = ops.sort_rows(x, top_k_index, up.shape[0])
@@ -49,6 +56,10 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     rows = getattr(module, GATE)(rows) if module.has_gate else module.act_fn(rows)
     rows = torch.ops.float8._grouped_experts.default(rows.to(dtype), offsets, down, down_bias, module.is_transposed)
     return ops.weighted_sum(rows, top_k_weights, positions).to(hidden_states.dtype)
+
+
+def _transformers_own(*arguments: Any) -> Tensor:
+    return moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"](*arguments)
 
 
 @torch.compiler.assume_constant_result

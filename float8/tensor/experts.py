@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from float8 import ops, routing
+from float8.kernels.mixture import Experts
 from float8.kernels.problem import Options
 from float8.quantized import Quantized
+from float8.tensor import eager
 from float8.tensor.base import Float8Tensor
 from float8.tensor.matmul import linear_operands
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
@@ -54,8 +56,14 @@ def _experts(
     function: str,
     gated: bool,
 ) -> Tensor:
+    form = transposed, function, gated
+    if (out := eager.repeat_mixture(x, ids, weights, up, down, up_bias, down_bias, *form)) is not None:
+        return out
     (first, first_scale, options), (second, second_scale, others) = (_operands(w, transposed) for w in (up, down))
     if (first.block, options) == (second.block, others):
+        experts = Experts(first, up_bias, first_scale), Experts(second, down_bias, second_scale)
+        if (out := eager.first_mixture((x, ids, weights), (up, down), experts, options, form)) is not None:
+            return out
         stacks = [first.qdata, second.qdata], [first.scale, second.scale], [up_bias, down_bias]
         input_scales = [first_scale, second_scale]
         return ops.mixture_of_experts(x, ids, weights, *stacks, input_scales, function, gated, *first.block, *options)

@@ -25,9 +25,9 @@ def new_hardware(monkeypatch):
     monkeypatch.setattr(proof, "contract_has_run_on", lambda device: False)
     monkeypatch.setattr(proof, "verdicts", {})
     monkeypatch.setattr(proof, "faulty_kernels", set())
-    dispatch.plan.cache_clear(), mixture._steps_for.cache_clear()
+    dispatch.plan.cache_clear(), mixture._plan.cache_clear()
     yield
-    dispatch.plan.cache_clear(), mixture._steps_for.cache_clear()
+    dispatch.plan.cache_clear(), mixture._plan.cache_clear()
 
 
 def patched(device, old, new):

@@ -103,7 +103,7 @@ def test_a_repeat_reads_its_own_tensors_and_is_planned_again_only_for_another_la
     )
     fused(inputs, first)
     with monkeypatch.context() as patch:
-        patch.setattr(mixture, "signature", None)
+        patch.setattr(mixture, "dispatch", None)
         assert relative_error(fused(inputs, second), in_float64(inputs, second)) < 0.008
     down = second[1]
     wider = torch.cat([down.qdata.view(torch.uint8)] * 2, dim=-1).view(down.qdata.dtype)

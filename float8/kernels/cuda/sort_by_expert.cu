@@ -8,7 +8,9 @@
 
 struct Arguments {
   const i64* ids;
-  int *positions, *offsets;
+  int *positions, *choices;  // each id's row and each row's id. Either may be null
+  int* offsets;
+  u32* counters;  // null, or [experts + 1] that the next kernel needs zeroed
   int count, experts;
 };
 
@@ -33,6 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_by_expert(const Argum
   let_next_kernel_start();
   wait_for_previous_kernel();
 
+  if (a.counters && threadIdx.x == 0) a.counters[expert] = 0;
   u32 earlier = 0, own = 0;
   for_each_id([&](int, u32 found) { earlier += found < expert, own += found == expert; });
   earlier = __reduce_add_sync(ALL_LANES, earlier), own = __reduce_add_sync(ALL_LANES, own);
@@ -45,7 +48,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_by_expert(const Argum
   if (own == 0) return;
   for_each_id([&](int i, u32 found) {
     const u32 lanes = __ballot_sync(ALL_LANES, found == expert);
-    if (found == expert) a.positions[i] = position + __popc(lanes & ((1u << lane) - 1));
+    const u32 row = position + __popc(lanes & ((1u << lane) - 1));
+    if (found == expert && a.positions) a.positions[i] = row;
+    if (found == expert && a.choices) a.choices[row] = i;
     position += __popc(lanes);
   });
 }
