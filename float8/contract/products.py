@@ -33,7 +33,7 @@ from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, Operand
 from float8.kernels import dispatch
 from float8.kernels.device import Device
-from float8.kernels.kernel import Arithmetic, Kernel, MatmulKernel, Tiling
+from float8.kernels.kernel import Arithmetic, Kernel, Layout, MatmulKernel, Tiling
 from float8.kernels.problem import Multiply, Operands, Options, matmul_of
 from float8.quantized import Quantized
 from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
@@ -57,6 +57,7 @@ class ProductCase(Case):
     block: Block = ROW
     activations: str = "none"
     has_integers: bool = False  # up to 7, times scales: fp8 tensor cores sum 128 of their products exactly
+    is_mxfp8: bool = False  # the weight's scales, and those that fit x, are powers of two
     has_bias: bool = True
     fast_accumulation: bool = False
     cap: float | None = None
@@ -124,14 +125,14 @@ def _unequal_scales(case: ProductCase) -> Inputs:
     """Rows differ hugely. Blocks along K differ mildly, so that none of them drowns another."""
     generator, shape, is_static = case.generator(), (case.n, case.k), case.activations == "static"
     if case.has_integers:
-        x = _small_integers(-7, case, generator) * 5 / 32
+        x = _small_integers(-7, case, generator) * (4 if case.is_mxfp8 else 5) / 32
         qdata, largest = torch.randint(-7, 8, shape, generator=generator).float().to(case.fp8), 7.0
     else:
         x = torch.randn(case.m, case.k, generator=generator)
         qdata, largest = normal_codes(shape, case.fp8, generator), FORMATS[case.fp8].largest
     binades, grid, groups = 5 if case.dtype == FP16 else 24, grid_shape(shape, case.block), (1, case.block[1])
     scale = powers_of_two(-5 - binades, -5, (grid[0], 1), generator) * powers_of_two(-1, 1, grid, generator)
-    scale *= (1 + torch.rand(grid, generator=generator)) / largest
+    scale *= 1 / 8 if case.is_mxfp8 else (1 + torch.rand(grid, generator=generator)) / largest
     if not is_static:
         x *= oracle.spread(powers_of_two(-1, 1, (case.m, grid[1]), generator), groups, x.shape)
         x[1:] *= powers_of_two(0, binades, (case.m - 1, 1), generator)
@@ -162,7 +163,7 @@ def _hard_sums(case: ProductCase) -> Inputs:
 def _at_other_gates(case: ProductCase, repeated: ProductCase | None = None) -> list[ProductCase]:
     return [
         replace(case, gate=NON_FINITE),
-        replace(repeated or case, gate=REPEAT, has_integers=False),  # exact sums would hide a varying order
+        replace(repeated or case, gate=REPEAT, has_integers=case.is_mxfp8),  # exact sums hide a varying order
         replace(case, gate=SUMS, k=SUMS_K, has_bias=False),
     ]
 
@@ -202,6 +203,14 @@ COMMON = [
     ProductCase(33, 48, 400, TENSOR, "static"),
     ProductCase(33, 48, 400, TENSOR, "static", True, fast_accumulation=True),
     ProductCase(19, 136, 400, BLOCK, "static", True, layout="padded"),
+    ProductCase(9, 72, 208, (1, 32), dtype=FP16, fp8=E5M2, layout="padded"),
+    ProductCase(9, 200, 208, (3, 96)),
+    ProductCase(9, 200, 208, (48, 80), dtype=FP16, layout="padded_transposed"),
+    ProductCase(9, 200, 200, TENSOR, fp8=E5M2, layout="padded_transposed"),
+    ProductCase(9, 200, 200, (128, 1), has_bias=False, dtype=FP16, layout="padded_transposed"),
+    ProductCase(19, 200, 656, (3, 256), "dynamic", True, dtype=FP16, fp8=E5M2, layout="padded"),
+    ProductCase(32, 128, 256, (1, 32), "dynamic", True),
+    _KINDS[0],
     *(case for kind in _KINDS for case in _at_other_gates(kind)),
     ProductCase(16, 64, 256, TENSOR, gate=NON_FINITE, fp8=E5M2),
     ProductCase(19, 72, 272, TENSOR, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
@@ -215,13 +224,20 @@ WIDE_SUMS = [
     for fast in (False, True)
 ]
 
+_MXFP8 = ProductCase(131, 144, 416, (1, 32), "auto", True, is_mxfp8=True, is_the_same_in_a_graph=False)
+MXFP8 = [_MXFP8, replace(_MXFP8, dtype=FP16, has_bias=False), *_at_other_gates(_MXFP8)]
+
 LARGE = [
     ProductCase(m, 64, 4096, block, activations, True, zero_rows=2**19)
     for m, block, activations in ((2, ROW, "none"), (17, ROW, "none"), (2, ROW, "dynamic"), (2, TENSOR, "static"))
 ]
 
 
-def edge_cases(kernel: MatmulKernel, tiling: Tiling, block: Block) -> list[ProductCase]:
+def placement(layout: Layout) -> str:
+    return "padded_transposed" if layout.is_transposed else "plain"
+
+
+def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: Layout) -> list[ProductCase]:
     """Sizes around a tile's. With few multiprocessors, a persistent block takes several tiles."""
     (m, n, k), unit = tiling.shape, kernel.n_multiple
     sizes = [
@@ -233,8 +249,9 @@ def edge_cases(kernel: MatmulKernel, tiling: Tiling, block: Block) -> list[Produ
         (2311, n + 8, 144),  # more than one band of tiles
     ]
     activations = "dynamic" if kernel.multiplies_fp8 else "none"
+    forced = functools.partial(ProductCase, tiling=tiling, multiprocessors=2, layout=placement(layout))
     cases = [
-        ProductCase(*size, block, activations, kernel.multiplies_fp8 or index == 0, tiling=tiling, multiprocessors=2)
+        forced(*size, layout.block, activations, kernel.multiplies_fp8 or index == 0)
         for index, size in enumerate(sizes)
     ]
     return [*cases, *_at_other_gates(cases[2], cases[0])]
