@@ -16,6 +16,8 @@ from float8.recipe import Block, activation_dtype, grid_shape
 from float8.routing import FUNCTIONS, Activation
 
 _SORTING_BYTES = 16 * 10**6  # the weights that a GPU reads in the time that sorting takes
+_MOST_ROWS_IN_ONE_LAUNCH = 64  # for each expert. With more it reads a weight several times
+_SMALL_STEPS_MICROSECONDS, _SMALL_STEP_PER_VALUE = 9.0, 6e-7  # of sorting, scattering and activating, on an H200
 
 
 class Experts(NamedTuple):
@@ -116,7 +118,11 @@ def _sorting_pays(tokens: int, top_k: int, up: torch.Size, down: torch.Size) -> 
 
 
 def _one_launch_pays(job: sm90_feed_forward.Job) -> bool:
-    return sm90_feed_forward.job_refusal(job) is None and job.up.rows_per_group <= 16
+    if job.up.rows_per_group > _MOST_ROWS_IN_ONE_LAUNCH or sm90_feed_forward.job_refusal(job):
+        return False
+    apart = sum(dispatch.ranked(p)[0].microseconds(p) for p in (job.up, job.down))
+    between = _SMALL_STEPS_MICROSECONDS + _SMALL_STEP_PER_VALUE * job.up.m * (job.up.k + job.up.n)
+    return sm90_feed_forward.microseconds(job, sm90_feed_forward.choose_tiling(job)) < apart + between
 
 
 def _unsorted(first: _Product, second: _Product, activation: Activation) -> Mix:

@@ -1,15 +1,15 @@
 // Both products of a mixture's experts and the activation between them, for 16-bit x and fp8 weights, on sm90.
 // Row i of the result is down(activation(up(x[i / top_k]))) by the expert of choice i, or zeros if it has none.
 //
-// With few rows for each expert, the time goes to reading weights, and one launch never lets the memory rest. Persistent
-// blocks claim tiles from one queue: all of the first product's, and then the second's. One of those waits until its
-// expert's hidden rows are whole. That cannot hang, since all tiles before it belong to blocks that are running.
+// With few rows for each expert the time goes to reading weights, and in one launch the memory never rests. Persistent
+// blocks claim tiles in order: all of the first product's, and then the second's. One of those waits until its expert's
+// hidden rows are whole. That cannot hang, since all tiles before it belong to blocks that are running.
 //
-// The warpgroups only multiply and store. Four more warps claim tiles, load weights, gather rows and count finished tiles.
+// The warpgroups only multiply and store. Four more warps claim tiles, load weights, gather rows, and count the tiles
+// that are finished. Each of them waits for memory in its own way, and so holds up no other.
 //
 // Macros, beside those of matmul.cuh, activation.cuh and widening.cuh:
 //         CONSUMERS   the warpgroups of a block
-//         TOP_K
 #include "activation.cuh"
 #include "epilogue.cuh"
 #include "scheduler.cuh"
@@ -25,6 +25,7 @@ struct Arguments {
   Product up, down;  // the hidden rows that pass between them are sorted by expert
   const int* choices;  // of the sorted rows
   u32* counters;       // zeros at first: each expert's finished tiles of `up`, and then the tiles claimed
+  u32 top_k;
 };
 
 constexpr int ROWS = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, THREADS = 32 * CONSUMER_WARPS + 128;
@@ -49,7 +50,7 @@ struct Task : Tile {
 struct TaskInputs {
   float scales[ROWS];
   u16 biases[ROWS];
-  int choices[X_ROWS];
+  u32 choices[X_ROWS], sources[X_ROWS];  // a source is where a row starts in the product's x, in vectors
 
   Epilogue epilogue(int row) const { return {BLOCK_SCALES ? 1.f : scales[row], biases[row]}; }
 };
@@ -75,15 +76,6 @@ struct TaskQueue {
 // A stage is full once TMA has brought its weights, and each lane of the gathering warp its share of the rows.
 template <int STAGES>
 struct GatheringPipeline : Pipeline<STAGES> {
-  void init() {
-    if (threadIdx.x < STAGES) this->full[threadIdx.x].init(1 + 32), this->empty[threadIdx.x].init(CONSUMER_WARPS);
-  }
-
-  void arrive_after_copies(u32 stage) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&this->full[stage]))
-                 : "memory");
-  }
-
   void wait(PipelineState<STAGES> at) {
     Pipeline<STAGES>::wait(at);
     fence_for_tma();  // WGMMA reads as TMA does, and the rows came by ordinary copies
@@ -145,6 +137,13 @@ inline void copy_inputs(TaskInputs& inputs, const Arguments& a, const Task& task
   }
 }
 
+// Once the choices are there. Each lane reads those that it copied.
+inline void find_sources(TaskInputs& inputs, const Arguments& a, const Task& task) {
+  for (int row = threadIdx.x % 32; row < X_ROWS; row += 32)
+    inputs.sources[row] = (task.kind == Task::UP ? inputs.choices[row] / a.top_k : task.row + row) *
+                          u32(task.product(a).k / 8);
+}
+
 inline void claim_tasks(TaskQueue& queue, const Arguments& a) {
   const int lane = threadIdx.x % 32;
   if (32 * lane < a.up.groups) prefetch_to_l1(a.up.offsets + 32 * lane);
@@ -152,10 +151,11 @@ inline void claim_tasks(TaskQueue& queue, const Arguments& a) {
   TaskQueue::Place place;
   for (u32 parity = 0;; parity ^= 1, place.advance()) {
     const Task task = scheduler.claim(a);
-    queue.pipeline.empty[place.stage].wait(place.parity ^ 1);
+    queue.pipeline.wait_until_free(place);
     if (task.kind != Task::NONE) copy_inputs(queue.inputs[place.stage], a, task);
     if (task.kind == Task::DOWN) scheduler.wait_for_hidden_rows(a);
     commit_copies(), wait_for_copies<0>();
+    find_sources(queue.inputs[place.stage], a, task);
     __syncwarp();
     if (lane == 0) queue.tasks[place.stage] = task, queue.pipeline.full[place.stage].arrive();
     if (task.kind == Task::NONE) return;
@@ -203,27 +203,23 @@ inline void gather_rows(Shared& shared, const Arguments& a) {
   for (Task task; (task = shared.queue.front(place)).kind != Task::NONE; shared.queue.pop(place)) {
     const Product& p = task.product(a);
     const int rows_left = task.end_row - task.row - first_row;
-    const u32 row_vectors = p.k / 8;
-    u32 starts[X_ROWS / 2];
+    u32 sources[X_ROWS / 2];
 #pragma unroll
-    for (int i = 0; i < X_ROWS / 2; ++i) {
-      const u32 row = first_row + 2 * i, choice = shared.queue.inputs[place.stage].choices[row];
-      starts[i] = (task.kind == Task::UP ? choice / TOP_K : task.row + row) * row_vectors;
-    }
+    for (int i = 0; i < X_ROWS / 2; ++i) sources[i] = shared.queue.inputs[place.stage].sources[first_row + 2 * i];
     const float* scales_of_warp = scales_of_row(p, task.group, task.weight_row(a, lane / 2) + lane % 2 * 16);
 
 #pragma unroll 1
     for (int step = 0; step < task.steps(a); ++step, at.advance()) {
       const u32 column = step * (STEP / 8) + vector, stage = shared_address(shared.x[at.stage]);
-      shared.pipeline.empty[at.stage].wait(at.parity ^ 1);
+      shared.pipeline.wait_until_free(at);
       if (BLOCK_SCALES && lane < CONSUMER_WARPS)
         copy_word(shared_address(&shared.block_scales[at.stage][lane]),
                   scales_of_warp + i64(block_of_step<STEP>(p, step)) * p.scale_column_stride);
 #pragma unroll
       for (int i = 0; i < X_ROWS / 2; ++i)
         copy_sixteen_bytes_if(2 * i < rows_left, stage + (offset ^ 2 * i % 8 * 16) + 2 * i * BOX_BYTES,
-                              vector_at(p.x + column, starts[i]), column < row_vectors);
-      shared.pipeline.arrive_after_copies(at.stage);
+                              vector_at(p.x + column, sources[i]), column < p.k / 8u);
+      shared.pipeline.full[at.stage].arrive_after_copies();
     }
   }
   commit_copies(), wait_for_copies<0>();
@@ -265,7 +261,7 @@ inline void store_hidden(const Results& results, const Arguments& a, const Task&
   }
 }
 
-inline void store_output(const Results& results, const int* choices, const Arguments& a, const Task& task,
+inline void store_output(const Results& results, const u32* choices, const Arguments& a, const Task& task,
                          int warpgroup) {
   const int vector = threadIdx.x % 8, column = task.column_of_box(2 * warpgroup) + 8 * vector;
   const int rows = column < a.down.n ? task.end_row - task.row : 0;
@@ -311,11 +307,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sm90_feed_forwar
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
   if (threadIdx.x == 32) a.up.weight.prefetch(), a.down.weight.prefetch();
-  shared.pipeline.init(), shared.queue.init();
+  shared.pipeline.init(CONSUMER_WARPS, /* copiers */ 32), shared.queue.init();
   if (warp < 4) shared.identity.fill(threadIdx.x);
-  Barrier::publish_inits();
-  fence_for_tma();
-  __syncthreads();
+  publish_barriers<1>();
   wait_for_previous_kernel();
   let_next_kernel_start();
 

@@ -1,6 +1,7 @@
 """sm90_feed_forward.cu: both products of a mixture's experts in one launch, after one of sort_by_expert.cu."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -40,11 +41,43 @@ class Job(NamedTuple):
     activation: Activation
 
 
+class Costs(NamedTuple):
+    """In microseconds on an H200. benchmarks/feed_forward_tilings.py fits them."""
+
+    start: float  # with the sort
+    step: float
+    step_per_consumer: float
+    step_per_result: float
+    block_scales: float  # the factor by which they lengthen a step
+    tile: float
+    memory_byte: float
+    idling: float  # the part of it that the other blocks do not make up for
+
+
+COSTS = Costs(
+    start=8.0,
+    step=0.1,
+    step_per_consumer=0.09,
+    step_per_result=0.0016,
+    block_scales=1.25,
+    tile=0.7,
+    memory_byte=2.2e-7,
+    idling=0.9,
+)
 SHAPES = [(consumers, x_rows) for consumers in (2, 3) for x_rows in (16, 32, 48, 64)]
 
 
-def microseconds(job: Job, tiling: Tiling) -> float:
-    return tiling.x_rows - tiling.consumers
+def microseconds(job: Job, tiling: Tiling, costs: Costs | None = None) -> float:
+    (up, down, *_), (consumers, x_rows, blocks), c = job, tiling, costs or COSTS
+    step = c.step + consumers * (c.step_per_consumer + c.step_per_result * x_rows)
+    step *= c.block_scales if up.has_block_scales else 1
+    up_turns, down_turns = (p.count_row_tiles(x_rows) * count_blocks(p.n, 64 * consumers) / blocks for p in (up, down))
+    up_tile, down_tile = (count_blocks(p.k, sm90.STEP) * step + c.tile for p in (up, down))
+    # With few tiles, the last expert's two products follow each other.
+    computing = max(up_turns * up_tile + down_turns * down_tile, math.ceil(up_turns) * up_tile + down_tile)
+    loading = c.memory_byte * sum(p.active_groups * p.n * p.k + 2 * p.m * (p.n + p.k) for p in (up, down))
+    idle_at_the_end = -down_turns % 1 * down_tile
+    return c.start + (computing**8 + loading**8) ** (1 / 8) + c.idling * idle_at_the_end
 
 
 def choose_tiling(job: Job) -> Tiling:
@@ -68,7 +101,7 @@ def _shared_bytes(job: Job) -> int:
 
 
 def variant(job: Job, tiling: Tiling) -> compiler.Variant:
-    macros = {"CONSUMERS": tiling.consumers, "X_ROWS": tiling.x_rows, "TOP_K": job.top_k}
+    macros = {"CONSUMERS": tiling.consumers, "X_ROWS": tiling.x_rows}
     macros |= {"ACTIVATION": job.activation.function, "GATED": job.activation.gated}
     return matmul.variant("sm90_feed_forward", job.up, RESIDENT=1, SHARED_BYTES=_shared_bytes(job), **macros)
 
@@ -97,7 +130,8 @@ def plan(job: Job, tiling: Tiling) -> Callable[[Tensor, Tensor, Stack, Stack], T
     pack_sort = compiler.struct_of("sort_by_expert.cu").packer(positions=0, count=rows, experts=experts)
     threads = 128 * (tiling.consumers + 1)
     launch = Launch(variant(job, tiling), device, tiling.blocks, threads, _shared_bytes(job))
-    pack, pack_up, pack_down = compiler.struct_of("sm90_feed_forward.cu").packer(), _packer(job.up), _packer(job.down)
+    pack = compiler.struct_of("sm90_feed_forward.cu").packer(top_k=job.top_k)
+    pack_up, pack_down = _packer(job.up), _packer(job.down)
     first_counter = count_blocks(experts + rows, _LINE) * _LINE
     new_indices = allocator(device, (first_counter + experts + 1,), torch.int32)
     new_hidden, new_out = (allocator(device, (rows, columns), dtype) for columns in (job.down.k, job.down.n))

@@ -134,10 +134,7 @@ sm90_mixed_gemm(const __grid_constant__ Arguments a) {
   shared.pipeline.init(CONSUMER_WARPS);
   if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
   if (warp < 4) shared.identity.fill(threadIdx.x);
-  Barrier::publish_inits();
-  fence_for_tma();
-  if constexpr (SPLITS > 1) sync_cluster();
-  else __syncthreads();
+  publish_barriers<SPLITS>();
 
   if (warp < CONSUMER_WARPS) consume(shared, a, work, warp);
   else if (is_producer()) produce(shared, a, work);

@@ -73,15 +73,15 @@ GROUPED_TILINGS = [
     *(Tiling(2, x_rows) for x_rows in (96, 128)),
 ]
 GROUPED_COSTS = sm90.GroupedCosts(
-    start=6.1,
-    step=0.253,
-    step_per_column=0.0015,
-    step_per_result=2.27e-05,
-    block_scales=1.27,
-    tile=0.505,
-    tile_per_result=8.91e-05,
-    memory_byte=2.18e-07,
-    l2_byte=4.26e-09,
+    start=4.88,
+    step=0.224,
+    step_per_column=0.00149,
+    step_per_result=2.53e-05,
+    block_scales=1.3,
+    tile=0.807,
+    tile_per_result=3.6e-05,
+    memory_byte=2.2e-07,
+    l2_byte=7.92e-09,
 )
 
 
