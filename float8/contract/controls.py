@@ -182,7 +182,7 @@ CONTROLS = [
     ),
     *_cuda_product(
         "sm90_mixed_gemm",
-        "sm90_mixed_gemm.cu",
+        "widening.cuh",
         (
             LOW_PRECISION,
             SUMS,
@@ -245,6 +245,16 @@ CONTROLS = [
     *(
         Control(name, PAST_GROUP, SHAPES, Patch("mma_gemm.cu", "< tile.end_row", "<= tile.end_row"))
         for name in _GROUPED_MMA
+    ),
+    *(
+        Control("sm90_feed_forward", bug, gate, Patch(file, old, new))
+        for bug, gate, file, old, new in (
+            # Only its weights: with the wrong count of finished tiles, the kernel would wait for ever.
+            (WRONG_EXPERT, SHAPES, "sm90_feed_forward.cu", "task.group * p.weight", "task.group / 2 * p.weight"),
+            (NEIGHBOUR, SHAPES, "matmul.cuh", "min(step,", "min(step - (step > 0),"),
+            (DROPPED_TAIL, SHAPES, "sm90_feed_forward.cu", "(product(a).k + STEP - 1) / STEP", "product(a).k / STEP"),
+            (LOST_NAN, NON_FINITE, "activation.cuh", "= activation_of(values[i])", "= fmaxf(values[i], 0.f)"),
+        )
     ),
     Control(
         "cuda_sort_by_expert",

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import assert_equal, exact, relative_error, weight
 
 from float8 import Float8Tensor, ops, routing
-from float8.kernels import mixture
+from float8.kernels import dispatch, mixture
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 272, 144, 8, 2
 experts_op, grouped_op = torch.ops.float8._experts.default, torch.ops.float8._grouped_experts.default
@@ -52,7 +52,7 @@ def test_every_recipe_and_size(device, dtype, granularity, activations):
         is_rounded = activations in ("dynamic", "static") or (activations == "auto" and tokens > 100)
         assert relative_error(actual, in_float64(inputs, layer)) < (0.08 if is_rounded else 0.008)
         assert_equal(fused(inputs, layer), actual)
-        if tokens > 2:  # fewer are not sorted, and may meet another kernel
+        if tokens > 2 and (is_rounded or tokens > 100 or device == "cpu"):  # the others may meet another kernel
             rows, positions, offsets = ops.sort_rows(x, ids, EXPERTS)
             rows = grouped_op(rows, offsets, layer[0], layer[2], False)
             rows = ops.routing.run("activate", rows, routing.Activation("silu", gated=True))
@@ -120,6 +120,25 @@ def test_what_does_not_fit_is_refused(device):
         fused((x, ids, weights), layer, gated=False)
     with pytest.raises(RuntimeError, match=r"bias must be \[8, 288\]"):
         fused((x, ids, weights), (*layer[:2], layer[2][:1], None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("granularity", ["row", "tensor", "block"])
+def test_one_launch_gives_the_bytes_of_the_steps_that_stand_in_for_it(granularity, monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm90")
+    layer, inputs = stacks("cuda", granularity=granularity, activations="none"), routed(37, "cuda")
+    results, launched = [], []
+    for disabled in "sm90_feed_forward,sm90_grouped_dequant_gemm", "":  # that product sums in another order
+        monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", disabled)
+        dispatch.plan.cache_clear(), mixture._plan.cache_clear()
+        with torch.profiler.profile() as profile:
+            results.append(fused(inputs, layer))
+            torch.cuda.synchronize()
+        launched.append("sm90_feed_forward" in {event.name for event in profile.events()})
+    dispatch.plan.cache_clear()
+    assert launched == [False, True]
+    assert_equal(*results)
 
 
 def test_one_compiled_graph_serves_every_number_of_tokens(device, fresh_compiler):

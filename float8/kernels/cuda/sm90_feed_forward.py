@@ -44,25 +44,25 @@ class Job(NamedTuple):
 class Costs(NamedTuple):
     """In microseconds on an H200. benchmarks/feed_forward_tilings.py fits them."""
 
-    start: float  # with the sort
+    start: float  # with the sort and the weighted sum
     step: float
     step_per_consumer: float
     step_per_result: float
     block_scales: float  # the factor by which they lengthen a step
     tile: float
     memory_byte: float
-    idling: float  # the part of it that the other blocks do not make up for
+    idling: float  # of the time that blocks idle at the end, the part that the others do not make up for
 
 
 COSTS = Costs(
-    start=8.0,
-    step=0.1,
-    step_per_consumer=0.09,
-    step_per_result=0.0016,
-    block_scales=1.25,
-    tile=0.7,
-    memory_byte=2.2e-7,
-    idling=0.9,
+    start=10.5,
+    step=0.105,
+    step_per_consumer=0.0769,
+    step_per_result=0.00228,
+    block_scales=1.19,
+    tile=0.532,
+    memory_byte=2.19e-07,
+    idling=0.841,
 )
 SHAPES = [(consumers, x_rows) for consumers in (2, 3) for x_rows in (16, 32, 48, 64)]
 

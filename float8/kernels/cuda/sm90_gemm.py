@@ -128,8 +128,7 @@ _PAIRED = {
 TILINGS = [*_UNPAIRED, *_PAIRED.values()]
 GROUPED_TILINGS = [
     Tiling(64, 128, resident=2),
-    Tiling(64, 128),
-    *(Tiling(rows, 128, shares=shares) for rows in (128, 192, 256) for shares in (None, "x")),
+    *(Tiling(rows, 128, shares=shares) for rows in (64, 128, 192, 256) for shares in (None, "x")),
     Tiling(128, 192),
 ]
 GROUPED_COSTS = sm90.GroupedCosts(
