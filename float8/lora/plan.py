@@ -59,18 +59,20 @@ def _flattened(shape: tuple[int, ...]) -> tuple[int, int]:
 def plan_merges(model_or_pipeline: Any, loras: Loras, strict: bool) -> list[Plan]:
     models = models_of(model_or_pipeline) if is_pipeline(model_or_pipeline) else {"": model_or_pipeline}
     names = Names(models)
-    found: dict[tuple[str, int], Target] = {}
+    found: dict[tuple[nn.Module, int], Target] = {}
     for source, strength in _pairs(loras):
         lora = Lora(source)
         if is_pipeline(model_or_pipeline):
             lora = in_diffusers_names(lora, model_or_pipeline, names)
         for component, owners, update in _updates(lora, names, strict):
-            target = found.setdefault((component, id(owners[0].parameter)), Target(owners, []))
+            target = found.setdefault((models[component], id(owners[0].parameter)), Target(owners, []))
             target.updates.append(update._replace(strength=strength))
 
-    plans = []
+    plans: list[Plan] = []
     for component, model in models.items():
-        keys = ((component, id(parameter)) for parameter in model.parameters())
+        if any(plan.model is model for plan in plans):  # a pipeline may hold one model under two names
+            continue
+        keys = ((model, id(parameter)) for parameter in model.parameters())
         plan = Plan(model, component, WeightStore(model), {key[1]: found[key] for key in keys if key in found})
         _check(plan)
         plans.append(plan)
@@ -92,6 +94,7 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
     unmatched = list(lora.other_keys)
     # Of a layer with a key that is not understood, the rest would be merged wrongly.
     unclear = {key[: dot.start()] for key in unmatched for dot in re.finditer(r"\.", key)}
+    named: dict[tuple[str, Meaning, str], str] = {}  # the file's name for each parameter that it has changed
     for layer, parts in lora.layers.items():
         with blame(lora.name):
             found = names.find(re.sub(r"(\.base_layer)+$", "", layer))
@@ -112,6 +115,8 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
             unmatched += lora.keys[layer].values()
             continue
         for attribute, update in updates.items():
+            if (other := named.setdefault((component, meaning, attribute), layer)) != layer:
+                raise ValueError(f"{lora.name} has both {other} and {layer} for one layer. Keep the keys of only one")
             with blame(lora.name, layer):
                 yield from [(component, *each) for each in _placed(update, attribute, meaning, layers)]
     if unmatched:

@@ -125,6 +125,22 @@ def test_another_architecture_goes_through_its_pipelines_converter():
         float8.set_loras(pipeline, lora)
 
 
+def test_a_model_that_a_pipeline_holds_twice():
+    model, scheduler = DENOISERS["wan"](), diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.WanPipeline(None, None, None, scheduler, transformer=model, transformer_2=model)
+    before = model.proj_out.bias.clone()
+    float8.set_loras(pipeline, {"transformer.proj_out.diff_b": torch.ones_like(before)})
+    torch.testing.assert_close(model.proj_out.bias, before + 1)
+
+
+def test_a_layer_under_two_names_is_not_merged_twice():
+    lora = {"transformer.x_embedder.diff": torch.ones(64, 16), "lora_unet_img_in.diff_b": torch.ones(64)}
+    model = DENOISERS["flux"]()
+    assert len(float8.apply_lora_(model, lora)) == 2
+    with pytest.raises(ValueError, match=r"both transformer\.x_embedder and lora_unet_img_in"):
+        float8.apply_lora_(model, lora | {"lora_unet_img_in.diff": torch.ones(64, 16)})
+
+
 def test_strict_false_leaves_out_whole_layers_and_says_so():
     model = DENOISERS["flux"]()
     lora = {"x_embedder.diff": torch.ones(64, 16), "proj_out.diff": torch.ones(16, 64), "proj_out.odd": torch.ones(1)}
