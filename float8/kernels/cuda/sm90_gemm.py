@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,39 @@ from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import count_blocks
 
 
+class Costs(NamedTuple):
+    """In microseconds on an H200. benchmarks/tilings.py fits them."""
+
+    quantizing: float
+    quantized_value: float
+    step: float  # its latency, which resident blocks hide from each other
+    step_per_column: float
+    straddling_step: float  # what it adds if tiles straddle blocks of scales
+    step_per_result: float
+    short_blocks: float  # the factor by which they lengthen a step
+    weight_byte: float
+    row_from_l2: float
+    tile: float
+    tile_per_result: float
+    reducing_per_result: float
+
+
+COSTS = Costs(
+    quantizing=2.3,
+    quantized_value=8e-7,
+    step=0.07,
+    step_per_column=9.6e-4,
+    straddling_step=0.04,
+    step_per_result=1.7e-5,
+    short_blocks=1.3,
+    weight_byte=1.2e-7,
+    row_from_l2=6.4e-6,
+    tile=0.72,
+    tile_per_result=7.2e-5,
+    reducing_per_result=7.4e-5,
+)
+
+
 @dataclass(frozen=True)
 class Tiling(kernel.Tiling):
     rows: int
@@ -21,12 +55,11 @@ class Tiling(kernel.Tiling):
     resident: int = 1  # blocks on each multiprocessor
     shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
 
-    @property
-    def threads(self) -> int:
+    def threads(self, p: Matmul) -> int:
         """THREADS of sm90_gemm.cu."""
         consumers = 2 if self.rows == 256 else self.rows // 64
         moves_registers = consumers > 1 and (self.rows // 64 + consumers) * self.columns >= 512
-        return 128 * consumers + (128 if moves_registers else 32)
+        return 128 * consumers + (128 if moves_registers else 32 + sm90.SCALE_THREADS * p.has_block_scales)
 
     @property
     def cluster_size(self) -> int:
@@ -60,20 +93,22 @@ class Tiling(kernel.Tiling):
         l2_bytes = sm90.STEP * (self.rows // self.cluster_size + self.columns)
         return costs.microseconds(p, (self.rows, self.columns), busy_rows, self.resident, l2_bytes)
 
-    def microseconds(self, p: Matmul) -> float:
-        """With quantizing x, and fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
+    def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
+        """With quantizing x."""
         if p.grouping:  # a mixture quantizes inside steps that it takes anyway
             return 1.5 + 2e-7 * p.m * p.k + self.grouped_microseconds(p, GROUPED_COSTS)
+        c = c or COSTS
         waves = count_blocks(self.tiles_per_multiprocessor(p), self.resident)
         steps = count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
         area = self.resident * self.rows * self.columns  # blocks that start early crowd together, even with room
-        latency = 0.07 + 9.6e-4 * self.columns + 0.04 * (p.has_block_scales and self.columns in (96, 160, 192))
-        multiplying = waves * steps * soft_max(1.7e-5 * area, latency)
+        straddles = p.has_block_scales and self.columns in (96, 160, 192)
+        latency = c.step + c.step_per_column * self.columns + c.straddling_step * straddles
+        step = soft_max(c.step_per_result * area, latency) * (c.short_blocks if sm90.has_short_blocks(p) else 1)
         rows_read = p.m * count_blocks(p.n, self.columns) + p.n * count_blocks(p.m, self.rows)
-        loading = 1.2e-7 * p.n * p.k + 6.4e-6 * rows_read * self.splits * steps
-        reducing = 7.4e-5 * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
-        quantizing = 2.3 + 8e-7 * p.m * p.k
-        return quantizing + soft_max(multiplying, loading) + waves * (0.72 + reducing + 7.2e-5 * area)
+        loading = c.weight_byte * p.n * p.k + c.row_from_l2 * rows_read * self.splits * steps
+        reducing = c.reducing_per_result * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
+        finishing = waves * (c.tile + reducing + c.tile_per_result * area)
+        return c.quantizing + c.quantized_value * p.m * p.k + soft_max(waves * steps * step, loading) + finishing
 
 
 _UNPAIRED = [
@@ -128,6 +163,7 @@ def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
         TILE_N=tiling.columns,
         SHARES_X=tiling.shares == "x",
         SHARES_WEIGHT=tiling.shares == "weight",
+        SHORT_BLOCKS=sm90.has_short_blocks(p),
         SPLITS=tiling.splits,
         SHARED_BYTES=tiling.shared_bytes(p),
         RESIDENT=tiling.resident,
@@ -137,7 +173,7 @@ def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
 def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     t = tiling or choose_tiling(p)
     blocks = sm90.count_launched_blocks(p, t.count_clusters(p), t.cluster_size, t.splits, t.resident)
-    launch = Launch(variant(p, t), p.device, blocks, t.threads, t.shared_bytes(p))
+    launch = Launch(variant(p, t), p.device, blocks, t.threads(p), t.shared_bytes(p))
     pack = matmul.packer("sm90_gemm.cu", "Arguments", p, weight_group_rows=sm90.group_rows(p))
     x_layout = p.m, p.k, p.k, t.rows >> (t.shares == "x")
     weight_layout = sm90.stacked_rows(p), p.k, p.weight.strides[0], t.columns >> (t.shares == "weight")
@@ -169,13 +205,14 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
 
 KERNEL = kernel.MatmulKernel(
     "sm90_gemm",
-    lambda p: kernel.fp8_cores_refusal(p) or sm90.refusal(p),
+    lambda p: kernel.fp8_cores_refusal(p) or sm90.refusal(p, narrowest_block=sm90.STEP),
     plan,
     arithmetic=kernel.Arithmetic(fp8_run=sm90.STEP),
     microseconds=lambda p: choose_tiling(p).microseconds(p),
     variant=variant,
     choose_tiling=choose_tiling,
     tilings=TILINGS,
+    layouts=(*kernel.ROW_AND_BLOCK_SCALES, kernel.Layout((1, 128))),
     n_multiple=sm90.N_MULTIPLE,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32\.e4m3\.",
 )
