@@ -9,6 +9,7 @@ import argparse
 import copy
 import statistics
 import time
+from functools import partial
 
 import diffusers
 import peft
@@ -19,6 +20,7 @@ from torch import nn
 import float8
 
 RANK = 32
+WARM_UP = 2  # steps. With a stream, the first only finds the order of the layers
 
 
 def flux(tiny):
@@ -75,25 +77,9 @@ def seconds(function, device):
     return time.perf_counter() - start
 
 
-def step_times(model, inputs, device):
-    """After two to warm up: with a stream, the first only finds the order of the layers."""
-    return [seconds(lambda: model(**inputs), device) for _ in range(6)][2:]
-
-
-def without_and_with(model, lora, cases, device):
-    """The steps of each case. The two take turns, so that a drift of the GPU's clock favours neither."""
-    times = [{case: [] for case in cases} for _ in range(2)]
-    for _ in range(3):
-        for own_times, loras in zip(times, ([], [(lora, 1.0)]), strict=True):
-            float8.set_loras(model, loras)
-            for case, inputs in cases.items():
-                own_times[case] += step_times(model, inputs, device)
-    float8.set_loras(model, [])
-    return times
-
-
 @torch.no_grad()
-def measure(build, device, record_stream):
+def contenders(build, device, record_stream):
+    """The inputs of each case, and for each placement the models with no LoRA, with set_loras and with PEFT."""
     torch.set_default_dtype(torch.bfloat16)
     with torch.device(device):
         dense, shapes = build(tiny=device.type == "cpu")
@@ -105,27 +91,44 @@ def measure(build, device, record_stream):
     model, lora = copy.deepcopy(dense.eval()), random_lora(dense, device)
     float8.quantize_(model)
 
-    def compare(weights, ours, peft_weights, with_adapter):
-        base_times, merged_times = without_and_with(ours, lora, cases, device)
-        for case, inputs in cases.items():
-            times = base_times[case], merged_times[case], step_times(with_adapter, inputs, device)
-            base, merged, unmerged = (1000 * statistics.median(each) for each in times)
-            peft_cell = f"{unmerged:.2f} in {peft_weights}"
-            print_row(case, weights, base, merged, f"{merged / base:.3f}", peft_cell, unmerged / merged)
+    resident = [model, copy.deepcopy(model), with_peft(copy.deepcopy(model), device)]
+    streamed = [copy.deepcopy(model), copy.deepcopy(model), with_peft(dense, device)]
+    streamed = [offloaded(each, device, record_stream) for each in streamed]
+    for models in (resident, streamed):
+        float8.set_loras(models[1], lora)
+    return cases, {("resident", "fp8"): resident, ("streamed", "bf16"): streamed}
 
-    compare("resident", model, "fp8", with_peft(copy.deepcopy(model), device))
-    streamed = [offloaded(each, device, record_stream) for each in (model, with_peft(dense, device))]
-    compare("streamed", streamed[0], "bf16", streamed[1])
+
+@torch.no_grad()
+def step_times(models, inputs, device, steps):
+    """Milliseconds, by model. They take turns, so that a drift of the GPU's clock or the host's load favours none."""
+    turns = [[1000 * seconds(partial(model, **inputs), device) for model in models] for _ in range(WARM_UP + steps)]
+    return list(zip(*turns[WARM_UP:], strict=True))
+
+
+def print_case(case, placement, times):
+    (weights, peft_weights), (base, merged, unmerged) = placement, map(statistics.median, times)
+    print_row(
+        case, weights, base, merged, f"{merged / base:.3f}", f"{unmerged:.2f} in {peft_weights}", unmerged / merged
+    )
+
+
+def measure(build, device, record_stream, steps):
+    cases, placements = contenders(build, device, record_stream)
+    for placement, models in placements.items():
+        for case, inputs in cases.items():
+            print_case(case, placement, step_times(models, inputs, device, steps))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--record-stream", action="store_true", help="diffusers' option, which is off by default")
+    parser.add_argument("--steps", type=int, default=15, help="of each model, whose median counts")
     arguments = parser.parse_args()
     if arguments.device.type == "cuda":
         print_machine()
     columns = "", "Weights", "No LoRA", "set_loras", "Over no LoRA", "PEFT", "Over set_loras"
     print_header(f"Milliseconds for a step, with rank {RANK} on every projection", *columns)
     for each in (flux, wan):
-        measure(each, arguments.device, arguments.record_stream)
+        measure(each, arguments.device, arguments.record_stream, arguments.steps)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from float8.model import _diffusers
+from float8.model.offload import is_offloaded_to_disk
+from float8.model.set_loras_state import merges_on_load
 from float8.tensor import Float8Tensor
 from float8.tensor.assignment import set_data
 from float8.tensor.callers import caller, module_of
@@ -28,11 +30,32 @@ def _is_in(frame: Any, function: tuple[str, str]) -> bool:
 
 
 @handles(FUNCTIONS, Tensor.data.__get__)  # type: ignore[attr-defined]
-def _pack_for_disk(w: Float8Tensor) -> Any:
+def _get_data(w: Float8Tensor) -> Any:
+    frame = caller() if _may_be_diffusers() else None
+    if _is_in(frame, _diffusers.OFFLOAD_TO_DISK):
+        return _pack_for_disk(w, frame.f_locals["self"])
+    if _is_in(frame, _diffusers.FUSE_PROJECTIONS):
+        while frame and not _is_in(frame, _diffusers.FUSE_ALL_PROJECTIONS):
+            frame = frame.f_back
+        if frame:
+            _require_values(frame.f_locals["self"], "fuse_qkv_projections")
+    return NotImplemented
+
+
+def _require_values(model: nn.Module, action: str) -> None:
+    """For what reads the parameters between two forward passes."""
+    if is_offloaded_to_disk(model):
+        raise ValueError(f"the model is offloaded to disk, so its parameters hold no values. Call {action} before that")
+    if merges_on_load(model):
+        raise ValueError(
+            f"offloaded weights get their LoRAs as they are loaded, so {action} would lose them. "
+            "Take them off with set_loras(model, []) first, and use apply_lora_ to merge them for good"
+        )
+
+
+def _pack_for_disk(w: Float8Tensor, group: Any) -> Tensor:
     """Group offloading saves each parameter's `.data` with safetensors, and then keeps an `empty_like` of it."""
-    if not (_may_be_diffusers() and _is_in(frame := caller(), _diffusers.OFFLOAD_TO_DISK)):
-        return NotImplemented
-    if _diffusers.is_on_disk(frame.f_locals["self"]):  # only the size is wanted
+    if _diffusers.is_on_disk(group):  # only the size is wanted
         return torch.empty((), dtype=torch.uint8, device=w.device).expand(packed_size(w))
     return pack(w)
 
@@ -49,16 +72,19 @@ def _unpack_from_disk(w: Float8Tensor, value: Tensor) -> None:
 @handles(FUNCTIONS, Tensor.detach)
 def _stop_unprepared_save(w: Float8Tensor) -> Any:
     """`save_pretrained` deletes the folder's old shards before it finds that it cannot write a weight."""
-    if _may_be_diffusers():
-        frame = caller()
-        while module_of(frame) == "torch.nn.modules.module":  # state_dict
-            frame = frame.f_back
-        saving = frame.f_locals if _is_in(frame, _diffusers.SAVE_PRETRAINED) else {}
-        if saving.get("safe_serialization") and getattr(saving["self"], "hf_quantizer", None) is None:
-            raise RuntimeError(
-                "save_pretrained can write fp8 weights only if float8 loaded or quantized the whole model. "
-                "No weights were written or deleted. Use float8.save"
-            )
+    frame = caller() if _may_be_diffusers() else None
+    while module_of(frame) == "torch.nn.modules.module":  # state_dict
+        frame = frame.f_back
+    if not _is_in(frame, _diffusers.SAVE_PRETRAINED):
+        return NotImplemented
+    model = frame.f_locals["self"]
+    if w is next((each for each in model.parameters() if isinstance(each, Float8Tensor)), None):  # once is enough
+        _require_values(model, "save_pretrained")
+    if frame.f_locals.get("safe_serialization") and getattr(model, "hf_quantizer", None) is None:
+        raise RuntimeError(
+            "save_pretrained can write fp8 weights only if float8 loaded or quantized the whole model. "
+            "No weights were written or deleted. Use float8.save"
+        )
     return NotImplemented
 
 

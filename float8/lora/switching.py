@@ -50,7 +50,7 @@ def _set(plan: Plan, seed: int) -> None:
             del _bases(owner)[owner.attribute]
     for module in plan.model.modules():
         if (forward := vars(module).get(MERGING_FORWARD)) is not None:
-            forward.merges.clear()
+            forward.clear()
 
     for owners in tied:
         target = plan.targets.get(id(owners[0].parameter))
@@ -82,7 +82,7 @@ def _find_bases_of_fused(model: nn.Module, store: WeightStore) -> None:
             whole, *owners = (Owner(layers[each], f"{name}.{each}".lstrip("."), attribute) for each in (fused, *parts))
             if attribute not in _bases(whole) and any(attribute in _bases(owner) for owner in owners):
                 values = torch.cat([_base_of(owner, store).cpu() for owner in owners])
-                _keep(whole, Base(values, checksum(store.read(whole))))
+                _keep(whole, Base(values, _checksum(store.read(whole))))
 
 
 def _base_of(owner: Owner, store: WeightStore) -> Tensor:
@@ -94,6 +94,12 @@ def _keep(owner: Owner, base: Base) -> None:
     vars(owner.module).setdefault(BASES, {})[owner.attribute] = base
 
 
+def _checksum(values: Tensor) -> Tensor:
+    """Of the scales too, since `mul_` changes only those."""
+    scales = values.scale.view(torch.int32).sum() if isinstance(values, Float8Tensor) else 0
+    return checksum(values) + scales
+
+
 def _is_overwritten(owner: Owner, store: WeightStore) -> bool:
     if (base := _bases(owner).get(owner.attribute)) is None:
         return False
@@ -101,14 +107,14 @@ def _is_overwritten(owner: Owner, store: WeightStore) -> bool:
     if (type(current), current.shape) != (type(base.values), base.values.shape):
         return True
     is_comparable = isinstance(current, Float8Tensor) or current.dtype == base.values.dtype  # a cast is no new weight
-    return is_comparable and checksum(current).item() != base.merged_checksum.item()
+    return is_comparable and _checksum(current).item() != base.merged_checksum.item()
 
 
 def _merge_now(target: Target, merge: WeightMerge, store: WeightStore) -> None:
     owner = target.owners[0]
     source = _base_of(owner, store)
     merged = merge(source.to(store.execution_device(owner)))
-    base = Base(source.cpu(), checksum(merged))
+    base = Base(source.cpu(), _checksum(merged))
     store.write(target.owners, merged, in_place=True)
     _keep(owner, base)
 

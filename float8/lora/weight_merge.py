@@ -2,14 +2,16 @@
 
 import ctypes
 import hashlib
-from typing import cast
+from collections.abc import Hashable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from float8 import ops, reference
 from float8._torch import tree_leaves, tree_map_only
-from float8.kernels import casts
+from float8.kernels import casts, proof
+from float8.kernels.cuda import merge_lora as cuda_merge_lora
 from float8.lora.names import plain_name
 from float8.lora.plan import Target, matrix_shape
 from float8.lora.updates import LowRank, Update, add_updates
@@ -17,7 +19,7 @@ from float8.model.conversion import seed_for
 from float8.model.selection import is_transposed
 from float8.recipe import FORMATS
 from float8.reference import Adapter
-from float8.tensor.base import Float8Tensor, wrap
+from float8.tensor.base import UNCUT, Float8Tensor, wrap
 from float8.tensor.strides import strides_of_copy
 
 
@@ -38,8 +40,10 @@ class WeightMerge:
         if len(updates) > 1:
             updates.sort(key=_fingerprint)  # float32 sums depend on their order
         self._shape, self._is_transposed = matrix_shape(owner), is_transposed(owner)
+        self._name, self._parameter_shape = owner.name, owner.parameter.shape
         self._seed = seed_for(plain_name(owner.name), seed)
         self._key: Tensor | None = None
+        self._revision: Hashable = None
         self.is_low_rank = all(update.is_low_rank for update in updates)
         self._updates = [_padded(each, self._shape[-2]) for each in updates] if self.is_low_rank else updates
         self._move_to(device)
@@ -49,11 +53,35 @@ class WeightMerge:
             return tensor.to(device, memory_format=torch.contiguous_format, copy=True)
 
         self._updates, self._key = tree_map_only(Tensor, moved, self._updates), None
+        self._prepared: dict[tuple, cuda_merge_lora.PreparedMerge] = {}  # by the kind of base
+        self._grown_scale: Tensor | None = None  # of the last revision
         self._device = torch.empty(0, device=device).device  # with its index
 
-    def __call__(self, base: Tensor) -> Tensor:
+    def __call__(self, base: Tensor, revision: Hashable = None) -> Tensor:
+        """Bases of one `revision` hold the same bytes, so their scales have to be grown only once."""
         if not self._updates:
             return base
+        if revision is not None and revision != self._revision:
+            self._revision, self._key, self._prepared, self._grown_scale = revision, None, {}, None
+        if isinstance(base, Float8Tensor) and (prepared := self._prepared.get(_kind(base))):
+            qdata, scale = prepared(base._qdata, base._scale, None if revision is None else self._grown_scale)
+            merged: Any = wrap(qdata, scale, base._input_scale, base._layout)
+        else:
+            with torch.no_grad():
+                merged = self._merge_unprepared(base)
+        if revision is not None and self._grown_scale is None and self._prepared:
+            self._keep_if_small(merged._scale)
+        return merged
+
+    def _keep_if_small(self, grown_scale: Tensor) -> None:
+        """It stays on the GPU, as the factors do."""
+        if grown_scale.nbytes <= sum(factor.nbytes for update in self._updates for factor in update.change):
+            with torch.inference_mode(False):  # a later forward may save it for a gradient
+                self._grown_scale = grown_scale.clone()
+
+    def _merge_unprepared(self, base: Tensor) -> Tensor:
+        if base.shape != self._parameter_shape:  # the kernel would read past its factors
+            raise RuntimeError(f"{self._name} has changed its shape: call set_loras again")
         if base.device != self._device:
             self._move_to(base.device)
         if isinstance(base, Float8Tensor):
@@ -86,7 +114,11 @@ class WeightMerge:
             if self.is_low_rank:
                 is_turned = w._layout.transposed != self._is_transposed
                 adapters = [_adapter(update, index if is_stack else None, is_turned) for update in self._updates]
-                return casts.merge_lora(qdata, scale, block, adapters, key, index * qdata.numel())
+                arguments = qdata, scale, block, adapters, key, index * qdata.numel()
+                kernel = proof.first_able(casts.BY_JOB["merge_lora"], (qdata, adapters), arguments)
+                if kernel is cuda_merge_lora.KERNEL and _is_plain_matrix(base):
+                    self._prepared[_kind(base)] = cuda_merge_lora.PreparedMerge(*arguments)
+                return kernel.run(*arguments)
             matrix, rounding = (
                 values[index] if is_stack else values,
                 casts.stochastic_rounding(key, index * qdata.numel()),
@@ -102,6 +134,15 @@ class WeightMerge:
             new_qdata, new_scale = one_matrix(0, qdata, scale)
         strides = strides_of_copy(base) if w._layout.columns or w._layout.transposed else None
         return wrap(new_qdata, new_scale, w._input_scale, w._layout, strides=strides)
+
+
+def _kind(base: Float8Tensor) -> tuple:
+    return base._layout, base._qdata.shape, base._qdata.device
+
+
+def _is_plain_matrix(base: Float8Tensor) -> bool:
+    layout = base._layout
+    return base._qdata.ndim == 2 and layout.window == UNCUT and not (layout.transposed or layout.columns)
 
 
 def _padded(update: Update, rows: int) -> Update:

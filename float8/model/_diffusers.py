@@ -29,7 +29,10 @@ FUSED_PROJECTIONS = {
 OFFLOAD_TO_DISK = ("diffusers.hooks.group_offloading", "_offload_to_disk")
 ONLOAD_FROM_DISK = ("diffusers.hooks.group_offloading", "_onload_from_disk")
 FUSE_PROJECTIONS = ("diffusers.models.", "fuse_projections")
+FUSE_ALL_PROJECTIONS = ("diffusers.models.", "fuse_qkv_projections")
 SAVE_PRETRAINED = ("diffusers.models.modeling_utils", "save_pretrained")
+
+_OWN_FILE = "_float8_offload_file"
 
 
 def has_diffusers() -> bool:
@@ -70,11 +73,33 @@ def keeps_float32(model: nn.Module, name: str) -> bool:
     return not set(name.split(".")).isdisjoint(getattr(model, KEEP_IN_FP32) or ())
 
 
+def _offload_hook(module: nn.Module) -> Any:
+    registry = vars(module).get("_diffusers_hook")
+    return registry and registry.get_hook("group_offloading")
+
+
 def offload_group(module: nn.Module) -> Any:
     """The group of weights that is loaded for this module's forward, if there is one."""
-    registry = vars(module).get("_diffusers_hook")
-    hook = registry and registry.get_hook("group_offloading")
+    hook = _offload_hook(module)
     return hook and hook.group
+
+
+def call_before_hook(module: nn.Module, function: Callable[[Any], None]) -> None:
+    """Gives it the module's group, if that has a stream, before each forward's hook starts to load the next group."""
+    hook = _offload_hook(module)
+    if hook is None or hook.group.stream is None or hook.fn_ref.pre_forward != hook.pre_forward:
+        return
+
+    def pre_forward(*args: Any, **kwargs: Any) -> Any:
+        function(hook.group)
+        return hook.pre_forward(*args, **kwargs)
+
+    hook.fn_ref.pre_forward = pre_forward
+
+
+def is_prefetched(group: Any) -> bool:
+    """Whether the forward before its own starts to load it."""
+    return not group.onload_self
 
 
 def parameters_of(group: Any) -> list[Tensor]:
@@ -103,16 +128,31 @@ def read_from_disk(group: Any) -> dict[Tensor, Tensor]:
     return {tensor: stored[key] for tensor, key in group.tensor_to_key.items()}
 
 
+class _OwnFile:
+    """Stands in for a group's file, which stays as it is, since later runs reuse it unchecked."""
+
+    def __init__(self, group: Any) -> None:
+        self.path = str(Path(group.offload_to_disk_path, f"float8_{uuid.uuid4().hex}.safetensors"))
+        self.tensors = list(group.tensor_to_key)
+        weakref.finalize(self, _remove, self.path)
+
+
 def write_to_disk(group: Any, values: dict[Tensor, Tensor]) -> None:
-    """To a file that lasts as long as the group. diffusers' own stays as it is, since later runs reuse it unchecked."""
-    file = Path(group.offload_to_disk_path, f"float8_{uuid.uuid4().hex}.safetensors")
-    remove = weakref.finalize(group, _remove, file)
-    safetensors.torch.save_file({group.tensor_to_key[tensor]: value for tensor, value in values.items()}, file)
-    group.safetensors_file_path = str(file)
-    vars(group).get("remove_float8_file", lambda: None)()
-    group.remove_float8_file = remove
+    """To a file that lasts as long as the group's module."""
+    file, module = _OwnFile(group), group.onload_leader
+    safetensors.torch.save_file({group.tensor_to_key[tensor]: value for tensor, value in values.items()}, file.path)
+    if _OWN_FILE not in vars(module):
+        module.register_forward_pre_hook(return_to_own_file)
+    vars(module)[_OWN_FILE], group.safetensors_file_path = file, file.path
 
 
-def _remove(file: Path) -> None:
+def return_to_own_file(module: nn.Module, *inputs: Any) -> None:
+    """diffusers makes its groups anew, from its own files, whenever it loads or unloads an adapter."""
+    file, group = vars(module).get(_OWN_FILE), offload_group(module)
+    if file and group and is_on_disk(group) and [*map(id, group.tensor_to_key)] == [*map(id, file.tensors)]:
+        group.safetensors_file_path = file.path
+
+
+def _remove(file: str) -> None:
     with contextlib.suppress(OSError):  # Windows keeps a file that is mapped
         os.remove(file)

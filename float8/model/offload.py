@@ -34,6 +34,8 @@ class WeightStore:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = dict(model.named_modules(remove_duplicate=False))
+        for module in model.modules():
+            _diffusers.return_to_own_file(module)
         self._groups: dict[int, list] = collections.defaultdict(list)  # by parameter
         for group in dict.fromkeys(filter(None, map(_diffusers.offload_group, model.modules()))):
             for parameter in _diffusers.parameters_of(group):

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import gc
+import warnings
+from unittest import mock
 
 import accelerate
 import pytest
@@ -15,6 +17,7 @@ from torch._dynamo.testing import CompileCounter
 
 import float8
 from float8 import Float8Tensor
+from float8.kernels.cuda.merge_lora import PreparedMerge
 
 LAYER = "transformer_blocks.1.attn.to_v"
 
@@ -149,6 +152,39 @@ def test_loras_outlast_the_hooks(kind, loras):
             run_flux(model)
 
 
+def test_merges_on_disk_outlast_the_hooks(tmp_path, loras):
+    OFFLOADS["disk"](model := fp8_flux(), "cpu", tmp_path)
+    float8.set_loras(model, both := [(each, 1.0) for each in loras])
+    group_offloading._maybe_remove_and_reapply_group_offloading(model)
+    assert_same_output(run_flux(model), run_flux(merged(both)))
+    group_offloading._maybe_remove_and_reapply_group_offloading(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        float8.set_loras(model, [])
+    assert_same_output(run_flux(model), run_flux(fp8_flux()))
+
+
+@pytest.mark.parametrize("action", ["fuse_qkv_projections", "save_pretrained"])
+@pytest.mark.parametrize(("kind", "cause"), [("blocks", "would lose them"), ("disk", "hold no values")])
+def test_diffusers_does_not_read_parameters_that_are_not_what_runs(action, kind, cause, tmp_path, loras):
+    OFFLOADS[kind](model := fp8_flux(), "cpu", tmp_path / "offload")
+    float8.set_loras(model, loras[0] if kind == "blocks" else [])
+    expected = run_flux(model)
+    with warnings.catch_warnings(), pytest.raises(ValueError, match=cause):
+        warnings.simplefilter("ignore")
+        model.save_pretrained(tmp_path) if action == "save_pretrained" else model.fuse_qkv_projections()
+    assert_equal(run_flux(model), expected)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_an_offloaded_weight_that_changes_its_shape(loras):
+    OFFLOADS["leaves"](model := fp8_flux(), "cpu", None)
+    float8.set_loras(model, loras[0])
+    model.x_embedder.weight = nn.Parameter(float8.quantize(torch.randn(64, 32)), requires_grad=False)
+    with pytest.raises(RuntimeError, match="call set_loras again"):
+        model.x_embedder(torch.ones(1, 32))
+
+
 def test_a_weight_that_its_parent_multiplies():
     model, x = nn.Sequential(nn.TransformerEncoderLayer(64, 2, 64)).eval(), torch.randn(3, 1, 64)
     float8.quantize_(model, WEIGHTS_ONLY)
@@ -173,6 +209,10 @@ def test_what_replaces_weights_waits_for_the_loras_to_come_off(loras, tmp_path):
     with pytest.warns(UserWarning, match="changed while LoRAs were set"):
         float8.set_loras(model, [])
     assert_same_parameters(model, other)
+    float8.set_loras(model, loras[0])
+    model.get_submodule(LAYER).weight.data.mul_(2)
+    with pytest.warns(UserWarning, match=f"^{LAYER}.weight changed while"):
+        float8.set_loras(model, [])
 
 
 @pytest.mark.parametrize("first", ["fuse", "set_loras"])
@@ -218,3 +258,73 @@ def test_a_merge_on_load_does_not_wait_for_the_gpu(loras):
     for owner, result in zip(merges, results, strict=True):
         assert_same_storage(result, expected.get_parameter(owner.name))
     assert len(results) == 14
+
+
+class Chain(nn.Module):
+    """Its weights take long enough to copy that a missing wait shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(4096)  # diffusers prefetches blocks only if there is something beside them
+        self.layers = nn.ModuleList(nn.Linear(4096, 4096, device="cuda") for _ in range(4))
+
+    @torch.no_grad()
+    def forward(self, x, depth=4):
+        x = self.norm(x)
+        for layer in self.layers[:depth]:
+            x = layer(x)
+        return x
+
+
+def streamed_and_resident(kind="leaf_level", record_stream=False):
+    float8.quantize_(model := Chain().to("cuda", torch.bfloat16), filter_fn=lambda *_: True)
+    resident = copy.deepcopy(model)
+    options = {"use_stream": True, "record_stream": record_stream, "num_blocks_per_group": 1}
+    group_offloading.apply_group_offloading(model, "cuda", offload_type=kind, **options)
+    return model, resident, torch.randn(256, 4096, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("record_stream", [False, True])
+@pytest.mark.parametrize("kind", ["leaf_level", "block_level"])
+def test_prefetched_weights_are_merged_early_and_grow_their_scales_once(kind, record_stream):
+    model, resident, x = streamed_and_resident(kind, record_stream)
+    lora = random_lora(model)
+    for strength in (0.3, -0.3):
+        for each in (model, resident):
+            float8.set_loras(each, [(lora, strength)])
+        for depth in (4, 4, 2, 4, 2):  # a shorter pass leaves a prefetched layer unused
+            assert_equal(model(x, depth), resident(x, depth))
+    group_offloading._maybe_remove_and_reapply_group_offloading(model)
+    for _ in range(2):
+        model(x)
+    with mock.patch.object(PreparedMerge, "__call__", autospec=True, side_effect=PreparedMerge.__call__) as merge:
+        assert_equal(model(x), resident(x))
+    assert [call.args[-1] is not None for call in merge.call_args_list] == [True] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "write",
+    [lambda w: w.data.mul_(3), lambda w: w.data.copy_(w.dequantize().flip(0)), lambda w: w[64:].copy_(w[:-64] * 3)],
+)
+def test_a_write_to_a_streamed_base_gets_scales_of_its_own(write):
+    model, resident, x = streamed_and_resident()
+    float8.set_loras(model, lora := random_lora(model))
+    for _ in range(3):
+        model(x)
+    with torch.no_grad():
+        write(model.layers[2].weight)
+        resident.layers[2].weight.copy_(model.layers[2].weight)
+    float8.apply_lora_(resident, lora)
+    for _ in range(2):
+        assert_equal(model(x), resident(x))
+
+
+@pytest.mark.gpu
+def test_scales_that_were_grown_for_smaller_values_give_nan():
+    w, ones = float8.quantize(torch.randn(64, 128, device="cuda")), torch.ones(128, 1, device="cuda")
+    merge = PreparedMerge(w.qdata, w.scale, w._block, [(ones[:64], ones.T, 0.01)], torch.tensor(0, device="cuda"), 0)
+    qdata, grown_scale = merge(w.qdata, w.scale)
+    assert_equal(merge(w.qdata, w.scale, grown_scale)[0].float(), qdata.float())
+    assert merge(w.qdata, w.scale * 4, grown_scale)[0].float().isnan().any(1).all()

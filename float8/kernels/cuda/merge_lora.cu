@@ -68,7 +68,7 @@ inline void multiply(Values& update, Factors& f, const Arguments& a, const Adapt
 #pragma unroll 1
   for (int first_rank = 0; first_rank < adapter.rank; first_rank += SLICE) {
     stage(f, a, adapter, first_rank, me);
-#pragma unroll 2
+#pragma unroll
     for (int rank = 0; rank < SLICE; ++rank) {
       const float4 left = f.down[rank][0][me.lane], right = f.down[rank][1][me.lane];
       const float downs[8] = {left.x, left.y, left.z, left.w, right.x, right.y, right.z, right.w};
@@ -89,6 +89,14 @@ inline float reciprocal_of_normal(float scale) {
   float estimate;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
   return fmaf(estimate, fmaf(-scale, estimate, 1.f), estimate);
+}
+
+// Only a scale that was grown for other values can be too small. NaN shows that, where a wrapped code would not.
+inline bool overflows(const float (&values)[8]) {
+  float amax = 0.f;
+#pragma unroll
+  for (const float value : values) amax = fmaxf(amax, fabsf(value));
+  return amax > FP8::LARGEST * 1.00001f;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3) merge_lora(const __grid_constant__ Arguments a) {
@@ -130,8 +138,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) merge_lora(const __grid
     values[i / 8][i % 8] *= reciprocal_of_normal(a.new_scale[block_at(i / 8, i % 8)]);
 #pragma unroll
   for (int r = 0; r < OWN_ROWS; ++r) {
-    const uint2 codes =
+    uint2 codes =
         encode_eight_stochastic<FP8, true>(values[r], random_for_eight<ALIGNED>(a.first_index + offset_at(r), seed));
+    if (overflows(values[r])) codes.x = codes.y = FP8::NAN_CODE * 0x01010101u;
     store_codes<ALIGNED>(a.new_codes + offset_at(r), me.row + r < a.rows ? me.columns_left(a) : 0, codes);
   }
 }
