@@ -16,9 +16,11 @@ from float8.checkpoint.hub_layout import in_model_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, stored_the_other_way
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.saving import unwrap_compiled
+from float8.model._accelerate import offload_hook
 from float8.model._transformers import IGNORED_KEYS
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
 from float8.model.metadata import CheckpointError, blame, some
+from float8.model.offload import refuse_weights_kept_by_hooks
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
 from float8.model.set_loras_state import refuse_set_loras
 from float8.recipe import DENSE_DTYPES
@@ -65,6 +67,9 @@ def fill_model(
     strict: bool = True,
 ) -> None:
     refuse_set_loras(model, "load_")
+    refuse_weights_kept_by_hooks(model, "load_")
+    if any(map(offload_hook, model.modules())):
+        raise ValueError("accelerate's offloading keeps its own copy of the weights. Call load_ before offloading")
     if prefix is None:
         checkpoint = in_model_layout(checkpoint, model)
     owners = {id(each[0].parameter): each for each in owners_by_parameter(model)}

@@ -18,8 +18,14 @@ from float8.model._transformers import COMMIT
 from float8.model.metadata import dtype_name
 from float8.model.offload import is_offloaded_to_disk
 from float8.model.pipelines import is_pipeline
+from float8.model.set_loras_state import merges_on_load
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
+
+_LACKS_LORAS = (
+    "offloaded weights get their LoRAs as they are loaded, so a save would lose them. "
+    "Take them off with set_loras(model, []) first, and use apply_lora_ to merge them for good"
+)
 
 
 def save(
@@ -46,6 +52,8 @@ def save(
     model = unwrap_compiled(model_or_state_dict)
     if isinstance(model, nn.Module) and is_offloaded_to_disk(model):
         raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
+    if isinstance(model, nn.Module) and merges_on_load(model):
+        raise ValueError(_LACKS_LORAS)
     checkpoint = _in_memory(model.state_dict() if isinstance(model, nn.Module) else model)
     if not isinstance(model, nn.Module):
         write_checkpoint(checkpoint, path, format, requantize, max_shard_size)
@@ -67,6 +75,8 @@ def _save_pipeline(pipeline: Any, folder: Path, format: str, requantize: bool, m
     models = {name: each for name, each in components.items() if isinstance(each, nn.Module)}
     if offloaded := [name for name, model in models.items() if is_offloaded_to_disk(model) or _has_meta(model)]:
         raise ValueError(f"the pipeline's {' and '.join(offloaded)} hold no values; save it before offloading")
+    if any(map(merges_on_load, models.values())):
+        raise ValueError(_LACKS_LORAS)
     for name, model in models.items():  # first, since only these can be refused
         if any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
             save(components.pop(name), folder / name, format, requantize=requantize, max_shard_size=max_shard_size)

@@ -31,7 +31,7 @@ def _is_in(frame: Any, function: tuple[str, str]) -> bool:
 
 @handles(FUNCTIONS, Tensor.data.__get__)  # type: ignore[attr-defined]
 def _get_data(w: Float8Tensor) -> Any:
-    frame = caller() if _may_be_diffusers() else None
+    frame: Any = caller() if _may_be_diffusers() else None
     if _is_in(frame, _diffusers.OFFLOAD_TO_DISK):
         return _pack_for_disk(w, frame.f_locals["self"])
     if _is_in(frame, _diffusers.FUSE_PROJECTIONS):
@@ -72,7 +72,7 @@ def _unpack_from_disk(w: Float8Tensor, value: Tensor) -> None:
 @handles(FUNCTIONS, Tensor.detach)
 def _stop_unprepared_save(w: Float8Tensor) -> Any:
     """`save_pretrained` deletes the folder's old shards before it finds that it cannot write a weight."""
-    frame = caller() if _may_be_diffusers() else None
+    frame: Any = caller() if _may_be_diffusers() else None
     while module_of(frame) == "torch.nn.modules.module":  # state_dict
         frame = frame.f_back
     if not _is_in(frame, _diffusers.SAVE_PRETRAINED):

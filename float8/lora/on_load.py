@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,22 @@ from float8.model.offload import loads_weights, wrap_loaded_forward
 from float8.model.selection import Owner
 from float8.model.set_loras_state import MERGING_FORWARD
 from float8.tensor import Float8Tensor
+from float8.tensor.base import UNCUT
+
+
+class EarlyMerge(NamedTuple):
+    """Of a prefetched weight. It swaps the data, as the hook does: a new Float8Tensor takes longer than a launch."""
+
+    weight: Float8Tensor
+    base: tuple[Tensor, Tensor]  # data and scale
+    merged: tuple[Tensor, Tensor]
+
+    def swap_in(self) -> None:
+        self.weight._qdata, self.weight._scale = self.merged
+
+    def swap_out(self) -> None:
+        if self.weight._qdata is self.merged[0]:  # or the hook of a tied weight has replaced it
+            self.weight._qdata, self.weight._scale = self.base
 
 
 class MergingForward:
@@ -24,7 +40,7 @@ class MergingForward:
         self.module = module
         self.merges: dict[Owner, WeightMerge] = {}
         self.bases: dict[Owner, Any] = {}  # while the merged weights stand in their place
-        self.early: dict[Owner, tuple[Tensor, Tensor]] = {}  # a prefetched base's data, and its merge
+        self.early: dict[Owner, EarlyMerge] = {}  # from before the hook until the forward ends
 
     @classmethod
     def of(cls, module: nn.Module) -> "MergingForward":
@@ -66,10 +82,11 @@ def _merge_early(forward: MergingForward, group: Any) -> None:
         return
     for owner, merge in forward.merges.items():
         base = owner.parameter
-        if isinstance(base, Float8Tensor) and base._qdata.is_cuda:
+        if isinstance(base, Float8Tensor) and base._qdata.is_cuda and base._layout.window == UNCUT:
             if not forward.early:
                 torch.accelerator.current_stream(base._qdata.get_device()).wait_stream(group.stream)
-            forward.early[owner] = base._qdata, merge(base, _revision(base, group))
+            merged = merge.data_and_scale(base, _revision(base, group))
+            forward.early[owner] = EarlyMerge(base, (base._qdata, base._scale), merged)
 
 
 def _revision(base: Float8Tensor, group: Any) -> Hashable:
@@ -86,22 +103,26 @@ def _revision(base: Float8Tensor, group: Any) -> Hashable:
 
 def _merge(forward: MergingForward) -> None:
     """Changes nothing unless all succeed."""
-    early, forward.early = forward.early, {}
     merged: dict[Owner, Any] = {}
     for owner, merge in forward.merges.items():
         if owner.module is not forward.module and loads_weights(owner.module):
             raise RuntimeError(f"the offloading of {owner.name} has changed: call set_loras again")
-        qdata, merged[owner] = early.get(owner, (None, None))
-        if qdata is None or qdata is not getattr(owner.parameter, "_qdata", None):
+        early = forward.early.get(owner)
+        if early is None or early.weight._qdata is not early.base[0]:  # the hook may have loaded it again
+            forward.early.pop(owner, None)
             merged[owner] = merge(owner.parameter)
-    if merged and not early:
+    if merged:
         forward.watch_for_prefetch()  # diffusers makes its hooks anew whenever it loads an adapter
+    for early in forward.early.values():
+        early.swap_in()
     for owner, weight in merged.items():
         weight._is_param = True  # all that nn.Parameter does to a subclass, at a fraction of the cost
         forward.bases[owner], owner.module._parameters[owner.attribute] = owner.parameter, weight
 
 
 def _restore(forward: MergingForward) -> None:
+    while forward.early:
+        forward.early.popitem()[1].swap_out()
     while forward.bases:
         owner, base = forward.bases.popitem()
         owner.module._parameters[owner.attribute] = base

@@ -3,7 +3,7 @@
 import ctypes
 import hashlib
 from collections.abc import Hashable
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -57,25 +57,29 @@ class WeightMerge:
         self._grown_scale: Tensor | None = None  # of the last revision
         self._device = torch.empty(0, device=device).device  # with its index
 
-    def __call__(self, base: Tensor, revision: Hashable = None) -> Tensor:
-        """Bases of one `revision` hold the same bytes, so their scales have to be grown only once."""
+    def __call__(self, base: Tensor) -> Tensor:
         if not self._updates:
             return base
+        if isinstance(base, Float8Tensor) and (prepared := self._prepared.get(_kind(base))):
+            return wrap(*prepared(base._qdata, base._scale), base._input_scale, base._layout)
+        with torch.no_grad():
+            return self._merge_unprepared(base)
+
+    def data_and_scale(self, base: Float8Tensor, revision: Hashable) -> tuple[Tensor, Tensor]:
+        """For a base with no window. Those of one `revision` hold the same bytes, so scales are grown only once."""
         if revision is not None and revision != self._revision:
             self._revision, self._key, self._prepared, self._grown_scale = revision, None, {}, None
-        if isinstance(base, Float8Tensor) and (prepared := self._prepared.get(_kind(base))):
-            qdata, scale = prepared(base._qdata, base._scale, None if revision is None else self._grown_scale)
-            merged: Any = wrap(qdata, scale, base._input_scale, base._layout)
-        else:
-            with torch.no_grad():
-                merged = self._merge_unprepared(base)
-        if revision is not None and self._grown_scale is None and self._prepared:
+        if revision is not None and self._grown_scale is not None and (prepared := self._prepared.get(_kind(base))):
+            return prepared(base._qdata, base._scale, self._grown_scale)
+        merged = cast(Float8Tensor, self(base))
+        if revision is not None and self._prepared:
             self._keep_if_small(merged._scale)
-        return merged
+        return merged._qdata, merged._scale
 
     def _keep_if_small(self, grown_scale: Tensor) -> None:
         """It stays on the GPU, as the factors do."""
-        if grown_scale.nbytes <= sum(factor.nbytes for update in self._updates for factor in update.change):
+        factors = (factor for update in self._updates for factor in cast(LowRank, update.change))
+        if grown_scale.nbytes <= sum(factor.nbytes for factor in factors):
             with torch.inference_mode(False):  # a later forward may save it for a gradient
                 self._grown_scale = grown_scale.clone()
 

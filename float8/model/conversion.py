@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from float8 import _torch, ops, reference
 from float8.model import pipelines, selection
 from float8.model.fitting.driver import fit_weights
+from float8.model.offload import refuse_weights_kept_by_hooks
 from float8.model.overrides import Overrides
 from float8.model.progress import ProgressBar
 from float8.model.report import Report, WeightReport
@@ -141,6 +142,7 @@ def dequantize_(model: Any) -> None:
     tied = selection.owners_by_parameter(model)
     _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
     refuse_set_loras(model, "dequantize_")
+    refuse_weights_kept_by_hooks(model, "dequantize_")
     for owners in tied:
         weight: Any = owners[0].parameter
         if isinstance(local := local_part(weight), Float8Tensor):

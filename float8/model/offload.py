@@ -23,6 +23,13 @@ def is_offloaded_to_disk(model: nn.Module) -> bool:
     return any(map(_diffusers.is_on_disk, filter(None, map(_diffusers.offload_group, model.modules()))))
 
 
+def refuse_weights_kept_by_hooks(model: nn.Module, action: str) -> None:
+    """For what replaces parameters. Such hooks would go on loading the old ones."""
+    groups = filter(None, map(_diffusers.offload_group, model.modules()))
+    if any(_diffusers.is_on_disk(group) or _diffusers.host_copies(group) for group in groups):
+        raise ValueError(f"diffusers' offloading keeps its own copy of the weights. Call {action} before offloading")
+
+
 def wrap_loaded_forward(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
     """Wraps the part of the module's forward during which its weights are loaded."""
     library = _accelerate if _accelerate.offload_hook(module) else _diffusers

@@ -20,6 +20,8 @@ def set_data(w: Float8Tensor, value: Tensor) -> None:
         w.data = value
     w.__class__ = type(value)
     storage = {name: item for name, item in value.__dict__.items() if name in STORAGE_ATTRIBUTES}
+    if w._last_product is not None and value._layout == w._layout:  # as when it is offloaded or loaded
+        storage["_last_product"] = w._last_product
     w.__dict__ = w._user_attributes() | storage
 
 

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8._torch import DisableTorchFunctionSubclass, may_observe_operators, may_transform
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE
 from float8.reference import SMALLEST_SCALE
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
 from float8.tensor.callers import is_module_cast, is_scratch
 from float8.tensor.strides import strides_of_copy
 from float8.tensor.views import from_end, handles_fp8, stored_dim
-from float8.tensor.wrapper import OPERATORS, handles
+from float8.tensor.wrapper import FUNCTIONS, OPERATORS, handles
 
 aten = torch.ops.aten
 
@@ -46,6 +47,31 @@ def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **pl
     return w._without_window()._map(move, strides_of_copy(w, memory_format), dtype=dtype or w.dtype)
 
 
+def _may_skip_dispatcher(w: Any) -> bool:
+    """Offloading hooks move each weight on each step, and the dispatcher takes longer than a small weight's copy."""
+    is_watched = torch.compiler.is_compiling() or may_observe_operators() or may_transform()
+    return not is_watched and type(w) is Float8Tensor and type(w._qdata) is Tensor
+
+
+@handles(FUNCTIONS, Tensor.to)
+def _to_gpu(w: Any, *args: Any, non_blocking: bool = False, **options: Any) -> Any:
+    """What `_to_copy` gives for the commonest move."""
+    if not _may_skip_dispatcher(w) or options or len(args) != 1 or type(device := args[0]) is not torch.device:
+        return NotImplemented
+    if not w._qdata.is_cpu or device.type != "cuda" or w._layout.window != UNCUT:
+        return NotImplemented
+    with DisableTorchFunctionSubclass():
+        if w.requires_grad:
+            return NotImplemented
+        strides = strides_of_copy(w)
+
+    def moved(inner: Tensor) -> Tensor:
+        return inner.to(device, non_blocking=non_blocking, memory_format=torch.contiguous_format)
+
+    input_scale = None if w._input_scale is None else moved(w._input_scale)
+    return wrap(moved(w._qdata), moved(w._scale), input_scale, w._layout, strides=strides)
+
+
 @handles_fp8(aten.empty_like.default)
 def _empty_like(w: Float8Tensor, dtype: Any = None, **options: Any) -> Any:
     return NotImplemented if dtype not in (None, *DENSE_DTYPES) or is_scratch() else blank_like(w, dtype, **options)
@@ -71,6 +97,13 @@ def _pin_memory(w: Float8Tensor, device: Any = None) -> Any:
 @handles_fp8(aten.is_pinned.default)
 def _is_pinned(w: Float8Tensor, device: Any = None) -> bool:
     return all(aten.is_pinned(inner, device) for inner in w._inner_tensors())
+
+
+@handles(FUNCTIONS, Tensor.is_pinned)
+def _is_pinned_directly(w: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or not _may_skip_dispatcher(w):
+        return NotImplemented
+    return all(inner.is_pinned() for inner in w._inner_tensors())
 
 
 @handles_fp8(aten.record_stream.default)

@@ -11,14 +11,18 @@ from float8.kernels import dispatch
 from float8.kernels.kernel import aligned
 from float8.kernels.problem import Multiply, Operands, Options, signature
 from float8.quantized import Quantized
+from float8.recipe import Block
 from float8.tensor.base import Float8Tensor
 
 
 class LastProduct(NamedTuple):
-    """Kept on a weight. A layer meets the same shape again and again, and one check then stands for all others."""
+    """Kept on a weight. A layer meets the same shape again and again, and one check then stands for all others.
+
+    It holds no tensor, so it outlasts the weight's data, which offloading replaces on each step.
+    """
 
     multiply: Multiply
-    weights: tuple[Quantized]
+    block: Block
     has_bias: bool
     is_alike: Callable[..., bool] | None = None
 
@@ -26,26 +30,26 @@ class LastProduct(NamedTuple):
 def linear(x: Tensor, w: Float8Tensor, bias: Any, weight: Quantized, input_scale: Any, options: Options) -> Tensor:
     operands = Operands(aligned(x), (weight,), (None if bias is None else bias.contiguous(),), input_scale)
     multiply = dispatch.plan(*signature(operands), options)
-    if weight.qdata is w._qdata and operands.x is x and operands.biases[0] is bias:
+    if weight.qdata is w._qdata and operands.x is x and operands.biases[0] is bias and not w._qdata.data_ptr() % 16:
         is_repeat = w._last_product is not None and w._last_product.multiply is multiply
         tensors = (x, weight.qdata, weight.scale) if bias is None else (x, weight.qdata, weight.scale, bias)
         is_alike = tensor_check(*tensors) if is_repeat and not may_autocast() else None
-        w._last_product = LastProduct(multiply, (weight,), bias is not None, is_alike)
+        w._last_product = LastProduct(multiply, weight.block, bias is not None, is_alike)
     return multiply(operands)[0]
 
 
 def repeat_last(x: Any, w: Float8Tensor, bias: Any) -> Tensor | None:
     """The product, if the call is just like the weight's last one."""
-    multiply, weights, has_bias, is_alike = w._last_product
-    qdata, scale, _ = weights[0]
-    if is_alike is None or has_bias is (bias is None) or qdata is not w._qdata or scale is not w._scale:
+    multiply, block, has_bias, is_alike = w._last_product
+    qdata, scale = w._qdata, w._scale
+    if is_alike is None or has_bias is (bias is None):
         return None
     if not (is_alike(x, qdata, scale, bias) if has_bias else is_alike(x, qdata, scale)):
         return None
-    if x.data_ptr() % 16 or may_escape_tensor_check():
+    if (x.data_ptr() | qdata.data_ptr()) % 16 or may_escape_tensor_check():
         return None
     if torch.is_grad_enabled():
         with DisableTorchFunctionSubclass():  # or asking w takes as long as a launch
             if x.requires_grad or w.requires_grad or (has_bias and bias.requires_grad):
                 return None
-    return multiply(Operands(x, weights, (bias,), w._input_scale))[0]
+    return multiply(Operands(x, (Quantized(qdata, scale, block),), (bias,), w._input_scale))[0]

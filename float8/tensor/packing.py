@@ -12,7 +12,9 @@ def packed_size(w: Float8Tensor) -> int:
 
 
 def pack(w: Float8Tensor) -> Tensor:
-    return torch.cat([part.flatten().view(torch.uint8) for part in w._without_window()._inner_tensors()])
+    # A lone scale counts as contiguous with any stride, but can be viewed as bytes only with a stride of one.
+    rows = (part.contiguous().as_strided((part.numel(),), (1,)) for part in w._without_window()._inner_tensors())
+    return torch.cat([row.view(torch.uint8) for row in rows])
 
 
 def unpack(packed: Tensor, like: Float8Tensor) -> Float8Tensor:

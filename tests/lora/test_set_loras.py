@@ -265,19 +265,19 @@ class Chain(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.norm = nn.LayerNorm(4096)  # diffusers prefetches blocks only if there is something beside them
+        self.offset = nn.Linear(1, 4096)  # diffusers prefetches blocks only if there is something beside them
         self.layers = nn.ModuleList(nn.Linear(4096, 4096, device="cuda") for _ in range(4))
 
-    @torch.no_grad()
     def forward(self, x, depth=4):
-        x = self.norm(x)
+        x = x + self.offset(x.new_ones(1, 1))
         for layer in self.layers[:depth]:
             x = layer(x)
         return x
 
 
 def streamed_and_resident(kind="leaf_level", record_stream=False):
-    float8.quantize_(model := Chain().to("cuda", torch.bfloat16), filter_fn=lambda *_: True)
+    model = Chain().to("cuda", torch.bfloat16).requires_grad_(False)
+    float8.quantize_(model.layers, filter_fn=lambda *_: True)
     resident = copy.deepcopy(model)
     options = {"use_stream": True, "record_stream": record_stream, "num_blocks_per_group": 1}
     group_offloading.apply_group_offloading(model, "cuda", offload_type=kind, **options)
@@ -319,6 +319,20 @@ def test_a_write_to_a_streamed_base_gets_scales_of_its_own(write):
     float8.apply_lora_(resident, lora)
     for _ in range(2):
         assert_equal(model(x), resident(x))
+
+
+@pytest.mark.gpu
+def test_a_prefetched_weight_gives_the_gradient_of_its_merge():
+    model, resident, x = streamed_and_resident()
+    lora, gradients = random_lora(model), []
+    for each in (model, resident):
+        float8.set_loras(each, lora)
+        for _ in range(2):
+            each(x)
+        inputs = x.clone().requires_grad_()
+        each(inputs).sum().backward()
+        gradients.append(inputs.grad)
+    assert_equal(*gradients)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,63 @@
+"""What reads or replaces the parameters of a model that is offloaded."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from denoisers import OFFLOADS, fp8_flux, random_lora, run_flux, streams_on_the_cpu
+from support import assert_equal, assert_same_storage
+
+import float8
+from float8.tensor import eager
+
+
+def test_a_file_with_one_scale_for_each_weight_goes_to_disk(tmp_path):
+    model, file = fp8_flux(float8.Recipe("tensor", activations="none")), tmp_path / "flux.safetensors"
+    with pytest.warns(UserWarning, match="ComfyUI"):
+        float8.save(model, file, format="comfy")
+    loaded = float8.from_pretrained(file, model_class=type(model), config=dict(model.config))
+    expected = run_flux(loaded)
+    OFFLOADS["disk"](loaded, "cpu", tmp_path / "offload")
+    torch.testing.assert_close(run_flux(loaded), expected)
+
+
+@pytest.mark.parametrize("kind", ["sequential", "streamed leaves", "disk"])
+def test_weights_are_not_replaced_behind_the_hooks(kind, tmp_path):
+    float8.save(model := fp8_flux(), tmp_path / "saved")
+    with streams_on_the_cpu():
+        OFFLOADS[kind](model, "cpu", tmp_path / "offload")
+    with pytest.raises(ValueError, match="load_ before offloading"):
+        float8.load_(model, tmp_path / "saved")
+    if kind != "sequential":
+        with pytest.raises(ValueError, match="dequantize_ before offloading"):
+            float8.dequantize_(model)
+
+
+def test_a_save_does_not_lose_loras_that_are_merged_on_load(tmp_path):
+    OFFLOADS["blocks"](model := fp8_flux(), "cpu", None)
+    float8.set_loras(model, random_lora(model))
+    with pytest.raises(ValueError, match="would lose them"):
+        float8.save(model, tmp_path)
+
+
+def test_a_weight_remembers_its_product_but_not_its_old_data():
+    w, x = torch.nn.Parameter(float8.quantize(torch.randn(64, 64)), requires_grad=False), torch.randn(4, 64)
+    for _ in range(3):
+        F.linear(x, w)
+    old_data, other = weakref.ref(w._qdata), float8.quantize(torch.randn(64, 64))
+    w.data = other
+    assert old_data() is None
+    assert_equal(eager.repeat_last(x, w, None), F.linear(x, other))
+    w.data = float8.quantize(torch.randn(32, 64))
+    assert F.linear(x, w).shape == (4, 32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.t(), lambda w: w[128:, :128], lambda w: w[3:]])
+def test_a_hooks_move_is_like_any_other(view):
+    w = view(float8.quantize(torch.randn(256, 384), float8.Recipe("block")).pin_memory())
+    moved, expected = w.to(torch.device("cuda"), non_blocking=True), w.cuda()
+    assert_same_storage(moved, expected)
+    assert (moved.stride(), moved.device) == (expected.stride(), expected.device)
+    assert w.is_pinned() and not moved.is_pinned()
