@@ -2,16 +2,35 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from float8._torch import DisableTorchFunctionSubclass
 from float8.lora.weight_merge import WeightMerge
+from float8.model import _diffusers
 from float8.model.offload import loads_weights, wrap_loaded_forward
 from float8.model.selection import Owner
 from float8.model.set_loras_state import MERGING_FORWARD
+from float8.tensor import Float8Tensor
+from float8.tensor.base import UNCUT
+
+
+class EarlyMerge(NamedTuple):
+    """Of a prefetched weight. It swaps the data, as the hook does: a new Float8Tensor takes longer than a launch."""
+
+    weight: Float8Tensor
+    base: tuple[Tensor, Tensor]  # data and scale
+    merged: tuple[Tensor, Tensor]
+
+    def swap_in(self) -> None:
+        self.weight._qdata, self.weight._scale = self.merged
+
+    def swap_out(self) -> None:
+        if self.weight._qdata is self.merged[0]:  # or the hook of a tied weight has replaced it
+            self.weight._qdata, self.weight._scale = self.base
 
 
 class MergingForward:
@@ -21,6 +40,7 @@ class MergingForward:
         self.module = module
         self.merges: dict[Owner, WeightMerge] = {}
         self.bases: dict[Owner, Any] = {}  # while the merged weights stand in their place
+        self.early: dict[Owner, EarlyMerge] = {}  # from before the hook until the forward ends
 
     @classmethod
     def of(cls, module: nn.Module) -> "MergingForward":
@@ -29,13 +49,22 @@ class MergingForward:
             vars(module)[MERGING_FORWARD] = forward = cls(module)
             wrap_loaded_forward(module, forward._around)
             module.register_state_dict_pre_hook(_warn_of_base)
-        return vars(module)[MERGING_FORWARD]
+        forward = vars(module)[MERGING_FORWARD]
+        forward.watch_for_prefetch()
+        return forward
+
+    def watch_for_prefetch(self) -> None:
+        _diffusers.call_before_hook(self.module, functools.partial(self._merge_early, self))
+
+    def clear(self) -> None:
+        self.merges.clear()
+        self.early.clear()
 
     def _around(self, forward: Callable[..., Any]) -> "MergingForward":
         functools.update_wrapper(self, forward, updated=())  # callers look at a forward's signature
         self._forward = forward
-        # A compiled graph sees neither, and so serves any set of LoRAs.
-        self._merge, self._restore = map(torch.compiler.disable, (_merge, _restore))
+        # A compiled graph sees none of these, and so serves any set of LoRAs.
+        self._merge_early, self._merge, self._restore = map(torch.compiler.disable, (_merge_early, _merge, _restore))
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,19 +75,54 @@ class MergingForward:
             self._restore(self)
 
 
+def _merge_early(forward: MergingForward, group: Any) -> None:
+    """The GPU would be idle while the hook waits for this group's copy and starts the next. So it merges meanwhile."""
+    forward.early.clear()
+    if not _diffusers.is_prefetched(group):
+        return
+    for owner, merge in forward.merges.items():
+        base = owner.parameter
+        if isinstance(base, Float8Tensor) and base._qdata.is_cuda and base._layout.window == UNCUT:
+            if not forward.early:
+                torch.accelerator.current_stream(base._qdata.get_device()).wait_stream(group.stream)
+            merged = merge.data_and_scale(base, _revision(base, group))
+            forward.early[owner] = EarlyMerge(base, (base._qdata, base._scale), merged)
+
+
+def _revision(base: Float8Tensor, group: Any) -> Hashable:
+    """Changes when the group's copy on the host is written to. None if there is none, or it counts no writes."""
+    source = _diffusers.host_copies(group).get(base)
+    if not isinstance(source, Float8Tensor):
+        return None
+    try:
+        with DisableTorchFunctionSubclass():
+            return group, base._version, source._qdata._version, source._scale._version
+    except RuntimeError:  # they were made in inference mode
+        return None
+
+
 def _merge(forward: MergingForward) -> None:
     """Changes nothing unless all succeed."""
-    for owner in forward.merges:
+    merged: dict[Owner, Any] = {}
+    for owner, merge in forward.merges.items():
         if owner.module is not forward.module and loads_weights(owner.module):
             raise RuntimeError(f"the offloading of {owner.name} has changed: call set_loras again")
-    with torch.no_grad():
-        merged: dict[Owner, Any] = {owner: merge(owner.parameter) for owner, merge in forward.merges.items()}
+        early = forward.early.get(owner)
+        if early is None or early.weight._qdata is not early.base[0]:  # the hook may have loaded it again
+            forward.early.pop(owner, None)
+            merged[owner] = merge(owner.parameter)
+    if merged:
+        forward.watch_for_prefetch()  # diffusers makes its hooks anew whenever it loads an adapter
+    for early in forward.early.values():
+        early.swap_in()
     for owner, weight in merged.items():
         weight._is_param = True  # all that nn.Parameter does to a subclass, at a fraction of the cost
         forward.bases[owner], owner.module._parameters[owner.attribute] = owner.parameter, weight
 
 
 def _restore(forward: MergingForward) -> None:
+    while forward.early:
+        forward.early.popitem()[1].swap_out()
     while forward.bases:
         owner, base = forward.bases.popitem()
         owner.module._parameters[owner.attribute] = base
