@@ -24,6 +24,8 @@ SIZE = 4096
 ROTATED_BYTES = 256 * 2**20
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 16
+GRANULARITIES = {"Row": "row", "128 x 128": "block", "1 x 32": (1, 32)}
+ROWS = 1, 4, 8, 9, 16, 17, 24, 32, 48, 64, 65, 128, 512
 
 
 def race(contenders, seconds):
@@ -63,7 +65,8 @@ def torchao_quantize(dense):
 def rotation(convert, element_bytes):
     """An endless cycle of so many weights that each has left the cache before its next turn."""
     count = math.ceil(ROTATED_BYTES / (SIZE * SIZE * element_bytes))
-    return itertools.cycle([convert(torch.randn(SIZE, SIZE, dtype=torch.bfloat16)) for _ in range(count)])
+    dense = torch.randn(SIZE, SIZE, dtype=torch.bfloat16)
+    return itertools.cycle([convert(dense) for _ in range(count)])
 
 
 def on_next(weights, function):
@@ -81,6 +84,27 @@ def time_linear(seconds):
         x = torch.randn(m, SIZE, dtype=torch.bfloat16)
         contenders = {name: on_next(each, functools.partial(F.linear, x)) for name, each in weights.items()}
         print_row(f"M = {m}, `{float8.explain(x, next(weights['float8'])).kernel}`", race(contenders, seconds), "bf16")
+
+
+def time_rows(seconds, counts):
+    """Each layout of scales, forward and for an input's gradient, at row counts on and off the kernels' tiles."""
+    dense = rotation(torch.clone, 2)
+    layouts = {}
+    for name, granularity in GRANULARITIES.items():
+        layouts[name] = rotation(functools.partial(float8.quantize, recipe=float8.Recipe(granularity)), 1)
+    columns = [(name, F.linear) for name in layouts] + [(name, torch.mm) for name in ("Row", "128 x 128")]
+    titles = [name if product is F.linear else f"`g @ w`, {name.lower()}" for name, product in columns]
+    print_header("Rows", "Kernel", "bf16, ms", *titles)
+    for m in counts:
+        x = torch.randn(m, SIZE, dtype=torch.bfloat16)
+        weights = {("bf16", F.linear): dense, ("bf16", torch.mm): dense} | {key: layouts[key[0]] for key in columns}
+        times = race({key: on_next(each, functools.partial(key[1], x)) for key, each in weights.items()}, seconds)
+        best, median = ({key: pick(each) for key, each in times.items()} for pick in (min, statistics.median))
+        cells = [str(m), f"`{float8.explain(x, next(layouts['Row'])).kernel}`", f"{best['bf16', F.linear] * 1e3:.2f}"]
+        cells += [
+            f"{best['bf16', key[1]] / best[key]:.2f} ({median['bf16', key[1]] / median[key]:.2f})" for key in columns
+        ]
+        print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def time_casts(seconds):
@@ -111,9 +135,15 @@ def time_generate(seconds):
 
 
 def main():
-    cases = {"linear": time_linear, "casts": time_casts, "generate": time_generate}
+    cases = {
+        "linear": time_linear,
+        "rows": lambda seconds: time_rows(seconds, arguments.rows),
+        "casts": time_casts,
+        "generate": time_generate,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=cases)
+    parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="of x, for the table of that name")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=8, help="for each row, which also gets at least 7 rounds")
     arguments = parser.parse_args()

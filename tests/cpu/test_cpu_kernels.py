@@ -117,11 +117,11 @@ def results(matmuls, x, w, bias=None):
 
 
 def assert_close_to_oracle(results, x, values, bias, dtype):
-    """Nothing but the sums and the result is rounded, except by the entry that says so in its name."""
+    """Nothing but the sums and the result is rounded, except by the entries that multiply in bfloat16."""
     expected = x @ values.T + (0 if bias is None else bias.double())
     unit = torch.finfo(dtype).eps / 2
     for name, actual in results.items():
-        per_term = (x.shape[1] + 4) * 2.0**-24 + (2 * unit if "bf16" in name else 0)
+        per_term = (x.shape[1] + 4) * 2.0**-24 + (2 * unit if "bf16" in name or "amx" in name else 0)
         bound = per_term * (x.abs() @ values.abs().T) + 1.01 * unit * expected.abs() + torch.finfo(dtype).tiny
         assert (actual.dtype, actual.shape) == (dtype, expected.shape)
         assert ((actual.double() - expected).abs() <= bound).all(), name

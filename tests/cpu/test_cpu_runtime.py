@@ -14,7 +14,9 @@ from support import E4M3, assert_equal, run_python, weight
 import float8
 from float8 import reference
 from float8.kernels import cpu, dispatch
-from float8.kernels.cpu import compiler, runtime
+from float8.kernels.cpu import compiler, products, runtime
+
+BF16, AMX = "avx512_bf16", "avx512_bf16 amx_bf16"
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 on_x86 = pytest.mark.skipif(torch.cpu.get_capabilities()["architecture"] != "x86_64", reason="needs an x86 compiler")
@@ -50,10 +52,11 @@ def cpu_lines(explanation):
     return "\n".join(" ".join(line.split()) for line in repr(explanation).splitlines() if " cpu_" in line)
 
 
-def pretend(monkeypatch, capability, multiplies_bf16=False):
+def pretend(monkeypatch, capability, extensions="", may_use_amx=True):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": multiplies_bf16})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(extensions.split(), True))
+    monkeypatch.setattr(runtime, "_may_use_amx", lambda: may_use_amx)
     runtime.processor_refusal.cache_clear()
 
 
@@ -64,6 +67,8 @@ def test_explain_shows_each_instruction_set(forgetful, monkeypatch):
         cpu_lines(float8.explain(torch.randn(40, 64), weight(8, 64))),
         """\
 cpu_avx512_decode needs AVX512, and torch runs this processor as AVX2
+cpu_avx512_amx_gemm needs AVX512, and torch runs this processor as AVX2
+cpu_avx512_bf16_gemm needs AVX512, and torch runs this processor as AVX2
 cpu_avx512_bf16_matmul needs AVX512, and torch runs this processor as AVX2
 cpu_avx512_matmul needs AVX512, and torch runs this processor as AVX2
 cpu_avx2_decode takes at most 32 rows, not 40
@@ -75,29 +80,51 @@ cpu_portable_matmul could run, but comes later""",
 
 @on_x86
 @pytest.mark.parametrize(
-    ("capability", "multiplies_bf16", "m", "dtype", "granularity", "kernel"),
+    ("capability", "extensions", "m", "dtype", "granularity", "kernel"),
     [
-        ("AVX512", True, 8, torch.bfloat16, "row", "cpu_avx512_decode"),
-        ("AVX512", True, 9, torch.bfloat16, "row", "cpu_avx512_bf16_matmul"),
-        ("AVX512", True, 33, torch.float16, "row", "cpu_avx512_matmul"),
-        ("AVX512", False, 32, torch.bfloat16, "block", "cpu_avx512_decode"),
-        ("AVX512", False, 33, torch.bfloat16, "row", "cpu_avx512_matmul"),
-        ("AVX2", True, 32, torch.bfloat16, "tensor", "cpu_avx2_decode"),
-        ("AVX2", False, 1, torch.float32, (3, 20), "cpu_avx2_matmul"),
-        ("AVX2", False, 1, torch.float64, "row", "reference"),
-        ("DEFAULT", False, 1, torch.float16, "row", "cpu_portable_decode"),
+        ("AVX512", AMX, 4, torch.bfloat16, "row", "cpu_avx512_decode"),
+        ("AVX512", AMX, 5, torch.bfloat16, "row", "cpu_avx512_amx_gemm"),
+        ("AVX512", AMX, 4096, torch.bfloat16, "block", "cpu_avx512_amx_gemm"),
+        ("AVX512", BF16, 6, torch.bfloat16, "row", "cpu_avx512_decode"),
+        ("AVX512", BF16, 9, torch.bfloat16, "row", "cpu_avx512_bf16_gemm"),
+        ("AVX512", BF16, 17, torch.bfloat16, (1, 32), "cpu_avx512_bf16_gemm"),
+        ("AVX512", AMX, 9, torch.bfloat16, (3, 20), "cpu_avx512_bf16_matmul"),
+        ("AVX512", AMX, 33, torch.float16, "row", "cpu_avx512_matmul"),
+        ("AVX512", "", 32, torch.bfloat16, "block", "cpu_avx512_decode"),
+        ("AVX512", "", 33, torch.bfloat16, "row", "cpu_avx512_matmul"),
+        ("AVX2", AMX, 32, torch.bfloat16, "tensor", "cpu_avx2_decode"),
+        ("AVX2", "", 1, torch.float32, (3, 20), "cpu_avx2_matmul"),
+        ("AVX2", "", 1, torch.float64, "row", "reference"),
+        ("DEFAULT", "", 1, torch.float16, "row", "cpu_portable_decode"),
     ],
 )
-def test_choice_on_other_processors(forgetful, monkeypatch, capability, multiplies_bf16, m, dtype, granularity, kernel):
+def test_choice_on_other_processors(forgetful, monkeypatch, capability, extensions, m, dtype, granularity, kernel):
     w = weight(8, 200, granularity=granularity, dtype=dtype)
-    pretend(monkeypatch, capability, multiplies_bf16)
+    pretend(monkeypatch, capability, extensions)
     assert float8.explain(torch.zeros(m, 200, dtype=dtype), w).kernel == kernel
 
 
 @on_x86
-@pytest.mark.parametrize("name", ["decode", "quantize", "dequantize", "stochastic_round"])
+@pytest.mark.parametrize("name", products.Functions._fields)
 def test_avx512_builds_on_any_x86_machine(name):
     assert runtime.Function(name, compiler.AVX512, None).build_refusal() is None
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("extensions", "may_use_amx", "reason"),
+    [
+        ("", True, "needs a processor with AVX512-BF16"),
+        (BF16, True, "needs a processor with AMX"),
+        (AMX, False, "needs AMX, which the system does not let this process use"),
+    ],
+)
+def test_an_extension_that_cannot_be_used_never_runs(forgetful, monkeypatch, extensions, may_use_amx, reason):
+    x, w = torch.ones(16, 64, dtype=torch.bfloat16), weight(8, 64, dtype=torch.bfloat16)
+    pretend(monkeypatch, "AVX512", extensions, may_use_amx)
+    assert float8.explain(x, w).refusals["cpu_avx512_amx_gemm"] == reason
+    with pytest.raises(RuntimeError, match=reason):
+        runtime.Function("amx_gemm", compiler.AVX512, None)(b"")
 
 
 def test_an_instruction_set_that_the_processor_lacks_never_runs(forgetful, monkeypatch, job):

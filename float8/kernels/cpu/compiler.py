@@ -36,7 +36,7 @@ INSTRUCTION_SETS = AVX512, AVX2, PORTABLE
 _OPTIONS = (
     *("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
     "-fno-fast-math",  # some compilers start from it
-    "-ffp-contract=fast",  # only decode.cpp adds to products, and it may fuse them
+    "-ffp-contract=fast",  # only the matrix products add to what they multiply, and they may fuse the two
 )
 _USUAL_COMPILERS = "c++", "g++", "clang++"
 

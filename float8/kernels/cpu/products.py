@@ -1,4 +1,4 @@
-"""The CPU's products: decode.cpp for a few rows, and torch's own GEMM on dequantized tiles for more."""
+"""The CPU's products: decode.cpp for a few rows, and for more gemm.h, or torch's own GEMM on dequantized tiles."""
 
 import functools
 from collections.abc import Callable
@@ -11,8 +11,10 @@ from float8 import _torch, reference
 from float8.kernels.cpu import casts
 from float8.kernels.cpu.compiler import AVX512
 from float8.kernels.cpu.runtime import Function, dtype_codes, struct_of
-from float8.kernels.kernel import Arithmetic, MatmulKernel
+from float8.kernels.kernel import Arithmetic, MatmulKernel, bounded
 from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.quantized import Quantized
+from float8.recipe import WHOLE
 
 MOST_ROWS = 32
 TILE_BYTES = 8 * 2**20  # the threads wait for each other a few times per tile, which is slow on a busy machine
@@ -25,6 +27,8 @@ class Functions(NamedTuple):
     quantize: Function
     dequantize: Function
     stochastic_round: Function
+    bf16_gemm: Function
+    amx_gemm: Function
 
 
 def _multiplies_bf16() -> bool:
@@ -36,11 +40,14 @@ def _build_refusal(functions: Functions, function: Function, p: Matmul) -> str |
     return next(filter(None, map(Function.build_refusal, needed)), None)
 
 
+def _quantized(functions: Functions, x: Tensor, input_scale: Tensor | None, p: Matmul) -> Quantized:
+    quantize = functools.partial(casts.quantize, functions.quantize)
+    return reference.quantize_activations(x, p.block, p.weight.dtype, input_scale, p.activation_cap, quantize)
+
+
 def _rounded(functions: Functions, x: Tensor, input_scale: Tensor | None, p: Matmul, dtype: torch.dtype) -> Tensor:
     """Rows of x with the values that fp8 would leave them."""
-    quantize = functools.partial(casts.quantize, functions.quantize)
-    quantized = reference.quantize_activations(x, p.block, p.weight.dtype, input_scale, p.activation_cap, quantize)
-    return casts.dequantize(functions.dequantize, *quantized, dtype)
+    return casts.dequantize(functions.dequantize, *_quantized(functions, x, input_scale, p), dtype)
 
 
 def decode_refusal(functions: Functions, p: Matmul) -> str | None:
@@ -80,14 +87,52 @@ def matmul_refusal(functions: Functions, p: Matmul) -> str | None:
     return None if 1 in p.weight.strides else "needs the weight's rows or columns to be contiguous"
 
 
+def _bf16_refusal(functions: Functions, p: Matmul) -> str | None:
+    return matmul_refusal(functions, p) or (None if p.dtype == torch.bfloat16 else f"takes bfloat16, not {p.dtype}")
+
+
 def bf16_matmul_refusal(functions: Functions, p: Matmul) -> str | None:
-    if reason := functions.dequantize.refusal(p.device.handle, p.dtype):
+    if reason := _bf16_refusal(functions, p):
         return reason
-    if p.dtype != torch.bfloat16:
-        return f"takes bfloat16, not {p.dtype}"
     if not _multiplies_bf16():
         return "needs a processor that multiplies bfloat16: without one, float32 is faster and more accurate"
-    return matmul_refusal(functions, p)
+    return None
+
+
+def gemm_refusal(function: Function, functions: Functions, p: Matmul) -> str | None:
+    if reason := _bf16_refusal(functions, p) or function.processor_refusal():
+        return reason
+    rows, columns = bounded(p.block, (p.n, p.k))
+    side, extent, name = (columns, p.k, "wide") if p.weight.strides[1] == 1 else (rows, p.n, "high")
+    if p.has_block_scales and side < extent and side % _WIDEST_STEP:
+        return f"needs blocks to be a multiple of {_WIDEST_STEP} {name}, not {side}"
+    return None
+
+
+def plan_gemm(function: Function, functions: Functions, p: Matmul) -> Multiply:
+    strides = dict(zip(("row_stride", "column_stride"), p.weight.strides, strict=True))
+    pack = struct_of("gemm_operands.h").packer(m=p.m, n=p.n, k=p.k, fp8=dtype_codes()[p.weight.dtype], **strides)
+    pack_grid = casts.grid_packer(p.weight.scale_strides, p.block, (p.n, p.k))
+    out_shape, rounds = p.out_shape, p.must_quantize_activations
+
+    def in_bfloat16(x: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """x once quantized, and each row's scale if that can wait for the sums."""
+        if p.has_block_scales:
+            return _rounded(functions, x, input_scale, p, p.dtype), None
+        codes, scale, _ = _quantized(functions, x, input_scale, p)
+        values = casts.dequantize(functions.dequantize, codes, scale.new_ones(1, 1), (WHOLE, WHOLE), p.dtype)
+        return values, scale.expand(p.m, 1).contiguous()
+
+    def multiply(operands: Operands) -> list[Tensor]:
+        x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
+        out = x.new_empty(out_shape)
+        x, x_scales = in_bfloat16(x.view(p.m, p.k), input_scale) if rounds else (x, None)
+        tensors = {"x": x, "x_scales": x_scales, "qdata": qdata, "bias": bias, "out": out}
+        addresses = {name: 0 if tensor is None else tensor.data_ptr() for name, tensor in tensors.items()}
+        function(pack(grid=pack_grid(scales=scale.data_ptr()), threads=torch.get_num_threads(), **addresses))
+        return [out]
+
+    return multiply
 
 
 def plan_matmul(functions: Functions, p: Matmul, dtype: torch.dtype = torch.float32) -> Multiply:
@@ -141,4 +186,19 @@ def kernels(functions: Functions) -> list[MatmulKernel]:
         arithmetic=Arithmetic(rounds_operands=True, may_round_before_bias=True),
         microseconds=lambda p: (6.5 + p.m / 4) * p.n * p.k / 1e5,
     )
-    return [decode, bf16_matmul, matmul] if functions.decode.instructions == AVX512 else [decode, matmul]
+    if functions.decode.instructions != AVX512:
+        return [decode, matmul]
+
+    def gemm(function: Function, widening: float, per_row: float) -> MatmulKernel:
+        return kernel(
+            function.name,
+            functools.partial(gemm_refusal, function),
+            functools.partial(plan_gemm, function),
+            function,
+            arithmetic=Arithmetic(rounds_blocks=True),
+            microseconds=lambda p: (widening + per_row * p.m) * p.n * p.k / 1e5,
+        )
+
+    amx_gemm = gemm(functions.amx_gemm, widening=4, per_row=1 / 16)
+    bf16_gemm = gemm(functions.bf16_gemm, widening=6.25, per_row=1 / 4)
+    return [decode, amx_gemm, bf16_gemm, bf16_matmul, matmul]

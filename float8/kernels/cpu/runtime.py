@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from float8.kernels.cpu.compiler import BuildError, CompileError, InstructionSet
 from float8.kernels.kernel import Fault
 
 _OUT_OF_MEMORY = 1
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
 
 
 @functools.cache
@@ -45,9 +47,12 @@ class Function:
         """Why this kernel cannot take such tensors. It builds nothing."""
         if device.type != "cpu":
             return "needs tensors on the CPU"
-        if reason := processor_refusal(self.instructions):
+        if reason := self.processor_refusal():
             return reason
         return None if dense in dtype_codes() else f"does not take {dense}"
+
+    def processor_refusal(self) -> str | None:
+        return processor_refusal(self.instructions) or extension_refusal(self.name)
 
     def build_refusal(self) -> str | None:
         """Builds the kernel, or says why that fails. Either happens once."""
@@ -62,7 +67,7 @@ class Function:
         return self._failure and (Fault if self._is_fault else str)(self._failure.partition("\n")[0])
 
     def __call__(self, arguments: bytes) -> None:
-        if self._function is None and (reason := processor_refusal(self.instructions) or self.build_refusal()):
+        if self._function is None and (reason := self.processor_refusal() or self.build_refusal()):
             raise BuildError(f"float8: the {self.instructions.name} kernel {self.name}: {self._failure or reason}")
         status = self._function(_pool(), arguments)
         if status == _OUT_OF_MEMORY:
@@ -77,6 +82,24 @@ def processor_refusal(instructions: InstructionSet) -> str | None:
     if instructions.capabilities and capability not in instructions.capabilities:
         return f"needs {instructions.name.upper()}, and torch runs this processor as {capability}"
     return None
+
+
+def extension_refusal(name: str) -> str | None:
+    """Why the processor cannot run the instructions that `name.cpp` uses beyond its instruction set."""
+    if name in ("bf16_gemm", "amx_gemm") and not torch.cpu.get_capabilities().get("avx512_bf16"):
+        return "needs a processor with AVX512-BF16"
+    if name != "amx_gemm":
+        return None
+    if not torch.cpu.get_capabilities().get("amx_bf16"):
+        return "needs a processor with AMX"
+    return None if _may_use_amx() else "needs AMX, which the system does not let this process use"
+
+
+@functools.cache
+def _may_use_amx() -> bool:
+    """A process has to ask Linux for the tile registers, as torch does before its own bfloat16 products."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
 @functools.cache
