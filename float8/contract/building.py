@@ -10,7 +10,7 @@ from float8.contract.controls import Control, Patch
 from float8.contract.launchers import PlannedLaunch, planned_launches
 from float8.contract.registry import Subject
 from float8.kernels.cpu import compiler as cpu_compiler
-from float8.kernels.cpu.runtime import processor_refusal
+from float8.kernels.cpu.runtime import Function
 from float8.kernels.cuda import compiler as cuda_compiler
 from float8.kernels.device import Device
 
@@ -47,7 +47,7 @@ def builds(subject: Subject, control: Control | None, device: Device) -> Iterato
         sources = cpu_compiler.read_sources() | files
         for instructions in cpu_compiler.INSTRUCTION_SETS:
             name = subject.name.removeprefix(f"cpu_{instructions.name}_")
-            if f"{name}.cpp" in sources and not processor_refusal(instructions):
+            if f"{name}.cpp" in sources and not Function(name, instructions, sources).processor_refusal():
                 yield partial(cpu_compiler.library, name, instructions, sources)
 
 

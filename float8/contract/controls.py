@@ -46,7 +46,8 @@ class Patch:
     def __call__(self, subject: Subject) -> Kernel:
         if subject.is_cuda:
             return edited_kernel(subject.kernel, self.files())
-        matmuls, *casts = cpu.kernels(cpu_compiler.PORTABLE, cpu_compiler.read_sources() | self.files())
+        (instructions,) = (each for each in cpu.KERNELS if subject.name.startswith(f"cpu_{each.name}_"))
+        matmuls, *casts = cpu.kernels(instructions, cpu_compiler.read_sources() | self.files())
         return next(kernel for kernel in (*matmuls, *casts) if kernel.name == subject.name)
 
 
@@ -98,6 +99,20 @@ def _cpu_decode(bug: str, gate: str, old: str, new: str, file: str = "decode.cpp
     return Control("cpu_portable_decode", bug, gate, Patch(file, old, new))
 
 
+def _cpu_gemm(name: str) -> list[Control]:
+    """Both kernels are gemm.h around a few instructions, and these bugs lie in what they share."""
+    rounded_sums = f"for (Floats& sum : *job.sums) sum = {_CPU_BF16('sum')};"
+    scaled_sum = "(*sums)[j] * x_scales * scales[j]"
+    bugs = [
+        (LOW_PRECISION, SUMS, "gemm.h", "engine.multiply(job, prefetcher);", "{old}" + rounded_sums),
+        (DROPPED_TAIL, SHAPES, "gemm.h", "count_blocks(piece.columns, STEP)", "piece.columns / STEP"),
+        (NEIGHBOUR, SHAPES, "widening.h", "of_step[step]", "of_step[step ? step - 1 : 0]"),
+        (LOST_NAN, NON_FINITE, "widening.h", "(codes + EDGE) & 0x7F", "(codes & 0x7F) + EDGE"),
+        (EARLY_ROUNDING, SHAPES, "gemm_operands.h", scaled_sum, _CPU_BF16("{old}")),
+    ]
+    return [Control(name, bug, gate, Patch(*patch), _REACHES.get(bug, lambda case: True)) for bug, gate, *patch in bugs]
+
+
 def _cuda_product(name: str, file: str, *own: tuple[str, str, str, str]) -> list[Control]:
     """`own` are bugs in its file, each with its gate and patch. The others lie in what all products include."""
     shared = [
@@ -144,6 +159,8 @@ CONTROLS = [
     _cpu_decode(LOST_NAN, NON_FINITE, "bits ^ ((bits + 0x80) & 0x4000)", "bits & 0xBFFF", "formats.h"),
     _cpu_decode(LOST_PARTIAL, SHAPES, " + parts[0][3]", ""),
     _cpu_decode(EARLY_ROUNDING, SHAPES, "values.low += bias.low", f"values.low = {_CPU_BF16('values.low')} + bias.low"),
+    *_cpu_gemm("cpu_avx512_bf16_gemm"),
+    *_cpu_gemm("cpu_avx512_amx_gemm"),
     Control(
         "cpu_portable_stochastic_round",
         NEAREST,
