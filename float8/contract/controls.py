@@ -135,9 +135,9 @@ _REACHES: dict[str, Callable[[Any], Any]] = {
 _ROUNDED_SUMS = f"for (auto& w : product.sums) for (auto& t : w) for (float& sum : t) sum = {_CUDA_BF16('sum')};"
 _MMA_BUGS = [
     (LOW_PRECISION, SUMS, "product.add(stage);", "{old}" + _ROUNDED_SUMS),
-    (DROPPED_TAIL, SHAPES, "product.add(stage);", "if (left >= STEP) {old}"),
     (LOST_PARTIAL, SHAPES, "int warp = 1;", "int warp = 2;"),
 ]
+_MMA_GEMM_BUGS = [*_MMA_BUGS, (DROPPED_TAIL, SHAPES, "product.add(stage);", "if (stage.column + STEP <= a.k) {old}")]
 _GROUPED_SM90 = "sm90_grouped_gemm", "sm90_grouped_mixed_gemm", "sm90_grouped_dequant_gemm"
 _GROUPED_MMA = "cuda_grouped_mma_gemm", "cuda_grouped_mma_mixed_gemm"
 
@@ -164,11 +164,23 @@ CONTROLS = [
         "cuda_decode",
         "decode.cu",
         *_MMA_BUGS,
+        (DROPPED_TAIL, SHAPES, "product.add(stage);", "if (left >= STEP) {old}"),
         (LOST_NAN, NON_FINITE, "is_nonfinite ?", "false && {old}"),
     ),
-    *_cuda_product("cuda_mma_gemm", "mma_gemm.cu", *_MMA_BUGS),
-    *_cuda_product(
-        "cuda_mma_mixed_gemm", "mma_gemm.cu", *_MMA_BUGS, (LOST_NAN, NON_FINITE, "product.restore_nan()", "")
+    *_cuda_product("cuda_mma_gemm", "mma_gemm.cu", *_MMA_GEMM_BUGS),
+    *_cuda_product("cuda_mma_mixed_gemm", "mma_gemm.cu", *_MMA_GEMM_BUGS),
+    Control(
+        "cuda_mma_mixed_gemm",
+        LOST_NAN,
+        NON_FINITE,
+        Patch("mma_widening.cuh", "FP16::widen_pair(halves)", "{fminf({old}.x, 448), fminf({old}.y, 448)}"),
+    ),
+    Control(
+        "cuda_mma_mixed_gemm",
+        NEIGHBOUR,
+        SHAPES,
+        Patch("mma_stages.cuh", "block = u32(column)", "block = u32(max(column - STEP, 0))"),
+        lambda case: case.block == BLOCK and getattr(case.tiling, "wide_stages", False),
     ),
     *_cuda_product(
         "sm90_gemm",

@@ -30,32 +30,35 @@ class Costs(NamedTuple):
     start_microseconds: float
     tile: float
     step: float  # its latency, which resident blocks hide from each other
+    kilobyte: float  # what copying adds to that, if it stalls the warps that multiply
     load_latency: float  # which the stages in flight share
     weight_tile: float  # to read and widen 16 rows of a chunk
     x_tile: float  # to read 8 rows of a chunk
     tile_pair: float  # to issue their product
-    scaled_tile_pair: float  # what scales along k add to that
+    scaling: float  # what scales along k add: to a weight tile for 16-bit x, and to a pair for fp8
 
 
 MIXED_COSTS = Costs(
     start_microseconds=3.09,
     tile=1680,
-    step=463,
+    step=100,
+    kilobyte=12,
     load_latency=59.3,
     weight_tile=27.5,
     x_tile=2.22,
     tile_pair=4.9,
-    scaled_tile_pair=4.06,
+    scaling=10,
 )
 FP8_COSTS = Costs(
     start_microseconds=1.63,
     tile=2810,
-    step=592,
+    step=300,
+    kilobyte=12,
     load_latency=1790,
     weight_tile=14.5,
     x_tile=1.2,
     tile_pair=6.72,
-    scaled_tile_pair=4.3,
+    scaling=2,
 )
 
 
@@ -70,31 +73,34 @@ class Tiling(kernel.Tiling):
     x_warps: int
     k_warps: int
     resident: int = 1  # where the shared memory has room
+    run: int = CHUNK
+    load_warps: int = 0
+    held_tiles: int = 0
+    wide_stages: bool = False
 
     @property
-    def warps(self) -> int:
+    def mma_warps(self) -> int:
         return self.row_warps * self.x_warps * self.k_warps
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return 8 * self.x_tiles * self.x_warps, 16 * self.tiles * self.row_warps, CHUNK * self.k_warps
+        return 8 * self.x_tiles * self.x_warps, 16 * self.tiles * self.row_warps, self.run * self.k_warps
 
     @property
     def kind(self) -> Hashable:
-        return self.k_warps
+        return (self.run, self.load_warps) if self.load_warps else (self.k_warps, self.wide_stages)
 
-    def fits(self, p: Matmul) -> bool:
-        """Block scales take more registers, which the compiler does not always find for the largest tiles."""
-        if not p.has_block_scales:
-            return True
-        if self.x_is_fp8:
-            return self.x_tiles <= 4 or p.device.capability // 10 != 10
-        return self.x_tiles <= 8 or (p.device.capability <= 90 and not p.grouping)
+    def scale_rows(self, p: Matmul) -> int:
+        rows = math.gcd(p.block[0], 16 * self.tiles)
+        return rows if p.has_block_scales and rows % 16 == 0 else 1
 
     def stage_bytes(self, p: Matmul) -> int:
         x_rows, rows, step = self.shape
-        scales = 4 * self.k_warps * (rows + x_rows * self.x_is_fp8) if p.has_block_scales else 0
-        return step * (rows + x_rows * (1 if self.x_is_fp8 else 2)) + scales
+        values = step * (rows * (2 if self.wide_stages else 1) + x_rows * (1 if self.x_is_fp8 else 2))
+        if self.wide_stages or not p.has_block_scales:
+            return values
+        scales = self.k_warps * (rows // self.scale_rows(p) + x_rows * self.x_is_fp8)
+        return values + 128 * count_blocks(4 * scales, 128)
 
     def pipeline(self, p: Matmul) -> tuple[int, int, int]:
         """The resident blocks, and each one's stages and shared memory. Fewer stay if three stages would not fit."""
@@ -113,11 +119,16 @@ class Tiling(kernel.Tiling):
         )  # on the busiest
         waves, steps = count_blocks(blocks, resident), count_blocks(p.k, step)
 
-        pair = c.tile_pair + c.scaled_tile_pair * p.has_block_scales
-        issuing = self.warps * (self.tiles * (c.weight_tile + pair * self.x_tiles) + c.x_tile * self.x_tiles)
+        pair = c.tile_pair + c.scaling * (p.has_block_scales and self.x_is_fp8)
+        weight_tile = c.weight_tile + c.scaling * (p.has_block_scales and not self.x_is_fp8)
+        weight_tiles = self.tiles / self.x_warps if self.wide_stages else self.tiles  # that a warp widens
+        each_warp = weight_tiles * weight_tile + (self.tiles * pair + c.x_tile) * self.x_tiles
+        issuing = self.mma_warps * each_warp * self.run / CHUNK
         multiplying = x_rows * rows * step / (device.rates.fp8_mma if self.x_is_fp8 else device.rates.mma)
         busy = blocks * costs.soft_max(multiplying, issuing, self.stage_bytes(p) / _L2_BYTES_PER_CYCLE)
-        each_step = costs.soft_max(busy + waves * c.step / resident, waves * c.load_latency / (stages - 1))
+        copying = 0 if self.load_warps or self.wide_stages else c.kilobyte * self.stage_bytes(p) / 1024
+        stalled = waves * (c.step + copying) / min(resident, blocks)
+        each_step = costs.soft_max(busy + stalled, waves * c.load_latency / (stages - 1))
         cycles = steps * each_step + waves * c.tile
         loading = costs.moving(p, p.active_groups * p.n * p.k + 2 * p.m * p.n)
         return (
@@ -127,12 +138,17 @@ class Tiling(kernel.Tiling):
         )
 
 
-_MIXED_SHAPES = (2, 16, 4, 1, 1, 2), (2, 8, 4, 2, 1), (2, 8, 2, 1, 2, 2), (2, 8, 2, 1, 4), (2, 4, 2, 1, 2, 3)
+_MIXED_TILINGS = [
+    Tiling(False, 2, 4, 2, 1, 2, resident=3),
+    Tiling(False, 2, 8, 2, 1, 4, run=32, load_warps=4, held_tiles=3),
+    Tiling(False, 3, 8, 2, 1, 4, run=32, load_warps=4, held_tiles=2),
+    Tiling(False, 2, 8, 4, 1, 2, load_warps=4, held_tiles=4),
+    Tiling(False, 2, 16, 4, 1, 1, load_warps=4, held_tiles=6),
+    Tiling(False, 2, 16, 4, 1, 1, resident=2),
+    Tiling(False, 4, 8, 2, 4, 1, wide_stages=True),
+]
 _FP8_SHAPES = (2, 8, 4, 2, 1), (2, 8, 4, 1, 1, 2), (2, 8, 2, 1, 4), (2, 4, 2, 1, 2, 3), (1, 4, 2, 1, 4, 2)
-TILINGS = {
-    False: [Tiling(False, *shape) for shape in _MIXED_SHAPES],
-    True: [Tiling(True, *shape) for shape in _FP8_SHAPES],
-}
+TILINGS = {False: _MIXED_TILINGS, True: [Tiling(True, *shape) for shape in _FP8_SHAPES]}
 
 
 def choose_tiling(x_is_fp8: bool, p: Matmul) -> Tiling:
@@ -157,6 +173,8 @@ def refusal(x_is_fp8: bool, p: Matmul) -> str | None:
     row_stride, column_stride = p.weight.strides
     if column_stride != 1 or (row_stride | p.weight.group_stride) % 16 or not p.weight.is_aligned:
         return "needs each row of the weight to be contiguous and to start on a 16-byte boundary"
+    if row_stride >= 2**32:
+        return "needs the weight's rows to be less than 4 GiB apart"
     if p.has_block_scales and p.block[1] % CHUNK:
         return f"needs blocks to be a multiple of {CHUNK} wide, not {p.block[1]}"
     return matmul.refusal(p)
@@ -166,19 +184,19 @@ def variant(x_is_fp8: bool, p: Matmul, tiling: Tiling | None = None) -> compiler
     tiling = tiling or choose_tiling(x_is_fp8, p)
     resident, stages, shared_bytes = tiling.pipeline(p)
     macros = {name.upper(): value for name, value in vars(tiling).items()} | {"RESIDENT": resident, "STAGES": stages}
-    return matmul.variant("mma_gemm", p, SHARED_BYTES=shared_bytes, PAIRS_SHARE_SCALES=p.block[0] % 2 == 0, **macros)
+    return matmul.variant("mma_gemm", p, SHARED_BYTES=shared_bytes, SCALE_ROWS=tiling.scale_rows(p), **macros)
 
 
 def _plan(t: Tiling, p: Matmul) -> Multiply:
     (x_rows, rows, _), (_, _, shared_bytes) = t.shape, t.pipeline(p)
     blocks = matmul.most_row_tiles(p, x_rows) * count_blocks(p.n, rows)
-    launch = Launch(variant(t.x_is_fp8, p, t), p.device, blocks, 32 * t.warps, shared_bytes)
+    launch = Launch(variant(t.x_is_fp8, p, t), p.device, blocks, 32 * (t.mma_warps + t.load_warps), shared_bytes)
     strides = {"weight_stride": p.weight.strides[0], "weight_group_stride": p.weight.group_stride}
     pack, allocate = matmul.packer("mma_gemm.cu", "Arguments", p, **strides), allocator(p.device, p.out_shape, p.dtype)
     static_strides = (bool(p.grouping), 0) if p.activations == "static" else None
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, (weight,), (bias,), _, offsets, _, _ = operands
+        x, (weight,) = operands.x, operands.weights
         out = allocate()
         row_stride, column_stride = (static_strides or x.scale.stride()) if t.x_is_fp8 else (0, 0)
         arguments = pack(
@@ -187,10 +205,7 @@ def _plan(t: Tiling, p: Matmul) -> Multiply:
             x_scale_row_stride=row_stride,
             x_scale_column_stride=column_stride,
             weight=weight.qdata.data_ptr(),
-            scale=weight.scale.data_ptr(),
-            bias=0 if bias is None else bias.data_ptr(),
-            out=out.data_ptr(),
-            offsets=0 if offsets is None else offsets.data_ptr(),
+            **matmul.addresses(operands, out),
         )
         launch(arguments)
         return [out]
@@ -203,7 +218,7 @@ def _kernel(name: str, x_is_fp8: bool) -> kernel.MatmulKernel:
         name,
         functools.partial(refusal, x_is_fp8),
         lambda p, tiling=None: _plan(tiling or choose_tiling(x_is_fp8, p), p),
-        arithmetic=kernel.Arithmetic(fp8_run=CHUNK if x_is_fp8 else 0),
+        arithmetic=kernel.Arithmetic(fp8_run=CHUNK if x_is_fp8 else 0, rounds_blocks=not x_is_fp8),
         microseconds=functools.partial(microseconds, x_is_fp8),
         variant=functools.partial(variant, x_is_fp8),
         choose_tiling=functools.partial(choose_tiling, x_is_fp8),
