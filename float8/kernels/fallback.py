@@ -36,7 +36,7 @@ def _dequantized_microseconds(p: Matmul) -> float:
     dequantizing = 5 * pieces + costs.moving(p, (1 + size) * p.n * p.k)
     rounding_x = 2 * costs.quantizing(p) if p.must_quantize_activations else 0
     rate = p.device.rates.library if size == 2 else 64  # wider dtypes have no tensor cores
-    return dequantizing + rounding_x + costs.library_product(p, rate, weight_bytes=size)
+    return dequantizing + rounding_x + costs.library_product(p, rate, value_bytes=size)
 
 
 def _rows_per_piece(p: Matmul) -> int:

@@ -56,7 +56,7 @@ def _microseconds(p: Matmul) -> float:
     if p.m <= costs.MOSTLY_EMPTY_ROWS:
         return NO_ESTIMATE
     converting = costs.moving(p, 13 * p.m * p.k + p.n * p.k)
-    return _WAITING_MICROSECONDS + converting + costs.library_product(p, p.device.rates.fp8_library, weight_bytes=1)
+    return _WAITING_MICROSECONDS + converting + costs.library_product(p, p.device.rates.fp8_library, value_bytes=1)
 
 
 def _plan(p: Matmul) -> Multiply:

@@ -83,7 +83,7 @@ def _microseconds(p: Matmul) -> float:
     multiplications = p.m * p.n * p.k
     if p.fast_accumulation and not p.has_block_scales and multiplications >= _LARGE:
         return 1.3e-7 * multiplications / p.device.multiprocessors  # with no sums to promote, near the cores' own rate
-    return costs.quantizing(p) + costs.library_product(p, p.device.rates.fp8_library, weight_bytes=1)
+    return costs.quantizing(p) + costs.library_product(p, p.device.rates.fp8_library, value_bytes=1)
 
 
 def _plan(mode: Mode, p: Matmul) -> Multiply:

@@ -205,7 +205,7 @@ def _plan(t: Tiling, p: Matmul) -> Multiply:
             x_scale_row_stride=row_stride,
             x_scale_column_stride=column_stride,
             weight=weight.qdata.data_ptr(),
-            **matmul.addresses(operands, out),
+            **matmul.addresses(operands, weight.scale, out),
         )
         launch(arguments)
         return [out]

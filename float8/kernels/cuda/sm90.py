@@ -21,8 +21,7 @@ def device_refusal(p: Matmul) -> str | None:
     return compiler.refusal(p.device) or reason
 
 
-def refusal(p: Matmul, narrowest_block: int = 0) -> str | None:
-    """A kernel that takes short blocks says what their width must be a multiple of."""
+def refusal(p: Matmul, narrowest_block: int) -> str | None:
     if reason := device_refusal(p):
         return reason
     if p.n % N_MULTIPLE or p.k % 16:
@@ -30,10 +29,8 @@ def refusal(p: Matmul, narrowest_block: int = 0) -> str | None:
     row_stride, column_stride = p.weight.strides
     if column_stride != 1 or row_stride % 16 or row_stride < p.k or not p.weight.is_aligned:
         return "needs each row of the weight to be contiguous and to start on a 16-byte boundary"
-    if narrowest_block and p.has_block_scales and p.block[1] % narrowest_block:
+    if p.has_block_scales and p.block[1] % narrowest_block:
         return f"needs blocks to be a multiple of {narrowest_block} wide, not {p.block[1]}"
-    if not narrowest_block and has_short_blocks(p):
-        return f"needs blocks whose sides are multiples of 128, not {p.block[0]} x {p.block[1]}"
     if p.weight.group_stride % row_stride or stacked_rows(p) > 2**30:
         return "needs the experts to lie whole rows apart, and at most 2^30 rows in all"
     return matmul.refusal(p)

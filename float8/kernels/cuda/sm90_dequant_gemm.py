@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from float8.kernels import kernel
-from float8.kernels.costs import moving, soft_max
+from float8.kernels.costs import moving, soft_max, weight_bytes
 from float8.kernels.cuda import compiler, matmul, sm90
 from float8.kernels.cuda.runtime import Launch, allocator, operand_maps, tensor_map
 from float8.kernels.problem import Matmul, Multiply, Operands
@@ -72,9 +72,8 @@ class Tiling(kernel.Tiling):
         waves, steps = count_blocks(tiles, self.resident), count_blocks(count_blocks(p.k, 128), self.splits)
         dequantizing = c.scaling if p.has_block_scales else c.dequantizing
         step = soft_max(tiles * dequantizing, tiles * c.multiplying_per_row * self.x_rows, waves * c.latency)
-        weight_bytes = p.active_groups * p.n * p.k * (1 + 4 / math.prod(kernel.bounded(p.block, (p.n, p.k))))
         per_row = c.tile_per_row + c.reducing_per_row * (self.splits > 1)
-        summing = soft_max(steps * step, c.memory * moving(p, weight_bytes))
+        summing = soft_max(steps * step, c.memory * moving(p, weight_bytes(p)))
         return c.start + summing + waves * (c.tile + per_row * self.x_rows)
 
 

@@ -289,7 +289,7 @@ inline void consume(Shared& shared, const Arguments& a, int warp) {
     if (steps == 0) return;
     Sums sums = {};
     sum_tile(sums, shared, steps, at, warp,
-             [&](int) { return BLOCK_SCALES ? shared.block_scales[at.stage][warp] : 1.f; });
+             [&](int) { return RunScales::all(BLOCK_SCALES ? shared.block_scales[at.stage][warp] : 1.f); });
 
     const TaskInputs& inputs = shared.queue.inputs[place.stage];
     const int own_row = 16 * warp + threadIdx.x % 32 / 4;

@@ -89,6 +89,8 @@ def job_refusal(job: Job) -> str | None:
     up, down, _, activation = job
     if reason := sm90_mixed_gemm.refusal(up) or sm90_mixed_gemm.refusal(down):
         return reason
+    if sm90.has_short_blocks(up) or sm90.has_short_blocks(down):
+        return f"needs blocks whose sides are multiples of 128, not {up.block[0]} x {up.block[1]}"
     if 0 in (up.m, up.k, up.groups, down.k, down.n) or (up.groups, up.n) != (down.groups, down.k << activation.gated):
         return "needs two stacks that lead from one to the other, and some rows"
     if (up.weight.dtype, up.has_block_scales) != (down.weight.dtype, down.has_block_scales):

@@ -5,11 +5,12 @@
 // Macros, beside those of matmul.cuh:
 //         CONSUMERS     the warpgroups of a block
 //         X_ROWS        a tile's rows of x: a multiple of 16
+//         SHORT_BLOCKS  scales may differ for each row and every 32 columns, and so travel with the stages
+//         SCALE_ORDER   one of the names in staged_scales.cuh
 //         SPLITS        this many blocks share one tile, each summing a part of k
 #include "epilogue.cuh"
-#include "pipeline.cuh"
-#include "scheduler.cuh"
 #include "split_k.cuh"
+#include "staged_scales.cuh"
 #include "widening.cuh"
 
 struct Arguments : Matmul {
@@ -18,11 +19,12 @@ struct Arguments : Matmul {
 };
 
 constexpr int ROWS = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, BUFFERS = count_buffers(CONSUMER_WARPS);
-constexpr int THREADS = 32 * CONSUMER_WARPS + 32;
+constexpr int THREADS = 32 * CONSUMER_WARPS + 32 + SHORT_BLOCKS * SCALE_THREADS;
 
+using ShortScales = StagedScales<ROWS, STEP, 1, BLOCK_COLUMNS % STEP ? 32 : STEP, ScaleOrder::SCALE_ORDER>;
 using Staging = SplitBuffer<X_ROWS / 2, 16 * 16 * 2>;
 constexpr int STAGES = (SHARED_BYTES - sizeof(Identity) - BUFFERS * (sizeof(Staging) + sizeof(Barrier))) /
-                       ((2 * X_ROWS + ROWS) * BOX_BYTES + 2 * sizeof(Barrier));
+                       ((2 * X_ROWS + ROWS) * BOX_BYTES + SHORT_BLOCKS * sizeof(ShortScales) + 2 * sizeof(Barrier));
 using State = PipelineState<STAGES>;
 
 // Swizzled boxes come first, since they need to start at multiples of 1024 bytes.
@@ -30,6 +32,9 @@ struct Shared {
   u8 x[STAGES][2][X_ROWS * BOX_BYTES], weight[STAGES][ROWS * BOX_BYTES];
   Identity identity;
   Staging staging[BUFFERS];
+#if SHORT_BLOCKS
+  ShortScales scales[STAGES];
+#endif
   Pipeline<STAGES> pipeline;
   Barrier reduced[BUFFERS];
 };
@@ -57,6 +62,28 @@ inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   }
 }
 
+#if SHORT_BLOCKS
+inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
+  produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
+    const Tile tile = work.tile(index);
+    const ShortScales::Copier copier([&](int row) { return scales_of_row(a, tile.group, tile.column + row); });
+    return [&, copier](u32 stage, int step) {
+      copier.copy(shared.scales[stage], a, step * STEP, a.scale_column_stride);
+    };
+  });
+}
+
+inline void sum_scaled_tile(Sums& sums, Shared& shared, const Arguments&, const Scheduler& work, Tile, State& at,
+                            int warp) {
+  const u32 row = 16 * warp + threadIdx.x % 32 / 4;
+  sum_tile(sums, shared, work.end_step - work.first_step, at, warp, [&](int) {
+    RunScales scales;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scales.of[i / 4][i % 4] = shared.scales[at.stage].of(row + i / 4 * 8, i % 4 * 32);
+    return scales;
+  });
+}
+#else
 // A warp's rows lie in one row of blocks. Each lane loads its scale for one of every 32 steps, a round ahead.
 struct BlockScales {
   const float* row;
@@ -78,6 +105,16 @@ struct BlockScales {
     return __shfl_sync(ALL_LANES, current, step);
   }
 };
+
+inline void copy_scales(Shared&, const Arguments&, const Scheduler&) {}
+
+inline void sum_scaled_tile(Sums& sums, Shared& shared, const Arguments& a, const Scheduler& work, Tile tile, State& at,
+                            int warp) {
+  BlockScales scales(a, scales_of_row(a, tile.group, tile.column + 16 * warp), work.first_step);
+  sum_tile(sums, shared, work.end_step - work.first_step, at, warp,
+           [&](int step) { return RunScales::all(scales.take(a, work.first_step, step)); });
+}
+#endif
 
 // The sums are the result transposed. A warp turns 16 x 16 of them at a time, so that it can write whole sectors.
 inline void store_tile(const Sums& sums, Epilogue upper, Epilogue lower, Staging& staging, const Arguments& a,
@@ -110,10 +147,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, int warp
     const int buffer = warp % BUFFERS;
     const Epilogue upper = Epilogue::load(a, tile.group, own_row), lower = Epilogue::load(a, tile.group, own_row + 8);
     Sums sums = {};
-    if (const int steps = work.end_step - work.first_step) {
-      BlockScales scales(a, scales_of_row(a, tile.group, weight_row), work.first_step);
-      sum_tile(sums, shared, steps, at, warp, [&](int step) { return scales.take(a, work.first_step, step); });
-    }
+    if (work.end_step != work.first_step) sum_scaled_tile(sums, shared, a, work, tile, at, warp);
     if constexpr (SPLITS > 1)  // this is the block's only tile
       if (!reduce_splits(sums, shared.staging[buffer], shared.reduced[buffer], warp / BUFFERS, work.rank)) return;
     store_tile(sums, upper, lower, shared.staging[buffer], a, tile, weight_row);
@@ -131,11 +165,12 @@ sm90_mixed_gemm(const __grid_constant__ Arguments a) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch();
-  shared.pipeline.init(CONSUMER_WARPS);
+  shared.pipeline.init(CONSUMER_WARPS, SHORT_BLOCKS * SCALE_THREADS);
   if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
   if (warp < 4) shared.identity.fill(threadIdx.x);
   publish_barriers<SPLITS>();
 
   if (warp < CONSUMER_WARPS) consume(shared, a, work, warp);
+  else if (SHORT_BLOCKS && warp > CONSUMER_WARPS) copy_scales(shared, a, work);
   else if (is_producer()) produce(shared, a, work);
 }

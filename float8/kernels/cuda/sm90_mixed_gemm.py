@@ -2,17 +2,49 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
 from float8.kernels import kernel
-from float8.kernels.costs import soft_max
+from float8.kernels.costs import soft_max, weight_bytes
 from float8.kernels.cuda import compiler, matmul, sm90
 from float8.kernels.cuda.runtime import Launch, allocator, operand_maps
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import count_blocks
 
 MOST_ROWS = 2048  # it widens the weight again for each tile of rows
+
+
+class Costs(NamedTuple):
+    """In microseconds on an H200. benchmarks/tilings.py fits them."""
+
+    start: float
+    wave: float
+    step: float  # of one warpgroup, as are the next three
+    step_per_row: float
+    block_scales: float
+    short_blocks: float  # what they add to that
+    received_row: float
+    latency: float  # of a step, which resident blocks hide from each other
+    block_scale_latency: float
+    reducing_per_row: float
+    weight_byte: float
+
+
+COSTS = Costs(
+    start=0.85,
+    wave=1.3,
+    step=0.065,
+    step_per_row=0.0021,
+    block_scales=0.02,
+    short_blocks=0.02,
+    received_row=0.0004,
+    latency=0.22,
+    block_scale_latency=0.08,
+    reducing_per_row=0.0083,
+    weight_byte=2.2e-07,
+)
 
 
 @dataclass(frozen=True)
@@ -43,19 +75,20 @@ class Tiling(kernel.Tiling):
         l2_bytes = sm90.STEP * (2 * self.x_rows + self.rows)
         return costs.microseconds(p, (self.x_rows, self.rows), self.x_rows, self.resident, l2_bytes)
 
-    def microseconds(self, p: Matmul) -> float:
-        """Fitted to an H200. benchmarks/tilings.py shows how good its choices are."""
+    def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
         if p.grouping:
             return self.grouped_microseconds(p, GROUPED_COSTS)
+        c = c or COSTS
         tiles = sm90.tiles_per_multiprocessor(p, self.count_tiles(p), self.splits)
         waves, steps = count_blocks(tiles, self.resident), count_blocks(count_blocks(p.k, sm90.STEP), self.splits)
         crowd = 0.8 * tiles + 0.2 * waves * self.resident  # blocks that start early do not always spread evenly
-        multiplying = crowd * self.consumers * (0.065 + 0.02 * p.has_block_scales + 2.1e-3 * self.x_rows)
-        receiving = crowd * 4e-4 * (2 * min(self.x_rows, p.m) + self.rows)
-        reducing = 8.3e-3 * crowd * self.consumers * self.x_rows if self.splits > 1 else 0
-        latency = waves * (0.22 + 0.08 * p.has_block_scales)
-        summing = soft_max(steps * soft_max(multiplying, receiving, latency), 2.2e-7 * p.n * p.k)
-        return 0.85 + summing + 1.3 * waves + reducing
+        scaling = c.block_scales * p.has_block_scales + c.short_blocks * sm90.has_short_blocks(p)
+        multiplying = crowd * self.consumers * (c.step + scaling + c.step_per_row * self.x_rows)
+        receiving = crowd * c.received_row * (2 * min(self.x_rows, p.m) + self.rows)
+        reducing = c.reducing_per_row * crowd * self.consumers * self.x_rows if self.splits > 1 else 0
+        latency = waves * (c.latency + c.block_scale_latency * p.has_block_scales)
+        summing = soft_max(steps * soft_max(multiplying, receiving, latency), c.weight_byte * weight_bytes(p))
+        return c.start + summing + c.wave * waves + reducing
 
 
 TILINGS = [
@@ -91,13 +124,15 @@ def choose_tiling(p: Matmul) -> Tiling:
 
 
 def refusal(p: Matmul) -> str | None:
-    reason = sm90.refusal(p) or kernel.weight_only_refusal(p) or kernel.fp8_cores_refusal(p)
+    reason = sm90.refusal(p, narrowest_block=32) or kernel.weight_only_refusal(p) or kernel.fp8_cores_refusal(p)
     return reason or (f"takes at most {MOST_ROWS} rows for each weight" if p.rows_per_group > MOST_ROWS else None)
 
 
 def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
     tiling = tiling or choose_tiling(p)
     macros = {name.upper(): value for name, value in vars(tiling).items()}
+    macros["SHORT_BLOCKS"] = sm90.has_short_blocks(p)
+    macros["SCALE_ORDER"] = "rows_in_fours" if sm90.has_scales_in_fours(p) else "rows"
     shared_bytes = compiler.shared_bytes_per_block(p.device, tiling.resident)
     return matmul.variant("sm90_mixed_gemm", p, SHARED_BYTES=shared_bytes, **macros)
 
@@ -106,24 +141,20 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     t = tiling or choose_tiling(p)
     blocks = sm90.count_launched_blocks(p, t.count_tiles(p), t.splits, t.splits, t.resident)
     shared_bytes = compiler.shared_bytes_per_block(p.device, t.resident)
-    launch = Launch(variant(p, t), p.device, blocks, 128 * t.consumers + 32, shared_bytes)
+    threads = 128 * t.consumers + 32 + sm90.SCALE_THREADS * sm90.has_short_blocks(p)
+    launch = Launch(variant(p, t), p.device, blocks, threads, shared_bytes)
     pack = matmul.packer("sm90_mixed_gemm.cu", "Arguments", p, weight_group_rows=sm90.group_rows(p))
     x_layout = p.m, 2 * p.k, 2 * p.k, t.x_rows
     weight_layout = sm90.stacked_rows(p), p.k, p.weight.strides[0], t.rows
     allocate, device = allocator(p.device, p.out_shape, p.dtype), p.device.handle.index
+    copies_fours = sm90.has_scales_in_fours(p)
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, (weight,), (bias,), _, offsets, _, _ = operands
-        out = allocate()
-        arguments = pack(
-            x=operand_maps(device, x.data_ptr(), *x_layout),
-            weight=operand_maps(device, weight.qdata.data_ptr(), *weight_layout),
-            scale=weight.scale.data_ptr(),
-            bias=0 if bias is None else bias.data_ptr(),
-            out=out.data_ptr(),
-            offsets=0 if offsets is None else offsets.data_ptr(),
-        )
-        launch(arguments)
+        out, ((qdata, scale, _),) = allocate(), operands.weights
+        scale = kernel.aligned(scale) if copies_fours else scale
+        x = operand_maps(device, operands.x.data_ptr(), *x_layout)
+        weight = operand_maps(device, qdata.data_ptr(), *weight_layout)
+        launch(pack(x=x, weight=weight, **matmul.addresses(operands, scale, out)))
         return [out]
 
     return multiply
@@ -138,6 +169,7 @@ KERNEL = kernel.MatmulKernel(
     variant=variant,
     choose_tiling=choose_tiling,
     tilings=TILINGS,
+    layouts=(*kernel.ROW_AND_BLOCK_SCALES, kernel.Layout((1, 32))),
     n_multiple=sm90.N_MULTIPLE,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.",
 )

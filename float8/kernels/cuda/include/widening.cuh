@@ -30,6 +30,13 @@ struct Identity {
   }
 };
 
+// A thread's scales in one step, for its two rows and each run of 32 columns. Copies take no register.
+struct RunScales {
+  float of[2][STEP / 32];
+
+  static RunScales all(float scale) { return {{{scale, scale, scale, scale}, {scale, scale, scale, scale}}}; }
+};
+
 // A thread's share of half a stage of the weight: first in float32, and then in x's type.
 using Widened = float[HALF / 32][16];
 using Narrowed = u64[HALF / 8];
@@ -50,13 +57,14 @@ inline void start_widening(Widened& widened, const Shared& shared, u32 stage, in
   wgmma_commit();
 }
 
-inline void narrow(Narrowed& narrowed, Widened& widened, float scale) {
+inline void narrow(Narrowed& narrowed, Widened& widened, const RunScales& scales, int half) {
   pin(widened[0]), pin(widened[1]);
 #pragma unroll
   for (int i = 0; i < HALF / 8; ++i) {
     const float* v = &widened[i / 4][i % 4 * 4];
-    narrowed[i] = DENSE::narrow_pair(v[0] * scale, v[1] * scale) |
-                  u64(DENSE::narrow_pair(v[2] * scale, v[3] * scale)) << 32;
+    const float upper = scales.of[0][2 * half + i / 4], lower = scales.of[1][2 * half + i / 4];
+    narrowed[i] = DENSE::narrow_pair(v[0] * upper, v[1] * upper) |
+                  u64(DENSE::narrow_pair(v[2] * lower, v[3] * lower)) << 32;
   }
   pin(narrowed);
 }
@@ -73,17 +81,17 @@ inline void start_product(Sums& sums, const Narrowed& weight, const Shared& shar
   wgmma_commit();
 }
 
-// While the tensor cores multiply one half of a stage, the threads narrow the next. `scale_of(step)` is asked once for
+// While the tensor cores multiply one half of a stage, the threads narrow the next. `scales_of(step)` is asked once for
 // each step, in order, when `at` has reached it, and once past the end.
-template <class Shared, class State, class ScaleOf>
-inline void sum_tile(Sums& sums, Shared& shared, int steps, State& at, int warp, ScaleOf scale_of) {
+template <class Shared, class State, class ScalesOf>
+inline void sum_tile(Sums& sums, Shared& shared, int steps, State& at, int warp, ScalesOf scales_of) {
   Widened widened;
   Narrowed first_half, second_half;
   shared.pipeline.wait(at);
   start_widening(widened, shared, at.stage, 0, warp);
   wgmma_wait<0>();
-  float scale = scale_of(0);
-  narrow(first_half, widened, scale);
+  RunScales scales = scales_of(0);
+  narrow(first_half, widened, scales, 0);
   u32 stage, last_stage;
 #pragma unroll 1
   for (int step = 1; step <= steps; ++step, last_stage = stage) {
@@ -92,15 +100,15 @@ inline void sum_tile(Sums& sums, Shared& shared, int steps, State& at, int warp,
     start_product(sums, first_half, shared, stage, 0);
     wgmma_wait<1>();
     if (step > 1) shared.pipeline.release(last_stage);
-    narrow(second_half, widened, scale);
+    narrow(second_half, widened, scales, 1);
 
     // The last step widens its own stage again, since the compiler would not overlap a conditional WGMMA.
     if (step < steps) shared.pipeline.wait(at);
     start_widening(widened, shared, step < steps ? at.stage : stage, 0, warp);
     start_product(sums, second_half, shared, stage, 1);
-    scale = scale_of(step);
+    scales = scales_of(step);
     wgmma_wait<1>();
-    narrow(first_half, widened, scale);
+    narrow(first_half, widened, scales, 0);
   }
   wgmma_wait<0>();
   pin(sums);
