@@ -68,8 +68,8 @@ def _plan(p: Matmul) -> Multiply:
         if is_capturing(x.device) or not are_powers_of_two(scale):
             return with_other_scales(operands)
         codes, x_scale = quantize(x.view(p.m, p.k))
-        scales = (swizzled(exponents(each)).view(_E8M0) for each in (x_scale, scale))
-        out = _torch.scaled_mm(codes, qdata.T, *scales, None if bias is None else aligned(bias), out_dtype=p.dtype)
+        left, right = (swizzled(exponents(each)).view(_E8M0) for each in (x_scale, scale))
+        out = _torch.scaled_mm(codes, qdata.T, left, right, None if bias is None else aligned(bias), out_dtype=p.dtype)
         return [out.view(p.out_shape).data]  # no longer a view
 
     return multiply

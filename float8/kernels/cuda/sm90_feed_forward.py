@@ -103,9 +103,16 @@ def _shared_bytes(job: Job) -> int:
 
 
 def variant(job: Job, tiling: Tiling) -> compiler.Variant:
-    macros = {"CONSUMERS": tiling.consumers, "X_ROWS": tiling.x_rows}
-    macros |= {"ACTIVATION": job.activation.function, "GATED": job.activation.gated}
-    return matmul.variant("sm90_feed_forward", job.up, RESIDENT=1, SHARED_BYTES=_shared_bytes(job), **macros)
+    return matmul.variant(
+        "sm90_feed_forward",
+        job.up,
+        RESIDENT=1,
+        SHARED_BYTES=_shared_bytes(job),
+        CONSUMERS=tiling.consumers,
+        X_ROWS=tiling.x_rows,
+        ACTIVATION=job.activation.function,
+        GATED=job.activation.gated,
+    )
 
 
 def _packer(p: Matmul) -> Callable[[Tensor, Stack, Tensor, int], bytes]:
