@@ -8,6 +8,7 @@ import torch
 from float8.kernels.cuda import compiler
 from float8.kernels.kernel import bounded
 from float8.kernels.problem import Matmul, Operands
+from float8.recipe import grid_shape
 
 _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 64
 
@@ -15,8 +16,12 @@ _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 6
 def refusal(p: Matmul) -> str | None:
     if p.dtype not in (torch.bfloat16, torch.float16):
         return f"takes bfloat16 or float16, not {p.dtype}"
-    is_small_enough = max(p.m, p.n, p.k, *p.weight.scale_strides, p.weight.scale_group_stride) <= _LARGEST_SIZE
-    return None if is_small_enough else "takes at most 2^30 rows and columns"
+    scale_strides = p.weight.scale_group_stride, *p.weight.scale_strides
+    if max(p.m, p.n, p.k, *scale_strides) > _LARGEST_SIZE:
+        return "takes at most 2^30 rows and columns"
+    grid = grid_shape((p.groups, p.n, p.k), p.block)
+    last_scale = sum((size - 1) * stride for size, stride in zip(grid, scale_strides, strict=True))
+    return None if last_scale < 2**32 else "needs the scales to lie within 16 GiB"
 
 
 def variant(name: str, p: Matmul, **macros: int | str) -> compiler.Variant:

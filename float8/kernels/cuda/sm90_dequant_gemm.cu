@@ -100,11 +100,12 @@ inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& wor
   ScalePlace place;
   produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
     const Tile tile = own_tile(work, index);
-    const Scales::Copier copier([&](int row) { return scales_of_row(a, tile.group, tile.column + row); });
+    const auto scales_of = [&](int row) { return scales_of_row(a, tile.group, tile.column + row); };
+    const Scales::Copier copier(a.scale, a.scale_column_stride, scales_of);
     place.start_tile();
     return [&, copier](u32, int step) {
       place.advance();
-      if (place.step == 0) copier.copy(shared.scales[place.span], a, step * DEPTH, a.scale_column_stride);
+      if (place.step == 0) copier.copy(shared.scales[place.span], a, step * DEPTH);
     };
   });
 }

@@ -79,7 +79,7 @@ class Tiling(kernel.Tiling):
 
 TILINGS = [
     *(Tiling(x_rows, 128, splits, resident=2) for x_rows in (16, 32) for splits in (1, 2, 3, 4, 6, 8)),
-    *(Tiling(16, 128, splits, resident=3) for splits in (1, 2, 4, 6, 8)),
+    *(Tiling(16, 128, splits, resident=3) for splits in (1, 2, 4)),
     Tiling(16, 128, 3),
     Tiling(64, 128, resident=2),
     *(Tiling(64, 64, splits, resident=2) for splits in (1, 2, 4, 6, 8)),

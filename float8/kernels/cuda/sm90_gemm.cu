@@ -185,7 +185,8 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
 }
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
-constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && CONSUMERS * (PIECES + 1) * TILE_N >= 512;
+constexpr bool MOVES_REGISTERS = (CONSUMERS > 1 || BLOCK_SCALES) && RESIDENT * CONSUMERS * (PIECES + 1) * TILE_N >= 512;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 1 ? 216 : CONSUMERS == 2 ? 232 : 160;
 constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + BLOCK_SCALES * SCALE_THREADS);
 
 inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
@@ -227,11 +228,13 @@ inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 s
 inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
   produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
     const Tile tile = own_tile(work, index);
-    const BlockScales::OfX::Copier x([&](int row) { return x_scales_of_row(a, tile.row + row); });
-    const BlockScales::OfWeight::Copier weight([&](int row) { return scales_of_row(a, tile.group, tile.column + row); });
+    const auto x_scales_of = [&](int row) { return x_scales_of_row(a, tile.row + row); };
+    const auto scales_of = [&](int row) { return scales_of_row(a, tile.group, tile.column + row); };
+    const BlockScales::OfX::Copier x(a.x_scale, a.x_scale_column_stride, x_scales_of);
+    const BlockScales::OfWeight::Copier weight(a.scale, a.scale_column_stride, scales_of);
     return [&, x, weight](u32 stage, int step) {
-      x.copy(shared.scales[stage].x, a, step * STEP, a.x_scale_column_stride);
-      weight.copy(shared.scales[stage].weight, a, step * STEP, a.scale_column_stride);
+      x.copy(shared.scales[stage].x, a, step * STEP);
+      weight.copy(shared.scales[stage].weight, a, step * STEP);
     };
   });
 }
@@ -398,10 +401,10 @@ sm90_gemm(const __grid_constant__ Arguments a) {
   else __syncthreads();
 
   if (warp < CONSUMER_WARPS) {
-    if constexpr (MOVES_REGISTERS) grow_registers<CONSUMERS == 2 ? 232 : 160>();
+    if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
     consume(shared, a, work, Consumer(warp));
   } else {
-    if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS == 2 ? 40 : 32>();
+    if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS < 3 ? 40 : 32>();
     if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
     if (BLOCK_SCALES && warp >= (THREADS - SCALE_THREADS) / 32) copy_scales(shared, a, work);
     __syncwarp();

@@ -58,7 +58,8 @@ class Tiling(kernel.Tiling):
     def threads(self, p: Matmul) -> int:
         """THREADS of sm90_gemm.cu."""
         consumers = 2 if self.rows == 256 else self.rows // 64
-        moves_registers = consumers > 1 and (self.rows // 64 + consumers) * self.columns >= 512
+        is_wide = self.resident * (self.rows // 64 + consumers) * self.columns >= 512
+        moves_registers = (consumers > 1 or p.has_block_scales) and is_wide
         return 128 * consumers + (128 if moves_registers else 32 + sm90.SCALE_THREADS * p.has_block_scales)
 
     @property

@@ -66,10 +66,9 @@ inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
 inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
   produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
     const Tile tile = work.tile(index);
-    const ShortScales::Copier copier([&](int row) { return scales_of_row(a, tile.group, tile.column + row); });
-    return [&, copier](u32 stage, int step) {
-      copier.copy(shared.scales[stage], a, step * STEP, a.scale_column_stride);
-    };
+    const auto scales_of = [&](int row) { return scales_of_row(a, tile.group, tile.column + row); };
+    const ShortScales::Copier copier(a.scale, a.scale_column_stride, scales_of);
+    return [&, copier](u32 stage, int step) { copier.copy(shared.scales[stage], a, step * STEP); };
   });
 }
 

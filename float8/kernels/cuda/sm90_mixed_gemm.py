@@ -101,7 +101,7 @@ TILINGS = [
     *(Tiling(3, x_rows, splits) for x_rows, splits in ((48, 2), (64, 1), (64, 2))),
 ]
 GROUPED_TILINGS = [
-    *(Tiling(1, x_rows, resident=resident) for x_rows, resident in ((16, 2), (16, 3), (32, 2))),
+    *(Tiling(1, x_rows, resident=2) for x_rows in (16, 32)),
     *(Tiling(consumers, x_rows) for consumers in (2, 3) for x_rows in (16, 32, 48, 64)),
     *(Tiling(2, x_rows) for x_rows in (96, 128)),
 ]

@@ -23,25 +23,26 @@ struct alignas(16) StagedScales {
     static constexpr u32 PASSES = (COPIES + SCALE_THREADS - 1) / SCALE_THREADS, LINE = BY_COLUMNS ? HEIGHT : ROW_COPIES;
     static_assert(SCALE_THREADS % LINE == 0 && (!IN_FOURS || WIDTH == 4));
     u32 thread = threadIdx.x % SCALE_THREADS;
-    const float* rows[PASSES];
+    const float* grid;
+    u32 column_stride, rows[PASSES];  // offsets, since these warps may have too few registers for addresses
 
     u32 line_of(u32 pass) const { return pass * (SCALE_THREADS / LINE) + thread / LINE; }
     u32 row_of(u32 pass) const { return BY_COLUMNS ? thread % LINE : line_of(pass); }
     u32 column_of(u32 pass) const { return BY_COLUMNS ? line_of(pass) : thread % LINE; }
 
     template <class ScalesOfRow>
-    explicit Copier(ScalesOfRow scales_of) {
+    Copier(const float* grid, u32 column_stride, ScalesOfRow scales_of) : grid(grid), column_stride(column_stride) {
 #pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass) rows[pass] = scales_of(row_of(pass) * ROWS_OF_CELL);
+      for (int pass = 0; pass < PASSES; ++pass) rows[pass] = scales_of(row_of(pass) * ROWS_OF_CELL) - grid;
     }
 
-    void copy(StagedScales& staged, const Matmul& a, u32 first_column, u32 column_stride) const {
+    void copy(StagedScales& staged, const Matmul& a, u32 first_column) const {
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         if (pass * SCALE_THREADS + thread >= COPIES) return;
         const u32 column = min(first_column + column_of(pass) * COLUMNS_OF_CELL, a.k - 1u);
         const u32 target = shared_address(&staged.cells[row_of(pass)][column_of(pass)]);
-        const float* source = rows[pass] + wide_product(column / max(BLOCK_COLUMNS, 1), column_stride);
+        const float* source = grid + (rows[pass] + column / max(BLOCK_COLUMNS, 1) * column_stride);
         if constexpr (IN_FOURS) copy_sixteen_bytes_if(true, target, source, true);
         else copy_word(target, source);
       }
