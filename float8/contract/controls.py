@@ -249,6 +249,13 @@ CONTROLS = [
         _has_block((1, 128)),
     ),
     Control(
+        "sm90_gemm",
+        "the first block's scales for all of x",
+        SHAPES,
+        Patch("sm90_gemm.cu", "block_of_step<STEP>(a, step)", "0"),
+        lambda case: case.m % 4 == 0 and _has_block((128, 128))(case),
+    ),
+    Control(
         "sm90_dequant_gemm",
         OTHER_ROW,
         SHAPES,
@@ -282,7 +289,13 @@ CONTROLS = [
             (WRONG_EXPERT, SHAPES, "sm90_feed_forward.cu", "task.group * p.weight", "task.group / 2 * p.weight"),
             (NEIGHBOUR, SHAPES, "matmul.cuh", "min(step,", "min(step - (step > 0),"),
             (DROPPED_TAIL, SHAPES, "sm90_feed_forward.cu", "(product(a).k + STEP - 1) / STEP", "product(a).k / STEP"),
-            (LOST_NAN, NON_FINITE, "activation.cuh", "= activation_of(values[i])", "= fmaxf(values[i], 0.f)"),
+            (
+                LOST_NAN,
+                NON_FINITE,
+                "activation.cuh",
+                "eight.narrow(",
+                "for (float& v : values) v = fmaxf(v, -9e4f);{old}",
+            ),
         )
     ),
     Control(

@@ -32,7 +32,17 @@ class Costs(NamedTuple):
     memory: float  # over the time that the bytes take at full speed
 
 
-COSTS = Costs(2.0, 0.5, 0.004, 0.01, 0.3, 0.15, 0.25, 0.0055, 1.0)
+COSTS = Costs(
+    start=0.0996,
+    tile=1.88,
+    tile_per_row=0.000199,
+    reducing_per_row=0.0208,
+    latency=0.372,
+    dequantizing=0.393,
+    scaling=0.512,
+    multiplying_per_row=0.00532,
+    memory=0.844,
+)
 
 
 @dataclass(frozen=True)
@@ -71,23 +81,24 @@ class Tiling(kernel.Tiling):
         tiles = sm90.tiles_per_multiprocessor(p, clusters, self.cluster_size)
         waves, steps = count_blocks(tiles, self.resident), count_blocks(count_blocks(p.k, 128), self.splits)
         dequantizing = c.scaling if p.has_block_scales else c.dequantizing
-        step = soft_max(tiles * dequantizing, tiles * c.multiplying_per_row * self.x_rows, waves * c.latency)
+        crowd = waves * self.resident if waves > 1 and self.splits == 1 else tiles  # persistent blocks stay together
+        step = soft_max(crowd * dequantizing, crowd * c.multiplying_per_row * self.x_rows, waves * c.latency)
         per_row = c.tile_per_row + c.reducing_per_row * (self.splits > 1)
         summing = soft_max(steps * step, c.memory * moving(p, weight_bytes(p)))
         return c.start + summing + waves * (c.tile + per_row * self.x_rows)
 
 
 TILINGS = [
-    *(Tiling(x_rows, 128, splits, resident=2) for x_rows in (16, 32) for splits in (1, 2, 3, 4, 6, 8)),
-    *(Tiling(16, 128, splits, resident=3) for splits in (1, 2, 4)),
-    Tiling(16, 128, 3),
+    *(Tiling(x_rows, 128, splits, resident=2) for x_rows in (16, 32) for splits in (1, 2, 4, 6)),
+    Tiling(16, 128, 8, resident=2),
     Tiling(64, 128, resident=2),
-    *(Tiling(64, 64, splits, resident=2) for splits in (1, 2, 4, 6, 8)),
     *(Tiling(64, 128, splits) for splits in (1, 2, 3, 4)),
-    *(Tiling(128, 64, splits) for splits in (1, 2, 3, 4)),
+    *(Tiling(128, 64, splits) for splits in (2, 3)),
     Tiling(128, 128),
-    *(Tiling(x_rows, 64, shares_x=shares_x) for x_rows in (192, 256) for shares_x in (False, True)),
+    Tiling(192, 64),
     Tiling(256, 64, 2),
+    Tiling(256, 64, shares_x=True),  # of equal estimates the first wins, and pairs read less from L2
+    Tiling(256, 64),
 ]
 GROUPED_TILINGS = [tiling for tiling in TILINGS if tiling.cluster_size == 1]
 

@@ -14,9 +14,6 @@
 #include "staged_scales.cuh"
 #include "wgmma.cuh"
 
-#define EARLY_SCALES 8
-constexpr int UNROLL = 1;
-#define WAITS_EARLY (PIECES > 1)
 struct Arguments : Matmul {
   const float* x_scale;
   int x_scale_row_stride, x_scale_column_stride;
@@ -189,6 +186,16 @@ constexpr bool MOVES_REGISTERS = (CONSUMERS > 1 || BLOCK_SCALES) && RESIDENT * C
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 1 ? 216 : CONSUMERS == 2 ? 232 : 160;
 constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + BLOCK_SCALES * SCALE_THREADS);
 
+// TMA disturbs the consumers less than the copiers do, but it needs a step's scales of x to lie in aligned fours.
+inline bool tma_loads_x_scales(const Arguments& a) {
+  const bool is_aligned = u64(a.x_scale) % 16 == 0 && (a.x_scale_column_stride | a.m) % 4 == 0;
+  return BLOCK_SCALES && !GROUPED && a.x_scale_row_stride == 1 && is_aligned;
+}
+
+inline u32 count_copiers(const Arguments& a) {
+  return BLOCK_SCALES * (tma_loads_x_scales(a) ? min(TILE_N / SCALE_RUN, SCALE_THREADS) : SCALE_THREADS);
+}
+
 inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   using WeightRows = Rows<TILE_N, SHARES_WEIGHT>;
   if constexpr (!GROUPED)
@@ -201,10 +208,15 @@ inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
     const Tile tile = own_tile(work, index);
     const Rows<TILE_M, SHARES_X> x(a.x, tile.row, a.m, work.rank);
     const WeightRows weight(a.weight, tile.group * a.weight_group_rows + tile.column, a.n, work.rank);
+    const u32 scale_bytes = tma_loads_x_scales(a) ? x.bytes / BOX_BYTES * sizeof(float) : 0;
     for_each_step(at, work.first_step, work.end_step, [&](int step) {
-      Barrier& filled = shared.pipeline.acquire(at, x.bytes + weight.bytes);
+      Barrier& filled = shared.pipeline.acquire(at, x.bytes + weight.bytes + scale_bytes);
       weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ tile.has_all_rows);
       x.load(shared.x[at.stage], step, filled);
+#if BLOCK_COLUMNS
+      const float* scales = a.x_scale + tile.row + wide_product(block_of_step<STEP>(a, step), a.x_scale_column_stride);
+      if (scale_bytes) load_bytes(&shared.scales[at.stage].x, scales, scale_bytes, filled);
+#endif
     });
   }
 }
@@ -226,6 +238,7 @@ inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 s
 
 #if BLOCK_COLUMNS
 inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
+  if (threadIdx.x % SCALE_THREADS >= count_copiers(a)) return;
   produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
     const Tile tile = own_tile(work, index);
     const auto x_scales_of = [&](int row) { return x_scales_of_row(a, tile.row + row); };
@@ -233,7 +246,7 @@ inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& wor
     const BlockScales::OfX::Copier x(a.x_scale, a.x_scale_column_stride, x_scales_of);
     const BlockScales::OfWeight::Copier weight(a.scale, a.scale_column_stride, scales_of);
     return [&, x, weight](u32 stage, int step) {
-      x.copy(shared.scales[stage].x, a, step * STEP);
+      if (!tma_loads_x_scales(a)) x.copy(shared.scales[stage].x, a, step * STEP);
       weight.copy(shared.scales[stage].weight, a, step * STEP);
     };
   });
@@ -242,7 +255,7 @@ inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& wor
 // The block scales of a thread's sums in one step. A load from shared memory is slow while WGMMA runs, so they are
 // asked for before the product ends, as far as there are registers.
 struct Factors {
-  static constexpr int RUNS = SHORT_BLOCKS ? TILE_N / 4 : TILE_N / SCALE_RUN, EARLY = RUNS < EARLY_SCALES ? RUNS : EARLY_SCALES;
+  static constexpr int RUNS = SHORT_BLOCKS ? TILE_N / 4 : TILE_N / SCALE_RUN, EARLY = RUNS < 8 ? RUNS : 8;
   const BlockScales& staged;
   u32 first_column;
   float of_row[PIECES][2], of_run[EARLY];
@@ -306,6 +319,9 @@ inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consum
   }
 }
 
+// Waiting for the next stage during a product delays this one's release, which only the widest tiles can afford.
+constexpr bool WAITS_EARLY = PIECES * TILE_N >= 192;
+
 // Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
 // busy. So all chores, and the tile's `set_up`, come while a product runs.
 template <class SetUp>
@@ -338,7 +354,7 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const C
     if constexpr (SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
   };
   sum_step(true);
-#pragma unroll UNROLL
+#pragma unroll 1
   for (int left = steps; left > 0; --left) sum_step(false);
 }
 
@@ -392,7 +408,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out_map.prefetch();
   if (warp == 0) {
-    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED, BLOCK_SCALES * SCALE_THREADS);
+    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED, count_copiers(a));
     if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
     Barrier::publish_inits();
     fence_for_tma();

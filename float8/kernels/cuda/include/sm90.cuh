@@ -81,6 +81,14 @@ inline void send_to_block(u32 rank, float4* target, Barrier& barrier, float4 v) 
                : "memory");
 }
 
+// Both addresses and the size are multiples of 16.
+inline void load_bytes(void* target, const void* source, u32 bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(target)),
+               "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
 // Describes a matrix and the box that each copy moves. Outside the matrix, loads give zeros and stores do nothing.
 struct alignas(64) TensorMap {
   u8 opaque[128];
