@@ -5,14 +5,15 @@ Run: python benchmarks/feed_forward_tilings.py measure TIMES.json   on a GPU
      python benchmarks/feed_forward_tilings.py fit TIMES.json       prints new COSTS. It needs scipy
 """
 
+import functools
 import json
-import math
 import statistics
 import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
+from cost_fitting import fitted
 from grouped_tilings import FP8, HOPPER, MODELS
 from timing import graph_time, print_header, print_row
 
@@ -106,16 +107,9 @@ def judge(times):
 
 def fit(times):
     """To the first three models, so that the last one shows how it holds on other shapes."""
-    from scipy.optimize import least_squares
-
-    samples = [(job, tiling) for job in jobs() if job.up.groups != MODELS[-1][0] for tiling in tilings(job)]
-
-    def errors(logarithms):
-        costs = kernel.Costs(*map(math.exp, logarithms))
-        return [math.log(kernel.microseconds(job, t, costs) / times[label(job)][str(t)]) for job, t in samples]
-
-    best = least_squares(errors, [*map(math.log, kernel.COSTS)], loss="soft_l1", f_scale=0.03).x
-    kernel.COSTS = kernel.Costs(*(float(f"{math.exp(each):.3g}") for each in best))
+    ways = [(job, tiling) for job in jobs() if job.up.groups != MODELS[-1][0] for tiling in tilings(job)]
+    samples = [(functools.partial(kernel.microseconds, job, t), times[label(job)][str(t)]) for job, t in ways]
+    kernel.COSTS = fitted(kernel.COSTS, samples)
     print(kernel.COSTS)
 
 

@@ -6,13 +6,14 @@ Run: python benchmarks/grouped_tilings.py measure TIMES.json   on a GPU
 """
 
 import collections
+import functools
 import json
-import math
 import statistics
 import sys
 from pathlib import Path
 
 import torch
+from cost_fitting import fitted
 from timing import graph_time, print_header, print_row
 
 from float8 import routing
@@ -97,19 +98,13 @@ def judge(times):
 
 def fit(times, module):
     """To the first three models, so that the last one shows how it holds on other shapes."""
-    from scipy.optimize import least_squares
-
-    fitted = [p for _, p in products() if p.groups != MODELS[-1][0]]
-    samples = [(p, t, time) for p in fitted for kernel, t, time in timed(times, p) if kernel is module.GROUPED]
-
-    def errors(logarithms):
-        costs = sm90.GroupedCosts(*map(math.exp, logarithms))
-        return [math.log(tiling.grouped_microseconds(p, costs) / time) for p, tiling, time in samples]
-
-    start = [*map(math.log, module.GROUPED_COSTS)]
-    bounds = [each - 4 for each in start], [each + 4 for each in start]
-    best = least_squares(errors, start, bounds=bounds, loss="soft_l1", f_scale=0.03).x
-    module.GROUPED_COSTS = sm90.GroupedCosts(*(float(f"{math.exp(each):.3g}") for each in best))
+    samples = [
+        (functools.partial(tiling.grouped_microseconds, p), time)
+        for _, p in products()
+        for kernel, tiling, time in timed(times, p)
+        if kernel is module.GROUPED and p.groups != MODELS[-1][0]
+    ]
+    module.GROUPED_COSTS = fitted(module.GROUPED_COSTS, samples)
     print(module.__name__, module.GROUPED_COSTS)
 
 

@@ -8,8 +8,8 @@ Run: python benchmarks/portable.py                      F.linear beside bf16 and
 
 import collections
 import dataclasses
+import functools
 import json
-import math
 import os
 import statistics
 import struct
@@ -17,6 +17,7 @@ import sys
 from pathlib import Path
 
 import torch
+from cost_fitting import fitted
 from linear import LLAMA_8B, SHAPE_NAMES, bf16_time, linear_time, random, weights
 from timing import graph_time, print_header, print_machine, print_row
 
@@ -150,20 +151,9 @@ def judge(times):
 
 
 def fit(times, kernel, costs_name):
-    from scipy.optimize import least_squares
-
-    samples = [
-        (p, *each) for p, its_kernel, own in timed(times, FITTED) if its_kernel is kernel for each in own.items()
-    ]
-
-    def errors(logarithms):
-        costs = mma_gemm.Costs(*map(math.exp, logarithms))
-        return [math.log(tiling.microseconds(p, costs) / time) for p, tiling, time in samples]
-
-    start = [*map(math.log, getattr(mma_gemm, costs_name))]
-    bounds = [each - 3 for each in start], [each + 3 for each in start]
-    best = least_squares(errors, start, bounds=bounds, loss="soft_l1", f_scale=0.03).x
-    setattr(mma_gemm, costs_name, mma_gemm.Costs(*(float(f"{math.exp(each):.3g}") for each in best)))
+    by_product = [(p, own) for p, its_kernel, own in timed(times, FITTED) if its_kernel is kernel]
+    samples = [(functools.partial(t.microseconds, p), time) for p, own in by_product for t, time in own.items()]
+    setattr(mma_gemm, costs_name, fitted(getattr(mma_gemm, costs_name), samples))
     print(costs_name, "=", getattr(mma_gemm, costs_name))
 
 

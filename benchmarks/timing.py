@@ -31,9 +31,8 @@ def graph_time(function, operands=(None,), least_calls=1, replays=REPLAYS):
             graph.replay()
             event.record()
     torch.cuda.synchronize()
-    time.sleep(
-        min(events[0].elapsed_time(events[-1]) / 1000, 0.1)
-    )  # so that the next one is not throttled for this one
+    # Or the next one would be throttled for this one.
+    time.sleep(min(events[0].elapsed_time(events[-1]) / 1000, 0.1))
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / len(calls)
 
 

@@ -1,8 +1,10 @@
 """Every compiled kernel takes one struct. Its layout is read from the kernel's source, so that it is written once."""
 
+import functools
 import re
 import struct
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 _SCALARS = {"int": "i", "u32": "I", "i64": "q", "DType": "q", "float": "f", "double": "d", "u8": "B"}
@@ -45,6 +47,16 @@ class Struct:
         return struct.pack(self.format, *(dict.fromkeys(self.offsets) | fields).values())
 
     def packer(self, **constants: Any) -> Callable[..., bytes]:
-        """The function that packs the struct, given its other fields. A missing or unknown field is an error."""
-        template, pack = dict.fromkeys(self.offsets) | constants, struct.Struct(self.format).pack
-        return lambda **fields: pack(*(template | fields).values())
+        """The function that packs the struct, given its other fields. A missing or unknown field is an error.
+
+        It runs on every launch. With the fields as its parameters it takes a third of the time that a dict would.
+        """
+        if unknown := constants.keys() - self.offsets.keys():
+            raise TypeError(f"the struct has no field {unknown.pop()!r}")
+        others = tuple(field for field in self.offsets if field not in constants)
+        return eval(_packing(others, tuple(self.offsets)), constants | {"_pack": struct.Struct(self.format).pack})
+
+
+@functools.cache
+def _packing(parameters: tuple[str, ...], fields: tuple[str, ...]) -> CodeType:
+    return compile(f"lambda {', '.join(parameters)}: _pack({', '.join(fields)})", "<packer>", "eval")

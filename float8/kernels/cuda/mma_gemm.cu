@@ -35,6 +35,7 @@ struct Shared {
   };
   Epilogue epilogues[ROWS];
   float x_scales[X_ROWS];  // those that the main loop has not applied
+  Tile tile;               // a group's, which would take registers from the main loop
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && X_TILES % K_WARPS == 0);
 
@@ -127,6 +128,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_gemm(const _
   loader.start(stages);
 #endif
   const int thread = threadIdx.x - 32 * LOAD_WARPS;
+  if (GROUPED && thread == 0) shared.tile = tile;
   for (int i = thread; i < ROWS; i += MMA_THREADS) shared.epilogues[i] = Epilogue::load(a, tile.group, tile.column + i);
   for (int i = thread; X_IS_FP8 && !BLOCK_SCALES && i < X_ROWS; i += MMA_THREADS) shared.x_scales[i] = *x_scales_of(i);
 #if WIDE_STAGES
@@ -144,5 +146,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_gemm(const _
 
   if constexpr (!X_IS_FP8 && WIDENING_LOSES_NAN) product.restore_nan(shared.epilogues), sync_mma_warps();
   if constexpr (K_WARPS > 1) reduce_over_k(product, shared);
-  store(product, shared, a, tile);
+  store(product, shared, a, GROUPED ? shared.tile : tile);
 }

@@ -39,26 +39,26 @@ class Costs(NamedTuple):
 
 
 MIXED_COSTS = Costs(
-    start_microseconds=3.09,
-    tile=1680,
-    step=100,
-    kilobyte=12,
-    load_latency=59.3,
-    weight_tile=27.5,
-    x_tile=2.22,
-    tile_pair=4.9,
-    scaling=10,
+    start_microseconds=0.655,
+    tile=3320,
+    step=22.5,
+    kilobyte=12.4,
+    load_latency=740,
+    weight_tile=20.3,
+    x_tile=0.111,
+    tile_pair=5.92,
+    scaling=16.5,
 )
 FP8_COSTS = Costs(
-    start_microseconds=1.63,
-    tile=2810,
-    step=300,
-    kilobyte=12,
-    load_latency=1790,
-    weight_tile=14.5,
-    x_tile=1.2,
-    tile_pair=6.72,
-    scaling=2,
+    start_microseconds=1.3,
+    tile=2440,
+    step=158,
+    kilobyte=8.34,
+    load_latency=89.1,
+    weight_tile=5.96,
+    x_tile=6.43,
+    tile_pair=7.19,
+    scaling=2.21,
 )
 
 
@@ -90,6 +90,15 @@ class Tiling(kernel.Tiling):
     def kind(self) -> Hashable:
         return (self.run, self.load_warps) if self.load_warps else (self.k_warps, self.wide_stages)
 
+    def fits(self, p: Matmul) -> bool:
+        """Whether the compiler finds the registers. Widening takes more before sm89, and so do experts' block scales."""
+        generation, has_grids = p.device.capability // 10, bool(p.grouping) and p.has_block_scales
+        if self.x_is_fp8:
+            return not has_grids or self.x_tiles <= 4 or (generation != 10 and (generation != 9 or self.resident == 1))
+        if self.load_warps:
+            return p.device.capability >= 89 or self.tiles * self.x_tiles * self.mma_warps <= 128
+        return not (has_grids and self.wide_stages)
+
     def scale_rows(self, p: Matmul) -> int:
         rows = math.gcd(p.block[0], 16 * self.tiles)
         return rows if p.has_block_scales and rows % 16 == 0 else 1
@@ -107,16 +116,15 @@ class Tiling(kernel.Tiling):
         x_rows, rows, _ = self.shape
         for resident in range(self.resident, 0, -1):
             room = min(MOST_SHARED_BYTES, compiler.shared_bytes_per_block(p.device, resident))
-            if (stages := (room - 8 * rows - 4 * x_rows) // self.stage_bytes(p)) >= 3:
+            if (stages := (room - 8 * rows - 4 * x_rows - 32) // self.stage_bytes(p)) >= 3:
                 break
         return resident, min(stages, _MOST_STAGES), room
 
     def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
         c = c or (FP8_COSTS if self.x_is_fp8 else MIXED_COSTS)
         (x_rows, rows, step), (resident, stages, _), device = self.shape, self.pipeline(p), p.device
-        blocks = math.ceil(
-            p.count_row_tiles(x_rows) * count_blocks(p.n, rows) / device.multiprocessors
-        )  # on the busiest
+        all_blocks = p.count_row_tiles(x_rows) * count_blocks(p.n, rows)
+        blocks = math.ceil(all_blocks / device.multiprocessors)  # on the busiest
         waves, steps = count_blocks(blocks, resident), count_blocks(p.k, step)
 
         pair = c.tile_pair + c.scaling * (p.has_block_scales and self.x_is_fp8)
@@ -131,11 +139,8 @@ class Tiling(kernel.Tiling):
         each_step = costs.soft_max(busy + stalled, waves * c.load_latency / (stages - 1))
         cycles = steps * each_step + waves * c.tile
         loading = costs.moving(p, p.active_groups * p.n * p.k + 2 * p.m * p.n)
-        return (
-            c.start_microseconds
-            + _FINDING_GROUPS * bool(p.grouping)
-            + costs.soft_max(cycles / device.megahertz, loading)
-        )
+        starting = c.start_microseconds + _FINDING_GROUPS * bool(p.grouping)
+        return starting + costs.soft_max(cycles / device.megahertz, loading)
 
 
 _MIXED_TILINGS = [
@@ -162,9 +167,8 @@ def microseconds(x_is_fp8: bool, p: Matmul) -> float:
 
 
 def refusal(x_is_fp8: bool, p: Matmul) -> str | None:
-    if reason := compiler.refusal(p.device) or (kernel.fp8_cores_refusal if x_is_fp8 else kernel.weight_only_refusal)(
-        p
-    ):
+    mode_refusal = kernel.fp8_cores_refusal if x_is_fp8 else kernel.weight_only_refusal
+    if reason := compiler.refusal(p.device) or mode_refusal(p):
         return reason
     if x_is_fp8 and p.activations == "auto" and p.device.rates.fp8_mma <= p.device.rates.mma:
         return "this GPU emulates mma.sync in fp8, so quantizing activations does not pay"

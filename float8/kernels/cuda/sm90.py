@@ -104,4 +104,4 @@ class GroupedCosts(NamedTuple):
 def grouped_candidates(p: Matmul, tilings: Sequence[SomeTiling]) -> list[SomeTiling]:
     """Those that a group of the usual size would not leave mostly empty."""
     most_rows = max(16 + 3 * p.rows_per_group, min(tiling.shape[0] for tiling in tilings))
-    return [tiling for tiling in tilings if tiling.shape[0] <= most_rows]
+    return [tiling for tiling in tilings if tiling.shape[0] <= most_rows and tiling.fits(p)]

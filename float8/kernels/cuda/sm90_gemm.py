@@ -75,6 +75,10 @@ class Tiling(kernel.Tiling):
     def kind(self) -> Hashable:
         return self.rows, min(self.splits, 3), self.shares
 
+    def fits(self, p: Matmul) -> bool:
+        """Three consumers leave too few registers to find groups and to copy a scale for each row."""
+        return not (self.rows == 192 and p.grouping and sm90.has_short_blocks(p))
+
     def count_clusters(self, p: Matmul) -> int:
         rows, columns, _ = self.shape
         return matmul.most_row_tiles(p, rows) * count_blocks(p.n, columns)

@@ -150,11 +150,17 @@ def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
     copies_fours = sm90.has_scales_in_fours(p)
 
     def multiply(operands: Operands) -> list[Tensor]:
-        out, ((qdata, scale, _),) = allocate(), operands.weights
-        scale = kernel.aligned(scale) if copies_fours else scale
-        x = operand_maps(device, operands.x.data_ptr(), *x_layout)
-        weight = operand_maps(device, qdata.data_ptr(), *weight_layout)
-        launch(pack(x=x, weight=weight, **matmul.addresses(operands, scale, out)))
+        x, ((qdata, scale, _),), (bias,), _, offsets, _, _ = operands
+        out, scale = allocate(), kernel.aligned(scale) if copies_fours else scale
+        arguments = pack(  # eager models call this most, so it does without `matmul.addresses`
+            x=operand_maps(device, x.data_ptr(), *x_layout),
+            weight=operand_maps(device, qdata.data_ptr(), *weight_layout),
+            scale=scale.data_ptr(),
+            bias=0 if bias is None else bias.data_ptr(),
+            out=out.data_ptr(),
+            offsets=0 if offsets is None else offsets.data_ptr(),
+        )
+        launch(arguments)
         return [out]
 
     return multiply
