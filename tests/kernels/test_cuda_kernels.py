@@ -12,7 +12,7 @@ from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, relative
 import float8
 from float8 import Float8Tensor, Recipe, ops, reference
 from float8.kernels import dispatch
-from float8.kernels.cuda import decode, mma_gemm, quantize, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.cuda import decode, mma_gemm, quantize, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.problem import Operands, matmul_of
 from float8.recipe import block_of
 from float8.tensor.matmul import linear_operands
@@ -38,7 +38,7 @@ def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
     for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
-        assert float8.explain(x, w).kernel.endswith(("decode", "mixed_gemm") if m > 16 else "decode")
+        assert float8.explain(x, w).kernel.endswith(("decode", "mixed_gemm", "dequant_gemm") if m > 16 else "decode")
         assert_is_product(F.linear(x, w, bias), x, w, bias)
 
 
@@ -118,9 +118,10 @@ def test_many_rows(dtype, fp8, granularity, activations):
 
 
 @pytest.mark.parametrize("granularity", ["row", "tensor", "block"])
-def test_the_fallback_has_bounded_scratch(granularity):
+def test_the_fallback_has_bounded_scratch(granularity, monkeypatch):
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "sm90_*,cuda_mma_*")
     w = weight(16400, 4096, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
-    x, bias = random(sm90_mixed_gemm.MOST_ROWS + 1, 4096), random(16400)
+    x, bias = random(2049, 4096), random(16400)
     assert float8.explain(x, w).kernel == "dequantize_matmul"
     F.linear(x, w, bias)
     torch.cuda.reset_peak_memory_stats()
@@ -232,7 +233,7 @@ def forced(kernel, tiling, x, *layers):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("granularity", ["row", "block"])
+@pytest.mark.parametrize("granularity", ["row", "block", (1, 128)], ids=str)
 @pytest.mark.parametrize("tiling", sm90_gemm.TILINGS, ids=str)
 def test_every_gemm_tiling(granularity, tiling):
     # Few steps for the splits, several rounds of scales, and more tiles than multiprocessors.
@@ -243,7 +244,7 @@ def test_every_gemm_tiling(granularity, tiling):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("granularity", ["row", "block"])
+@pytest.mark.parametrize("granularity", ["row", "block", (1, 32)], ids=str)
 @pytest.mark.parametrize("tiling", sm90_mixed_gemm.TILINGS, ids=str)
 def test_every_mixed_gemm_tiling(granularity, tiling):
     for m, n, k in [(9, 40, 144), (131, 200, 17040), (700, 4104, 272)]:  # as above
@@ -251,6 +252,19 @@ def test_every_mixed_gemm_tiling(granularity, tiling):
         x, bias = random(m, k), random(n)
         (result,) = forced(sm90_mixed_gemm.KERNEL, tiling, x, (w, bias))
         assert_is_product(result, x, w, bias, "sm90_mixed_gemm")
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("granularity", ["row", "block", (1, 32)], ids=str)
+@pytest.mark.parametrize("tiling", sm90_dequant_gemm.TILINGS, ids=str)
+def test_every_dequantizing_tiling_forward_and_for_a_gradient(granularity, tiling):
+    for m, n, k in [(9, 48, 144), (131, 208, 4480), (700, 4112, 272)]:
+        w = weight(n, k, granularity=granularity, activations="none", dtype=torch.bfloat16, device="cuda")
+        x, bias, gradient = random(m, k), random(n), random(m, n)
+        (result,) = forced(sm90_dequant_gemm.KERNEL, tiling, x, (w, bias))
+        assert_is_product(result, x, w, bias, "sm90_dequant_gemm")
+        (result,) = forced(sm90_dequant_gemm.KERNEL, tiling, gradient, (w.T, None))
+        assert relative_error(result, gradient.float() @ w.dequantize(torch.float32)) < 2**-8
 
 
 @pytest.mark.parametrize("granularity", ["row", "block", (1, 64)])

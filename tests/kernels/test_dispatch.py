@@ -59,8 +59,8 @@ def test_each_gpu_gets_its_kernels(every_mode_works, monkeypatch):
         "\n".join(map(row, (75, 80, 86, 89, 90, 100, 120))),
         """\
 sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul
-sm80: cuda_decode cuda_mma_mixed_gemm dequantize_matmul dequantize_matmul dequantize_matmul
-sm86: cuda_decode cuda_mma_mixed_gemm cuda_mma_mixed_gemm cuda_mma_mixed_gemm dequantize_matmul
+sm80: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm dequantize_matmul
+sm86: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm dequantize_matmul
 sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor
 sm90: cuda_decode sm90_gemm sm90_gemm sm90_gemm sm90_gemm
 sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
@@ -81,9 +81,10 @@ sm120: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor"""
         ({"m": 511, "n": 256, "k": 256}, "sm90_mixed_gemm"),
         ({"m": 512, "n": 256, "k": 256}, "sm90_gemm"),  # as in compiled code
         ({"m": 1, "activations": "dynamic"}, "sm90_gemm"),
-        ({"m": 128, "activations": "none", "block": (1, 64)}, "cuda_mma_mixed_gemm"),
-        ({"activations": "none"}, "sm90_mixed_gemm"),
-        ({"m": 8192, "activations": "none"}, "dequantize_matmul"),
+        ({"m": 128, "activations": "none", "block": (1, 64)}, "sm90_mixed_gemm"),
+        ({"m": 128, "activations": "none", "weight_dtype": FNUZ}, "cuda_mma_mixed_gemm"),
+        ({"m": 512, "activations": "none"}, "sm90_mixed_gemm"),
+        ({"m": 8192, "activations": "none"}, "sm90_dequant_gemm"),
         ({"dtype": torch.float32}, "scaled_mm_row"),
         ({"fast_accumulation": True}, "sm90_gemm"),
         ({"fast_accumulation": True, "m": 8192}, "scaled_mm_row"),
@@ -91,9 +92,12 @@ sm120: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor"""
         ({"k": 4099, "m": 100}, "cuda_decode"),
         ({"weight_is_aligned": False}, "dequantize_matmul"),
         ({"weight_dtype": FNUZ}, "dequantize_matmul"),
-        ({"block": (1, 128)}, "dequantize_matmul"),
-        ({"block": (1, 128), "activations": "dynamic"}, "dequantize_matmul"),
-        ({"block": (1, 32)}, "dequantize_matmul"),
+        ({"block": (1, 128)}, "sm90_gemm"),
+        ({"block": (1, 32)}, "sm90_dequant_gemm"),
+        ({"block": (1, 32), "m": 64}, "sm90_mixed_gemm"),
+        ({"block": (1, 32), "m": 1}, "cuda_decode"),
+        ({"block": (1, 32), "activations": "dynamic"}, "dequantize_matmul"),
+        ({"block": (1, 16)}, "dequantize_matmul"),
         ({"m": 0}, "reference"),
     ],
 )
@@ -134,12 +138,14 @@ def test_explain(every_mode_works, monkeypatch):
         """\
   sm90_mixed_gemm      needs sm90, and this GPU is sm86
   sm90_gemm            needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  sm90_dequant_gemm    needs sm90, and this GPU is sm86
   cuda_decode          takes at most 128 rows for each weight, not 200
 * cuda_mma_mixed_gemm  runs
   cuda_mma_gemm        needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_tensor     needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_row        needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_block      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  scaled_mm_mxfp8      needs block-scaled tensor cores (sm100 or newer)
   dequantize_matmul    could run, but comes later
   reference            could run, but comes later
   reference_grouped    takes only stacked experts""",

@@ -18,6 +18,7 @@ CHUNK = 64  # of mma.cuh
 MOST_SHARED_BYTES = 99 * 1024  # all that a block can have on an RTX
 _MOST_STAGES = 6
 _L2_BYTES_PER_CYCLE = 64
+_BEST_SHARE = 0.85  # of the instruction's rate: no tiling has been timed at more
 _FINDING_GROUPS = 4  # microseconds: no load can start before the offsets are read
 
 
@@ -39,26 +40,26 @@ class Costs(NamedTuple):
 
 
 MIXED_COSTS = Costs(
-    start_microseconds=0.655,
-    tile=3320,
-    step=22.5,
-    kilobyte=12.4,
-    load_latency=740,
-    weight_tile=20.3,
-    x_tile=0.111,
-    tile_pair=5.92,
-    scaling=16.5,
+    start_microseconds=0.667,
+    tile=3340,
+    step=35.3,
+    kilobyte=11.7,
+    load_latency=411,
+    weight_tile=25.4,
+    x_tile=0.00553,
+    tile_pair=4.18,
+    scaling=19.0,
 )
 FP8_COSTS = Costs(
     start_microseconds=1.3,
-    tile=2440,
-    step=158,
-    kilobyte=8.34,
-    load_latency=89.1,
-    weight_tile=5.96,
-    x_tile=6.43,
-    tile_pair=7.19,
-    scaling=2.21,
+    tile=2400,
+    step=159,
+    kilobyte=8.46,
+    load_latency=411,
+    weight_tile=6.69,
+    x_tile=6.78,
+    tile_pair=6.33,
+    scaling=2.39,
 )
 
 
@@ -91,7 +92,7 @@ class Tiling(kernel.Tiling):
         return (self.run, self.load_warps) if self.load_warps else (self.k_warps, self.wide_stages)
 
     def fits(self, p: Matmul) -> bool:
-        """Whether the compiler finds the registers. Widening takes more before sm89, and so do experts' block scales."""
+        """Whether there are registers enough. Widening takes more before sm89, and so do block scales in groups."""
         generation, has_grids = p.device.capability // 10, bool(p.grouping) and p.has_block_scales
         if self.x_is_fp8:
             return not has_grids or self.x_tiles <= 4 or (generation != 10 and (generation != 9 or self.resident == 1))
@@ -132,7 +133,7 @@ class Tiling(kernel.Tiling):
         weight_tiles = self.tiles / self.x_warps if self.wide_stages else self.tiles  # that a warp widens
         each_warp = weight_tiles * weight_tile + (self.tiles * pair + c.x_tile) * self.x_tiles
         issuing = self.mma_warps * each_warp * self.run / CHUNK
-        multiplying = x_rows * rows * step / (device.rates.fp8_mma if self.x_is_fp8 else device.rates.mma)
+        multiplying = x_rows * rows * step / _BEST_SHARE / (device.rates.fp8_mma if self.x_is_fp8 else device.rates.mma)
         busy = blocks * costs.soft_max(multiplying, issuing, self.stage_bytes(p) / _L2_BYTES_PER_CYCLE)
         copying = 0 if self.load_warps or self.wide_stages else c.kilobyte * self.stage_bytes(p) / 1024
         stalled = waves * (c.step + copying) / min(resident, blocks)
