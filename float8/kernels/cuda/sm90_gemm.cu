@@ -8,6 +8,7 @@
 //         TILE_M, TILE_N           a block's tile: up to 256 rows in 64s, by up to 192 columns in 32s
 //         SHARES_X, SHARES_WEIGHT  two blocks with neighbouring tiles each load half of that operand for both
 //         SHORT_BLOCKS             scales that change along k may differ for each row of the weight
+//         HELD_SCALES              how many of the weight's scales a thread has registers for
 //         SPLITS                   this many blocks share one tile, each summing a part of k
 #include "epilogue.cuh"
 #include "split_k.cuh"
@@ -35,6 +36,8 @@ constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16
 constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
 // The largest tile fills each box several times, which leaves room for a fourth stage.
 constexpr int BOXES = PIECES * TILE_N < 256 ? PIECES * TILE_N / BOX_COLUMNS : BLOCK_SCALES ? 1 : 2;
+// So as not to wait for those stores, a warp borrows two more boxes: its own rows of x in the tile's last stage.
+constexpr bool BORROWS_STAGE = PIECES * TILE_N == 256 && !GROUPED;
 
 using Sums = float[PIECES][TILE_N / 2];
 
@@ -148,7 +151,7 @@ inline void store_rows(const u8* box, const Arguments& a, int row, int end_row, 
 }
 
 // Each warp fills its boxes, and TMA writes them out while the next tile is being multiplied.
-inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me) {
+inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, State at, const Consumer& me) {
   const EpilogueInputs& inputs = shared.epilogue[me.warpgroup];
   uint2 results[PIECES][OCTETS];  // all at once, since no read of `inputs` can overtake a store to a box
 #pragma unroll
@@ -158,14 +161,19 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
       results[piece][octet] = epilogue_of_octet(sums[piece] + 4 * octet, inputs, piece, octet, me);
 
   u8* boxes = shared.staging[me.warp % BUFFERS].result;
+  u8* rows_of_x = shared.x[(at.stage + STAGES - 1) % STAGES] + (me.first_row() + me.warp % 4 * 16) * STEP;
   const u32 row_start = me.lane % 16 * BOX_COLUMNS * 2, swizzle = row_start / 128 % (BOX_COLUMNS / 8);
   const u32 first_octet = kept(row_start + (me.lane / 16 ^ swizzle) * 16);
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
     for (int column = 0; column < TILE_N; column += BOX_COLUMNS) {
-      u8* box = boxes + (piece * TILE_N + column) / BOX_COLUMNS % BOXES * BOX_SIZE;
-      if (me.lane == 0) wait_for_tma_stores<BOXES - 1>();
+      const int index = (piece * TILE_N + column) / BOX_COLUMNS;
+      const bool is_borrowed = BORROWS_STAGE && (index == 1 || index == 2);
+      u8* box = is_borrowed ? rows_of_x + (index - 1) * 64 * STEP : boxes + index % BOXES * BOX_SIZE;
+      if (me.lane == 0 && !BORROWS_STAGE) wait_for_tma_stores<BOXES - 1>();
+      if (me.lane == 0 && BORROWS_STAGE && index == 0) wait_for_tma_stores<0>();
+      if (me.lane == 0 && BORROWS_STAGE && index == 3 && BOXES == 1) wait_for_tma_stores<2>();
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < BOX_COLUMNS / 8; i += 2) {
@@ -179,6 +187,12 @@ inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Til
       else if (me.lane == 0) a.out_map.store(box, row, 2 * (tile.column + column));
       if (me.lane == 0) commit_tma_stores();
     }
+}
+
+// One step into the next tile, the stores from the borrowed boxes have had time to end.
+inline void return_borrowed_stage(Shared& shared, State at, const Consumer& me) {
+  if (me.lane == 0) wait_for_tma_stores<1>();
+  shared.pipeline.release<IS_PAIRED>((at.stage + STAGES - 2) % STAGES);
 }
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
@@ -255,7 +269,8 @@ inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& wor
 // The block scales of a thread's sums in one step. A load from shared memory is slow while WGMMA runs, so they are
 // asked for before the product ends, as far as there are registers.
 struct Factors {
-  static constexpr int RUNS = SHORT_BLOCKS ? TILE_N / 4 : TILE_N / SCALE_RUN, EARLY = RUNS < 8 ? RUNS : 8;
+  static constexpr int RUNS = SHORT_BLOCKS ? TILE_N / 4 : TILE_N / SCALE_RUN;
+  static constexpr int EARLY = RUNS < HELD_SCALES ? RUNS : HELD_SCALES;
   const BlockScales& staged;
   u32 first_column;
   float of_row[PIECES][2], of_run[EARLY];
@@ -321,11 +336,15 @@ inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consum
 
 // Waiting for the next stage during a product delays this one's release, which only the widest tiles can afford.
 constexpr bool WAITS_EARLY = PIECES * TILE_N >= 192;
+constexpr bool RELOADS_SCALES = SHORT_BLOCKS && TILE_N / 4 > HELD_SCALES;  // so the stage outlasts the promotion
+// Only those loads gain from it, and the other tiles would spill.
+constexpr int UNROLLED_STEPS = RELOADS_SCALES && CONSUMERS == 2 && TILE_N % 64 == 0 && !GROUPED ? 4 : 1;
 
 // Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
 // busy. So all chores, and the tile's `set_up`, come while a product runs.
 template <class SetUp>
-inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const Consumer& me, SetUp set_up) {
+inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, bool follows_a_tile, const Consumer& me,
+                     SetUp set_up) {
   if (OVERLAPS || (SPLITS > 1 && steps == 0)) {
     set_up();
 #pragma unroll 1
@@ -341,6 +360,7 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const C
     if (is_first && !OVERLAPS) set_up();
     const Factors factors(shared, stage, me);
     at.advance(), --steps;
+    const bool releases = !BORROWS_STAGE || steps > 0;
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       if (piece > 0) start_product(sums, shared, stage, piece, me);
@@ -348,13 +368,14 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const C
       if (piece == PIECES - 1 && !WAITS_EARLY) is_filled = shared.pipeline.is_full(at);
       wgmma_wait<0>();
       pin(sums);
-      if (piece == PIECES - 1 && !SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
+      if (piece == PIECES - 1 && !RELOADS_SCALES && releases) shared.pipeline.release<IS_PAIRED>(stage);
       promote(totals, piece, sums, factors);
     }
-    if constexpr (SHORT_BLOCKS) shared.pipeline.release<IS_PAIRED>(stage);
+    if (RELOADS_SCALES && releases) shared.pipeline.release<IS_PAIRED>(stage);
   };
   sum_step(true);
-#pragma unroll 1
+  if (BORROWS_STAGE && follows_a_tile) return_borrowed_stage(shared, at, me);
+#pragma unroll UNROLLED_STEPS
   for (int left = steps; left > 0; --left) sum_step(false);
 }
 
@@ -379,7 +400,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
       }
     Tile tile;
     Sums totals = {};
-    sum_tile(totals, shared, work.end_step - work.first_step, at, me, [&] {
+    sum_tile(totals, shared, work.end_step - work.first_step, at, index != work.first, me, [&] {
       tile = own_tile(work, index);
       load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
     });
@@ -390,7 +411,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
       if (tile.row + 16 * me.warp >= a.m) return;
       if (!reduce_splits(totals[0], shared.staging[buffer], shared.reduced[buffer], owner, work.rank)) return;
     }
-    store_tile(totals, shared, a, tile, me);
+    store_tile(totals, shared, a, tile, at, me);
   }
   if (me.lane == 0) wait_for_tma_stores<0>();
   if constexpr (IS_PAIRED) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals

@@ -23,7 +23,9 @@ class Costs(NamedTuple):
     step_per_column: float
     straddling_step: float  # what it adds if tiles straddle blocks of scales
     step_per_result: float
-    short_blocks: float  # the factor by which they lengthen a step
+    short_blocks_per_result: float  # what they add to a step, as do the next two
+    loaded_scale: float  # by one warpgroup
+    reloaded_scale: float
     weight_byte: float
     row_from_l2: float
     tile: float
@@ -38,7 +40,9 @@ COSTS = Costs(
     step_per_column=9.6e-4,
     straddling_step=0.04,
     step_per_result=1.7e-5,
-    short_blocks=1.3,
+    short_blocks_per_result=2e-6,
+    loaded_scale=1e-3,
+    reloaded_scale=2e-3,
     weight_byte=1.2e-7,
     row_from_l2=6.4e-6,
     tile=0.72,
@@ -55,12 +59,20 @@ class Tiling(kernel.Tiling):
     resident: int = 1  # blocks on each multiprocessor
     shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
 
+    @property
+    def consumers(self) -> int:
+        return 2 if self.rows == 256 else self.rows // 64
+
+    @property
+    def held_scales(self) -> int:
+        """With short blocks a thread needs one for every four columns. The largest tiles have no room for all."""
+        return self.columns // 4 if self.columns <= 96 or self.rows * self.columns <= 128 * 128 else 8
+
     def threads(self, p: Matmul) -> int:
         """THREADS of sm90_gemm.cu."""
-        consumers = 2 if self.rows == 256 else self.rows // 64
-        is_wide = self.resident * (self.rows // 64 + consumers) * self.columns >= 512
-        moves_registers = (consumers > 1 or p.has_block_scales) and is_wide
-        return 128 * consumers + (128 if moves_registers else 32 + sm90.SCALE_THREADS * p.has_block_scales)
+        is_wide = self.resident * (self.rows // 64 + self.consumers) * self.columns >= 512
+        moves_registers = (self.consumers > 1 or p.has_block_scales) and is_wide
+        return 128 * self.consumers + (128 if moves_registers else 32 + sm90.SCALE_THREADS * p.has_block_scales)
 
     @property
     def cluster_size(self) -> int:
@@ -108,7 +120,15 @@ class Tiling(kernel.Tiling):
         area = self.resident * self.rows * self.columns  # blocks that start early crowd together, even with room
         straddles = p.has_block_scales and self.columns in (96, 160, 192)
         latency = c.step + c.step_per_column * self.columns + c.straddling_step * straddles
-        step = soft_max(c.step_per_result * area, latency) * (c.short_blocks if sm90.has_short_blocks(p) else 1)
+        step = soft_max(c.step_per_result * area, latency)
+        if sm90.has_short_blocks(p):
+            loaded, reloaded = (
+                self.consumers * self.held_scales,
+                self.rows // 64 * (self.columns // 4 - self.held_scales),
+            )
+            step += c.short_blocks_per_result * area + self.resident * (
+                c.loaded_scale * loaded + c.reloaded_scale * reloaded
+            )
         rows_read = p.m * count_blocks(p.n, self.columns) + p.n * count_blocks(p.m, self.rows)
         loading = c.weight_byte * p.n * p.k + c.row_from_l2 * rows_read * self.splits * steps
         reducing = c.reducing_per_result * min(self.rows, p.m) * self.columns if self.splits > 1 else 0
@@ -116,6 +136,7 @@ class Tiling(kernel.Tiling):
         return c.quantizing + c.quantized_value * p.m * p.k + soft_max(waves * steps * step, loading) + finishing
 
 
+_FOR_SHORT_BLOCKS = Tiling(256, 96)  # the largest tile that holds all of their scales
 _UNPAIRED = [
     *(Tiling(64, columns, splits, resident=2) for columns, splits in ((32, 2), (32, 4), (64, 1), (64, 2))),
     *(Tiling(64, columns, splits) for columns in (64, 96) for splits in (1, 2)),
@@ -123,12 +144,13 @@ _UNPAIRED = [
     Tiling(128, 64, 3),
     Tiling(128, 160),
     Tiling(128, 192),
+    _FOR_SHORT_BLOCKS,
     Tiling(256, 128),
 ]
 _PAIRED = {
     tiling: replace(tiling, shares="x" if tiling.rows > tiling.columns else "weight")
     for tiling in _UNPAIRED
-    if tiling.splits == 1 and min(tiling.rows, tiling.columns) >= 128
+    if tiling.splits == 1 and (min(tiling.rows, tiling.columns) >= 128 or tiling == _FOR_SHORT_BLOCKS)
 }
 TILINGS = [*_UNPAIRED, *_PAIRED.values()]
 GROUPED_TILINGS = [
@@ -152,7 +174,8 @@ GROUPED_COSTS = sm90.GroupedCosts(
 def choose_tiling(p: Matmul) -> Tiling:
     if p.grouping:
         return min(sm90.grouped_candidates(p, GROUPED_TILINGS), key=lambda tiling: tiling.microseconds(p))
-    tiling = min(_UNPAIRED, key=lambda tiling: tiling.microseconds(p))
+    candidates = (tiling for tiling in _UNPAIRED if tiling != _FOR_SHORT_BLOCKS or sm90.has_short_blocks(p))
+    tiling = min(candidates, key=lambda tiling: tiling.microseconds(p))
     # Pairs read less from L2, which saves power, but they start slower. So they pay only in long runs.
     paired = _PAIRED.get(tiling, tiling)
     return paired if 2 < tiling.tiles_per_multiprocessor(p) == paired.tiles_per_multiprocessor(p) else tiling
@@ -168,6 +191,7 @@ def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
         SHARES_X=tiling.shares == "x",
         SHARES_WEIGHT=tiling.shares == "weight",
         SHORT_BLOCKS=sm90.has_short_blocks(p),
+        HELD_SCALES=tiling.held_scales,
         SPLITS=tiling.splits,
         SHARED_BYTES=tiling.shared_bytes(p),
         RESIDENT=tiling.resident,

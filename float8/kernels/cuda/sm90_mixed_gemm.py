@@ -13,7 +13,7 @@ from float8.kernels.cuda.runtime import Launch, allocator, operand_maps
 from float8.kernels.problem import Matmul, Multiply, Operands
 from float8.recipe import count_blocks
 
-MOST_ROWS = 2048  # it widens the weight again for each tile of rows
+MOST_ROWS = 768  # it widens the weight again for each tile of rows, and its estimate is too low for longer runs
 
 
 class Costs(NamedTuple):
@@ -33,17 +33,17 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs(
-    start=0.85,
-    wave=1.3,
-    step=0.065,
-    step_per_row=0.0021,
-    block_scales=0.02,
-    short_blocks=0.02,
-    received_row=0.0004,
-    latency=0.22,
-    block_scale_latency=0.08,
-    reducing_per_row=0.0083,
-    weight_byte=2.2e-07,
+    start=0.0423,
+    wave=1.95,
+    step=0.0766,
+    step_per_row=0.00163,
+    block_scales=0.0316,
+    short_blocks=0.0117,
+    received_row=0.00107,
+    latency=0.19,
+    block_scale_latency=0.0993,
+    reducing_per_row=0.00862,
+    weight_byte=1.95e-07,
 )
 
 

@@ -88,6 +88,8 @@ inline float2 decode_pair(u32 quad) {
     u32 halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
     return FP16::widen_pair(halves);
+  } else if constexpr (is_same<Fp8, E5M2>) {  // the upper byte of a float16
+    return FP16::widen_pair(spread_pair<Fp8, 10, PAIR>(quad));
   } else {
     constexpr float REBIAS = power_of_two(15 - Fp8::BIAS);
     const float2 pair = FP16::widen_pair(spread_pair<Fp8, 10, PAIR>(quad));
