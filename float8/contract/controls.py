@@ -262,7 +262,7 @@ CONTROLS = [
         Patch("sm90_dequant_gemm.cu", "? even_row : row(lower)", "? 0 : even_row"),
         _has_block((1, 32)),
     ),
-    Control("cuda_decode", OTHER_RUN, SHAPES, Patch("decode.cu", "[k_warp][run]", "[k_warp][0]"), _has_block((1, 32))),
+    Control("cuda_decode", OTHER_RUN, SHAPES, Patch("decode.cu", "* RUNS + run]", "* RUNS]"), _has_block((1, 32))),
     *(
         Control(name, WRONG_EXPERT, SHAPES, Patch("scheduler.cuh", "own.column, group,", "own.column, group / 2,"))
         for name in (*_GROUPED_SM90, "cuda_grouped_decode", *_GROUPED_MMA)

@@ -121,15 +121,15 @@ struct Multiplier {
   }
 
   void add(u32 stage) {
-    using Scales = float[ROWS][K_WARPS][RUNS];
-    const Scales& scales = *static_cast<Scales*>(__cvta_shared_to_generic(stage + SCALE_OFFSET));
+    const float* scales = static_cast<float*>(__cvta_shared_to_generic(stage + SCALE_OFFSET));
+    scales += (row * K_WARPS + k_warp) * RUNS;
     uint4 codes[2 * TILES];
     float scale[2 * TILES][RUNS];
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
       codes[r] = load_weight(stage + 8 * r * STEP);
 #pragma unroll
-      for (int run = 0; run < RUNS; ++run) scale[r][run] = BLOCK_SCALES ? scales[row + 8 * r][k_warp][run] : 1.f;
+      for (int run = 0; run < RUNS; ++run) scale[r][run] = BLOCK_SCALES ? scales[8 * r * K_WARPS * RUNS + run] : 1.f;
       nonfinite[r] |= nonfinite_marks(codes[r]);
     }
 #pragma unroll

@@ -102,7 +102,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_gemm(const _
                        u32(a.weight_stride), a.n - tile.column};
   const Rows x = {a.x + wide_product(tile.row, x_stride), x_stride, tile.end_row - tile.row};
   const auto scales_of = [&](int row) { return scales_of_row(a, tile.group, tile.column + row); };
-  const auto x_scales_of = [&](int row) { return a.x_scale + i64(min(tile.row + row, a.m - 1)) * a.x_scale_row_stride; };
+  const auto x_scales_of = [&](int row) {
+    return a.x_scale + i64(min(tile.row + row, a.m - 1)) * a.x_scale_row_stride;
+  };
   Loader loader(a, weight, x, scales_of, x_scales_of, a.x_scale_column_stride);
   Multiplier product{{}, loader};
   Stage stage = Stage::first(stages);

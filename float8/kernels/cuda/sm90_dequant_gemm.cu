@@ -122,11 +122,14 @@ using Dequantized = u64[OCTETS];
 inline void dequantize(Dequantized& result, const Slice& slice) {
 #pragma unroll
   for (int octet = 0; octet < OCTETS; ++octet) {
-    const float2 first = decode_pair<FP8, 0>(slice.codes[octet][0]);
-    const float2 second = TRANSPOSED ? decode_pair<FP8, 1>(slice.codes[octet][0]) : decode_pair<FP8, 0>(slice.codes[octet][1]);
-    const float values[2][2] = {{first.x, TRANSPOSED ? second.x : first.y}, {TRANSPOSED ? first.y : second.x, second.y}};
+    const u32* codes = slice.codes[octet];
+    const float2 first = decode_pair<FP8, 0>(codes[0]);
+    const float2 second = TRANSPOSED ? decode_pair<FP8, 1>(codes[0]) : decode_pair<FP8, 0>(codes[1]);
+    const float values[2][2] = {{first.x, TRANSPOSED ? second.x : first.y},
+                                {TRANSPOSED ? first.y : second.x, second.y}};
     const auto pair = [&](int row) {
-      return DENSE::narrow_pair(values[row][0] * slice.scales[octet][row][0], values[row][1] * slice.scales[octet][row][1]);
+      const float* scales = slice.scales[octet][row];
+      return DENSE::narrow_pair(values[row][0] * scales[0], values[row][1] * scales[1]);
     };
     result[octet] = pair(0) | u64(pair(1)) << 32;
   }
@@ -158,9 +161,10 @@ struct Consumer {
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; ++i) {
       const int octet = i / 2, lower = i % 2;
-      if constexpr (!TRANSPOSED)
-        slice.codes[octet][lower] = *reinterpret_cast<const u16*>(weight + (offsets[lower] ^ column + octet / 2 * 16) + octet % 2 * 8);
-      for (int odd = 0; odd < 2; ++odd) slice.scales[octet][lower][odd] = scale_of(shared, place, lower, column + 8 * octet, odd);
+      const u8* pair = weight + (offsets[lower] ^ column + octet / 2 * 16) + octet % 2 * 8;
+      if constexpr (!TRANSPOSED) slice.codes[octet][lower] = *reinterpret_cast<const u16*>(pair);
+      for (int odd = 0; odd < 2; ++odd)
+        slice.scales[octet][lower][odd] = scale_of(shared, place, lower, column + 8 * octet, odd);
     }
     return slice;
   }
@@ -193,7 +197,8 @@ inline void start_product(Sums& sums, const Dequantized& weight, const Shared& s
   for (int i = 0; i < SLICE / 16; ++i) {
     const int byte = 2 * (column + 16 * i);
     u64 first = weight[2 * i], second = weight[2 * i + 1];
-    u64 right = describe_operand(shared.x[0][byte / BOX_BYTES], stage * (sizeof(shared.x[0]) / 16) + byte % BOX_BYTES / 16);
+    u64 right = describe_operand(shared.x[0][byte / BOX_BYTES],
+                                 stage * (sizeof(shared.x[0]) / 16) + byte % BOX_BYTES / 16);
     if constexpr (is_same<DENSE, BF16>) WGMMA_DENSE(X_ROWS, "bf16.bf16");
     else WGMMA_DENSE(X_ROWS, "f16.f16");
   }

@@ -46,9 +46,10 @@ inline void multiply_chunk(float (&sums)[4], uint4 upper, uint4 lower, uint4 x_f
   multiply_chunk(sums, sums, upper, lower, x_first, x_second);
 }
 
-// Half a chunk of x in e4m3, on sm89 and newer, with operands as `load_matrices` gives them. The sums keep about 14 bits.
+// Half a chunk of x in e4m3, from sm89 on, with operands as `load_matrices` gives them. The sums keep about 14 bits.
 inline void multiply_fp8(float (&sums)[4], uint4 weight, u32 x_first, u32 x_second) {
-  if constexpr (is_same<FP8, E5M2>) MMA("m16n8k32", "e5m2.e4m3", weight.x, weight.y, weight.z, weight.w, x_first, x_second);
+  if constexpr (is_same<FP8, E5M2>)
+    MMA("m16n8k32", "e5m2.e4m3", weight.x, weight.y, weight.z, weight.w, x_first, x_second);
   else MMA("m16n8k32", "e4m3.e4m3", weight.x, weight.y, weight.z, weight.w, x_first, x_second);
 }
 

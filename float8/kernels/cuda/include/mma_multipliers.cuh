@@ -90,7 +90,8 @@ struct Multiplier : Sums {
     uint4 weight[TILES], x[X_TILES / 2];
   };
   Loader& loader;
-  const u32 weights = kept(weight_matrices(0)), xs = kept(x_offset(first_x_row + lane % 8 + lane / 16 * 8, lane / 8 % 2));
+  const u32 weights = kept(weight_matrices(0));
+  const u32 xs = kept(x_offset(first_x_row + lane % 8 + lane / 16 * 8, lane / 8 % 2));
   Slice held = {};
 
   // Loads a slice while it multiplies the one before.
@@ -168,7 +169,10 @@ struct Multiplier : Sums {
 #pragma unroll
     for (int w = 0; w < TILES; ++w)
 #pragma unroll
-      for (int r = 0; r < 2; ++r) codes[w][r] = load_codes(stage.address, w, r), nonfinite[w][r] |= nonfinite_marks(codes[w][r]);
+      for (int r = 0; r < 2; ++r) {
+        codes[w][r] = load_codes(stage.address, w, r);
+        nonfinite[w][r] |= nonfinite_marks(codes[w][r]);
+      }
     load_scales(stage.address, scales);
     if constexpr (!LOAD_WARPS) loader.fill(stage.spare, stage.spare_column());
     finish();

@@ -82,7 +82,7 @@ struct Copier {
       for (int rows = 0; rows < TILE_ROWS; rows += PASS_ROWS) {
         const u32 address = stage + target + rows * PITCH + line;
         const u8* own = plus_bytes(first, stride, rows) + line;
-        // The wide loop has no registers to keep a predicate for each row, so there those past the end become zeros too.
+        // The wide loop has no registers for a predicate for each row, so there those past the end become zeros too.
         if constexpr (WIDE_STAGES) copy_sixteen_bytes_if(true, address, own, rows < rows_to_read);
         else copy_sixteen_bytes_if(rows < rows_left, address, own, has_columns);
       }
