@@ -1,5 +1,7 @@
 """Grouped products with stacked experts."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from support import GRANULARITIES, relative_error, weight
 
 from float8 import ops
 from float8.kernels import grouped
+from float8.kernels.cuda.runtime import Launch
 
 
 def rows_of(counts, device):
@@ -42,6 +45,21 @@ def test_the_gradient_reaches_the_input(device, fresh_compiler, compiled):
     product(x.requires_grad_()).backward(grad)
     expected = torch.einsum("mn,mnk->mk", grad.float(), w.dequantize(torch.float32)[owners])
     assert relative_error(x.grad, expected) < 0.005
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("granularity", ["row", "block", (1, 32)], ids=str)
+def test_on_hopper_the_gradient_takes_one_launch(granularity):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper")
+    w = weight(4, 256, 160, granularity=granularity, dtype=torch.bfloat16, device="cuda")
+    offsets, owners = rows_of((30, 0, 7, 2), "cuda")
+    x, grad = (torch.randn(39, size).to("cuda", torch.bfloat16) for size in (160, 256))
+    out = F.grouped_mm(x.requires_grad_(), w.mT, offs=offsets)
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launches:
+        out.backward(grad)
+    assert launches.call_count == 1
+    assert relative_error(x.grad, torch.einsum("mn,mnk->mk", grad.float(), w.dequantize(torch.float32)[owners])) < 0.005
 
 
 def test_the_operator_passes_opcheck():
