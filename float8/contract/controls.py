@@ -237,8 +237,8 @@ CONTROLS = [
         (
             LOST_NAN,
             NON_FINITE,
-            "values[row][0] * slice",
-            "fminf(values[row][0], 448) * slice",
+            "values[row][0] * scales",
+            "fminf(values[row][0], 448) * scales",
         ),
     ),
     Control(

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from float8.contract import casts, groups, products, routing
-from float8.contract.case import Case
+from float8.contract.case import ROW, Case
 from float8.kernels import casts as cast_kernels
 from float8.kernels import dispatch
 from float8.kernels import routing as routing_kernels
-from float8.kernels.kernel import Arithmetic, Kernel, MatmulKernel
+from float8.kernels.kernel import Arithmetic, Kernel, Layout, MatmulKernel
 
 FORMER_NAMES = {"cuda_gemm": "sm90_gemm", "cuda_mixed_gemm": "sm90_mixed_gemm"}  # released command lines may use them
 
@@ -41,6 +41,8 @@ def _matmul_cases(kernel: MatmulKernel, every_tiling: bool) -> list[Case]:
     if every_tiling:
         forced = list(itertools.product(kernel.tilings, kernel.layouts))
     if None not in kernel.groupings:
+        # Finding groups takes registers, so some tilings fit only with row scales.
+        forced = list(dict.fromkeys([*forced, *((tiling, Layout(ROW)) for tiling in last_of_kinds)]))
         edges: list[Any] = [case for each in forced for case in groups.edge_cases(kernel, *each)]
         return [*edges, *(groups.COMMON if kernel.tilings else groups.FOR_ANY_KERNELS)]
     edges = [case for each in forced for case in products.edge_cases(kernel, *each)]

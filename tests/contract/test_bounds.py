@@ -11,6 +11,7 @@ from float8.contract import casts, gates, oracle, products, registry, runner
 from float8.contract.case import SHAPES, SUMS
 from float8.contract.controls import CONTROLS, EARLY_ROUNDING
 from float8.contract.memory import Memory
+from float8.kernels import scaled_mm as routes
 from float8.kernels.device import describe
 from float8.kernels.kernel import MatmulKernel, never_refuses
 
@@ -54,9 +55,10 @@ def hopper(promotes):
 
         return multiply
 
-    return MatmulKernel(
-        "hopper", lambda p: "no" if p.k % 16 else None, plan, arithmetic=KERNELS["sm90_gemm"].arithmetic
-    )
+    def refusal(p):
+        return "no" if p.k % 16 or (p.has_block_scales and p.block[1] % 128) else None
+
+    return MatmulKernel("hopper", refusal, plan, arithmetic=KERNELS["sm90_gemm"].arithmetic)
 
 
 def test_promoted_sums_pass_every_gate():
@@ -113,7 +115,7 @@ def test_the_subtlest_control_has_room_to_spare(control):
     assert ((rounded_twice - expected.values).abs() / expected.bound)[0, ::2].max() > 3
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("scaled_mm")])
+@pytest.mark.parametrize("name", [kernel.name for kernel in routes.KERNELS])  # test_mxfp8.py has that route
 def test_each_scaled_mm_route_has_cases_at_every_gate(name, monkeypatch):
     def scaled_mm(a, b, a_scale, b_scale, bias, out_dtype, use_fast_accum=False):
         def scaled(codes, scale, block):

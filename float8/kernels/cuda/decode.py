@@ -82,6 +82,8 @@ class Tiling(kernel.Tiling):
         most_tiles = (24, 16) if p.device.capability == 90 else (16, 12)
         if self.tiles * self.x_tiles > most_tiles[p.has_block_scales]:
             return 0
+        if _runs_in_chunk(p) > 1 and p.device.capability != 90 and self.tiles * self.x_tiles * self.resident > 16:
+            return 0
         room = compiler.shared_bytes_per_block(p.device, self.resident)
         if 4 * (self.k_warps * 8 * self.x_tiles * (self.rows + 4) + 2 * self.rows) > room:
             return 0

@@ -14,7 +14,8 @@ struct Arguments {
 
 constexpr int THREADS = 128, ROWS = 4, STRETCH = THREADS * 8;
 
-extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const Arguments a) {
+// Left to itself, the compiler would spill a scale for each value to keep more blocks resident.
+extern "C" __global__ void __launch_bounds__(THREADS, ALIGNED ? 8 : 4) dequantize(const Arguments a) {
   const u32 stretches = (a.columns + STRETCH - 1) / STRETCH;
   const u32 first_row = blockIdx.x / stretches * ROWS, column = blockIdx.x % stretches * STRETCH + threadIdx.x * 8;
   wait_for_previous_kernel();
