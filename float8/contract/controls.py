@@ -269,7 +269,10 @@ CONTROLS = [
     ),
     # By one row, into those that no group has: they stay in bounds, and no later store mends them.
     Control(
-        "sm90_grouped_gemm", PAST_GROUP, SHAPES, Patch("sm90_gemm.cu", "(end_row - row) *", "(end_row + 1 - row) *")
+        "sm90_grouped_gemm",
+        PAST_GROUP,
+        SHAPES,
+        Patch("sm90_gemm_store.cuh", "(end_row - row) *", "(end_row + 1 - row) *"),
     ),
     Control(
         "sm90_grouped_mixed_gemm", PAST_GROUP, SHAPES, Patch("sm90_mixed_gemm.cu", "i < tile.end", "i <= tile.end")

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,8 +102,13 @@ def read_sources() -> dict[str, str]:
 
 @functools.cache
 def struct_of(file: str, name: str = "Arguments") -> Struct:
-    sources = read_sources()
-    return Struct(name, [sources[file], *(text for header, text in sources.items() if header.endswith(".cuh"))])
+    return Struct(name, list(_with_includes(file)))
+
+
+def _with_includes(file: str) -> Iterator[str]:
+    yield (text := read_sources()[file])
+    for header in re.findall(r'^#include "(.+)"', text, re.MULTILINE):
+        yield from _with_includes(header)
 
 
 def _compile(kernel: Variant, capability: int, sources: dict[str, str]) -> Compiled:

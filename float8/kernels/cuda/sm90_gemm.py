@@ -40,9 +40,9 @@ COSTS = Costs(
     step_per_column=9.6e-4,
     straddling_step=0.04,
     step_per_result=1.7e-5,
-    short_blocks_per_result=1e-5,
-    loaded_scale=7e-4,
-    reloaded_scale=3e-4,
+    short_blocks_per_result=7.02e-6,
+    loaded_scale=2.62e-3,
+    reloaded_scale=1.14e-3,
     weight_byte=1.2e-7,
     row_from_l2=6.4e-6,
     tile=0.72,
@@ -136,7 +136,6 @@ class Tiling(kernel.Tiling):
         return c.quantizing + c.quantized_value * p.m * p.k + soft_max(waves * steps * step, loading) + finishing
 
 
-_FOR_SHORT_BLOCKS = Tiling(256, 96)  # the largest tile that holds all of their scales
 _UNPAIRED = [
     *(Tiling(64, columns, splits, resident=2) for columns, splits in ((32, 2), (32, 4), (64, 1), (64, 2))),
     *(Tiling(64, columns, splits) for columns in (64, 96) for splits in (1, 2)),
@@ -144,13 +143,12 @@ _UNPAIRED = [
     Tiling(128, 64, 3),
     Tiling(128, 160),
     Tiling(128, 192),
-    _FOR_SHORT_BLOCKS,
     Tiling(256, 128),
 ]
 _PAIRED = {
     tiling: replace(tiling, shares="x" if tiling.rows > tiling.columns else "weight")
     for tiling in _UNPAIRED
-    if tiling.splits == 1 and (min(tiling.rows, tiling.columns) >= 128 or tiling == _FOR_SHORT_BLOCKS)
+    if tiling.splits == 1 and min(tiling.rows, tiling.columns) >= 128
 }
 TILINGS = [*_UNPAIRED, *_PAIRED.values()]
 GROUPED_TILINGS = [
@@ -174,8 +172,7 @@ GROUPED_COSTS = sm90.GroupedCosts(
 def choose_tiling(p: Matmul) -> Tiling:
     if p.grouping:
         return min(sm90.grouped_candidates(p, GROUPED_TILINGS), key=lambda tiling: tiling.microseconds(p))
-    candidates = (tiling for tiling in _UNPAIRED if tiling != _FOR_SHORT_BLOCKS or sm90.has_short_blocks(p))
-    tiling = min(candidates, key=lambda tiling: tiling.microseconds(p))
+    tiling = min(_UNPAIRED, key=lambda tiling: tiling.microseconds(p))
     # Pairs read less from L2, which saves power, but they start slower. So they pay only in long runs.
     paired = _PAIRED.get(tiling, tiling)
     return paired if 2 < tiling.tiles_per_multiprocessor(p) == paired.tiles_per_multiprocessor(p) else tiling

@@ -1,0 +1,72 @@
+// The arguments of sm90_gemm.cu, and how a tile lies in shared memory and in registers. That file lists the macros.
+#pragma once
+#include "split_k.cuh"
+#include "staged_scales.cuh"
+
+struct Arguments : Matmul {
+  const float* x_scale;
+  int x_scale_row_stride, x_scale_column_stride;
+  int weight_group_rows;  // from one expert to the next
+  Operand x, weight;
+  TensorMap out_map;
+};
+
+constexpr int CONSUMERS = TILE_M == 256 ? 2 : TILE_M / 64, CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int CONSUMER_ROWS = TILE_M / CONSUMERS, PIECES = CONSUMER_ROWS / 64;  // a piece is one WGMMA's 64 rows
+constexpr int OCTETS = TILE_N / 8;  // of each eight columns, a thread holds two columns of two rows
+constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT;
+constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
+static_assert((SHARES_X || GROUPED) + SHARES_WEIGHT + (SPLITS > 1) <= 1);
+
+// Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
+constexpr int SCALE_RUN = SHORT_BLOCKS ? 1 : (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128;
+constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16 rows
+constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
+// The largest tile fills each box several times, which leaves room for a fourth stage.
+constexpr int BOXES = PIECES * TILE_N < 256 ? PIECES * TILE_N / BOX_COLUMNS : BLOCK_SCALES ? 1 : 2;
+
+using Sums = float[PIECES][TILE_N / 2];
+
+// What the epilogue needs for a consumer's rows of a tile.
+struct alignas(8) EpilogueInputs {
+  float x_scale[BLOCK_SCALES ? 2 : CONSUMER_ROWS], scale[BLOCK_SCALES ? 2 : TILE_N];
+  u32 bias[TILE_N / 2];
+};
+
+struct BlockScales {
+  using OfX = StagedScales<TILE_M, STEP, 1, STEP>;
+  using OfWeight = StagedScales<TILE_N, STEP, SCALE_RUN, STEP>;
+  OfX x;
+  OfWeight weight;
+};
+
+using Staging = SplitBuffer<TILE_N / 2, BOXES * BOX_SIZE>;
+constexpr int BUFFERS = count_buffers(CONSUMER_WARPS);
+static_assert(SPLITS == 1 || PIECES == 1);
+
+constexpr int STAGE_BYTES = (TILE_M + TILE_N) * STEP + BLOCK_SCALES * sizeof(BlockScales);
+constexpr int OTHER_BYTES = BUFFERS * (sizeof(Staging) + sizeof(Barrier)) + CONSUMERS * sizeof(EpilogueInputs);
+constexpr int STAGES = (SHARED_BYTES - OTHER_BYTES) / (STAGE_BYTES + 2 * sizeof(Barrier));
+using State = PipelineState<STAGES>;
+
+// Swizzled boxes come first, since they need to start at multiples of 1024 bytes.
+struct Shared {
+  u8 x[STAGES][TILE_M * STEP], weight[STAGES][TILE_N * STEP];
+  Staging staging[BUFFERS];
+#if BLOCK_COLUMNS
+  BlockScales scales[STAGES];
+#endif
+  EpilogueInputs epilogue[CONSUMERS];
+  Pipeline<STAGES> pipeline;
+  Barrier reduced[BUFFERS];
+};
+static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
+
+// A consumer thread. Of each piece it holds the rows `row` and `row + 8`, counted from its warpgroup's first.
+struct Consumer {
+  int warp, warpgroup, lane, row;
+
+  explicit Consumer(int warp)
+      : warp(warp), warpgroup(warp / 4), lane(threadIdx.x % 32), row(warp % 4 * 16 + lane / 4) {}
+  int first_row() const { return warpgroup * CONSUMER_ROWS; }
+};
