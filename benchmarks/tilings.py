@@ -2,7 +2,7 @@
 
 Run: python benchmarks/tilings.py measure TIMES.json [KERNEL ...]   on a GPU
      python benchmarks/tilings.py judge TIMES.json                  anywhere, after changing a cost model
-     python benchmarks/tilings.py fit TIMES.json                    prints new COSTS
+     python benchmarks/tilings.py fit TIMES.json                    prints new COSTS. It needs scipy
 """
 
 import collections
