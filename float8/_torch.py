@@ -36,6 +36,17 @@ def run_kernel(op: Any, key: DispatchKey, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(key, *args, **kwargs)
 
 
+def is_forward_mode_on() -> bool:
+    """Whether this runs inside `forward_ad.dual_level`, as all of `torch.func.jvp` and `jacfwd` does."""
+    return forward_ad._current_level >= 0
+
+
+def is_in_checkpoint() -> bool:
+    """Whether this runs inside a function that `torch.utils.checkpoint` runs, or runs again, without reentrance."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 # Tensor subclasses, and their storage.
 disabled_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
