@@ -1,4 +1,4 @@
-"""Loads compiled kernels and launches them on a tensor's device and torch's current stream.
+"""Loads compiled kernels and launches them on a tensor's device, in the caller's context and torch's current stream.
 
 Launching is the hot path of eager decoding: whatever does not change from call to call is prepared once.
 """
@@ -33,15 +33,16 @@ _arguments = _ArgumentBuffer()
 
 
 class Launch:
-    """A kernel with its launch shape. Call it with the bytes of the kernel's struct."""
+    """A kernel with its launch shape. Call it with the bytes of the kernel's struct.
+
+    A green context has only some of the multiprocessors, so no block may wait for one that has not started.
+    """
 
     def __init__(self, kernel: Variant, device: Device, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
         self._index = device.handle.index
-        self._context = _primary_context(self._index)
-        self._context_address = int(self._context)
         self._function = _load(kernel, device, shared_bytes)
         self._shape = (blocks, threads, shared_bytes, device.capability >= 90)
         self._configs: dict[int, Any] = {}
@@ -53,10 +54,11 @@ class Launch:
         if config is None:
             config = self._configs[stream] = _config(*self._shape, stream)
         arguments.bytes.raw = packed
-        if int(driver.cuCtxGetCurrent()[1]) == self._context_address:
+        has_no_context, current_gpu = driver.cuCtxGetDevice()
+        if not has_no_context and int(current_gpu) == self._index:  # the context may be a green one
             result = driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)
         else:  # another device is current, or this thread has not used CUDA yet
-            with _entered(self._context):
+            with _in_primary_context(self._index):
                 result = driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)
         if result[0]:
             checked(result)
@@ -104,10 +106,10 @@ def _primary_context(index: int) -> Any:
 
 
 @contextlib.contextmanager
-def _entered(context: Any) -> Iterator[None]:
+def _in_primary_context(index: int) -> Iterator[None]:
     from cuda.bindings import driver
 
-    checked(driver.cuCtxPushCurrent(context))
+    checked(driver.cuCtxPushCurrent(_primary_context(index)))
     try:
         yield
     finally:
@@ -116,15 +118,16 @@ def _entered(context: Any) -> Iterator[None]:
 
 @functools.cache
 def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
+    """A library's kernel, unlike a module's, belongs to no context, and so can be launched in any."""
     from cuda.bindings import driver
 
-    image = compiled(kernel, device.capability).cubin
-    with _entered(_primary_context(device.handle.index)):
-        module = checked(driver.cuModuleLoadData(image))
-        function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+    image, index = compiled(kernel, device.capability).cubin, device.handle.index
+    with _in_primary_context(index):
+        library = checked(driver.cuLibraryLoadData(image, None, None, 0, None, None, 0))
+        loaded = checked(driver.cuLibraryGetKernel(library, kernel.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-    return function
+        checked(driver.cuKernelSetAttribute(limit, shared_bytes, loaded, checked(driver.cuDeviceGet(index))))
+    return driver.CUfunction(int(loaded))
 
 
 @functools.lru_cache(maxsize=2**14)  # torch's allocator hands out the same addresses again and again
@@ -132,7 +135,7 @@ def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int,
     """TMA's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
     from cuda.bindings import driver
 
-    with _entered(_primary_context(index)):
+    with _in_primary_context(index):
         encoded = driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
             2,
