@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from float8 import _torch, reference
+from float8.autograd import autograd_kernel
 from float8.kernels import casts, dispatch, mixture, routing
 from float8.kernels.device import is_capturing
 from float8.kernels.kernel import aligned
@@ -25,12 +26,19 @@ from float8.routing import Activation
 _library = torch.library.Library("float8", "DEF")
 
 
-def _operator(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable[[Callable[..., Any]], Any]:
-    def register(implementation: Callable[..., Any]) -> Any:
-        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _library.impl(name, implementation, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"float8::{name}", fake, lib=_library)
-        return getattr(torch.ops.float8, name).default
+def _define(schema: str, implementation: Callable | None = None, with_gradient: Callable | None = None) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.float8, name).default
+    _library.impl(name, autograd_kernel(op, implementation, with_gradient), "Autograd", with_keyset=True)
+    return op
+
+
+def _operator(schema: str, fake: Callable, with_gradient: Callable | None = None) -> Callable[[Callable], Any]:
+    def register(implementation: Callable) -> Any:
+        op = _define(schema, implementation, with_gradient)
+        _library.impl(op, implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(op, fake, lib=_library)
+        return op
 
     return register
 
@@ -82,9 +90,33 @@ def _contiguous(bias: Tensor | None) -> Tensor | None:
 _RECIPE = "int block_rows, int block_columns, str activations, bool fast_accumulation, float? activation_cap"
 
 
+class _LinearWithGradient(torch.autograd.Function):
+    """Gradients pass straight through the rounding of activations, and are never rounded to fp8 themselves."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _, qdata, scale, _, _, ctx.block_rows, ctx.block_columns, *_ = arguments
+        ctx.save_for_backward(qdata, scale)
+        return linear(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        qdata, scale = ctx.saved_tensors
+        x_wants_it, qdata_wants_it, scale_wants_it, bias_wants_it, *others = ctx.needs_input_grad
+        if qdata_wants_it or scale_wants_it or any(others):
+            raise RuntimeError("float8: fp8 data and scales have no gradient. A whole Float8Tensor may require one")
+        grad_x = grad_bias = None
+        if x_wants_it:
+            grad_x = linear(grad, qdata.mT, scale.mT, None, None, ctx.block_columns, ctx.block_rows, *Options("none"))
+        if bias_wants_it:
+            grad_bias = grad.sum_to_size(grad.shape[-1:])
+        return grad_x, None, None, grad_bias, *(None for _ in others)
+
+
 @_operator(
     f"linear(Tensor x, Tensor qdata, Tensor scale, Tensor? bias, Tensor? input_scale, {_RECIPE}) -> Tensor",
     _fake_linear,
+    _LinearWithGradient.apply,
 )
 def linear(
     x: Tensor, qdata: Tensor, scale: Tensor, bias: Any, input_scale: Any, rows: int, columns: int, *options: Any
@@ -100,26 +132,6 @@ def linear(
     if x.shape[:-2] != qdata.shape[:-2]:
         raise RuntimeError(f"input {list(x.shape)} does not hold a matrix for each of {list(qdata.shape)}")
     return _per_matrix(one_matrix, lambda: [_fake_linear(x, qdata)], x, qdata, scale, input_scale)[0]
-
-
-def _save_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    _, qdata, scale, _, _, ctx.block_rows, ctx.block_columns, *_ = inputs
-    ctx.save_for_backward(qdata, scale)
-
-
-def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    # Gradients pass straight through the rounding of activations, and are never rounded to fp8 themselves.
-    qdata, scale = ctx.saved_tensors
-    x_wants_it, _, _, bias_wants_it, *others = ctx.needs_input_grad
-    grad_x = grad_bias = None
-    if x_wants_it:
-        grad_x = linear(grad, qdata.mT, scale.mT, None, None, ctx.block_columns, ctx.block_rows, *Options("none"))
-    if bias_wants_it:
-        grad_bias = grad.sum_to_size(grad.shape[-1:])
-    return grad_x, None, None, grad_bias, *(None for _ in others)
-
-
-torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight, lib=_library)
 
 
 @_operator(
@@ -177,11 +189,11 @@ def mixture_of_experts(
 
 # The same two for weights that are whole Float8Tensors, which tensor/experts.py takes apart. Traced code that did so
 # itself would gain a guard for each field that it read.
-_library.define(
+_define(
     "_experts(Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
     "bool transposed, str function, bool gated) -> Tensor"
 )
-_library.define("_grouped_experts(Tensor x, Tensor offsets, Tensor weight, Tensor? bias, bool transposed) -> Tensor")
+_define("_grouped_experts(Tensor x, Tensor offsets, Tensor weight, Tensor? bias, bool transposed) -> Tensor")
 
 
 def _fake_sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,6 +22,7 @@ LAYERS = [
     "stochastic",
     "routing",
     "kernels",
+    "autograd",
     "ops",
     "tensor",
     "compile",

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from float8 import ops
+from float8._torch import may_transform
 from float8.model._transformers import DEFAULT_GATE, GATE
 from float8.tensor import Float8Tensor, eager_mixture
 
@@ -40,9 +41,8 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
             return out
 
     tensors = hidden_states, top_k_weights, up, down, *biases
-    if _is_exporting() or (
-        torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-    ):
+    needs_gradient = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    if needs_gradient or may_transform() or _is_exporting():
         return _transformers_own(module, hidden_states, top_k_index, top_k_weights)
 
     x = hidden_states.to(dtype := up.dtype)

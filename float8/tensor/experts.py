@@ -1,24 +1,27 @@
 """Products with stacked experts: grouped rows, and a whole mixture from routed tokens to summed outputs."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8 import ops, routing
+from float8._torch import is_forward_mode_on
+from float8.autograd import refuse_tangents
 from float8.kernels.mixture import Experts
 from float8.kernels.problem import Options
 from float8.quantized import Quantized
 from float8.tensor import eager_mixture
 from float8.tensor.base import Float8Tensor
-from float8.tensor.matmul import linear_operands
+from float8.tensor.matmul import linear_operands, operands_below_autograd
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 
 aten = torch.ops.aten
 
 
-# transformers takes its own op instead of torch's when it compiles anything but bfloat16.
-@handles(OPERATORS, aten._grouped_mm.default, "transformers::grouped_mm_fallback")
+@handles(OPERATORS, aten._grouped_mm.default)
 def _grouped_mm(x: Tensor, w: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     fits = type(w) is Float8Tensor and w.ndim == 3 and not isinstance(x, Wrapper) and x.dtype == w.dtype
     if not fits or bias is not None or out_dtype not in (None, x.dtype):
@@ -27,7 +30,16 @@ def _grouped_mm(x: Tensor, w: Any, offs: Any = None, bias: Any = None, out_dtype
         return torch.bmm(x, w) if x.ndim == 3 else NotImplemented
     if x.ndim != 2 or x.shape[1] != w.shape[1] or offs.shape != w.shape[:1]:
         return NotImplemented
-    return _grouped_experts(x, offs, w, None, transposed=True)
+    (qdata, scale, block), input_scale, options = operands_below_autograd(w.mT)  # type: ignore[arg-type]
+    return ops.grouped_linear(x, offs, qdata, scale, input_scale, *block, *options)
+
+
+@handles(OPERATORS, "transformers::grouped_mm_fallback")
+def _grouped_mm_of_transformers(*args: Any, **kwargs: Any) -> Any:
+    """It stands in for torch's operator on old GPUs, and in compiled code for anything but bfloat16."""
+    if is_forward_mode_on():  # it has already dropped any tangent
+        refuse_tangents("a grouped product")
+    return _grouped_mm(*args, **kwargs)
 
 
 def _operands(w: Float8Tensor, transposed: bool) -> tuple[Quantized, Tensor | None, Options]:
@@ -35,14 +47,12 @@ def _operands(w: Float8Tensor, transposed: bool) -> tuple[Quantized, Tensor | No
     return linear_operands(w._with(transposed=not w._layout.transposed) if transposed else w)
 
 
-@handles(FUNCTIONS, torch.ops.float8._grouped_experts.default)
 @handles(OPERATORS, torch.ops.float8._grouped_experts.default)
 def _grouped_experts(x: Tensor, offsets: Tensor, w: Float8Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     (qdata, scale, block), input_scale, options = _operands(w, transposed)
     return ops.grouped_linear(x, offsets, qdata, scale, input_scale, *block, *options, bias)
 
 
-@handles(FUNCTIONS, torch.ops.float8._experts.default)
 @handles(OPERATORS, torch.ops.float8._experts.default)
 def _experts(
     x: Tensor,
@@ -72,3 +82,15 @@ def _experts(
         _grouped_experts(rows, offsets, up, up_bias, transposed), routing.Activation(function, gated)
     )
     return ops.weighted_sum(_grouped_experts(rows, offsets, down, down_bias, transposed), weights, positions)
+
+
+def _above_autograd(handler: Callable[..., Tensor], *arguments: Any) -> Any:
+    """Taking a stack apart would lose its own derivative, so a stack that may have one goes on to the operator."""
+    stacks = [argument for argument in arguments if type(argument) is Float8Tensor]
+    if is_forward_mode_on() or (torch.is_grad_enabled() and any(stack.requires_grad for stack in stacks)):
+        return NotImplemented
+    return handler(*arguments)
+
+
+FUNCTIONS[torch.ops.float8._grouped_experts.default] = functools.partial(_above_autograd, _grouped_experts)
+FUNCTIONS[torch.ops.float8._experts.default] = functools.partial(_above_autograd, _experts)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from float8 import ops
-from float8._torch import current_autograd_node, is_fake, may_autocast, may_observe_operators, may_transform
+from float8._torch import is_fake, is_forward_mode_on, may_autocast, may_observe_operators, may_transform
+from float8.autograd import is_in_gradient_formula, refuse_tangents
 from float8.kernels import dispatch
 from float8.kernels.problem import Operands, Options, matmul_of
 from float8.quantized import Quantized
@@ -19,6 +20,7 @@ from float8.tensor.base import UNCUT, Float8Tensor
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 
 aten = torch.ops.aten
+_ALWAYS_ROUNDED = "dynamic", "static"
 
 
 def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, Options]:
@@ -32,6 +34,18 @@ def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, Options]
         return Quantized(qdata.mT, scale.mT, (block[1], block[0])), None, Options("none")
     options = Options(recipe.activations, recipe.fast_accumulation, recipe.activation_cap)
     return Quantized(qdata, scale, block), w._input_scale, options
+
+
+def operands_below_autograd(w: Float8Tensor) -> tuple[Quantized, Tensor | None, Options]:
+    """`linear_operands` for a product that may be one of torch's formulas for a derivative, which is never rounded."""
+    weight, input_scale, options = linear_operands(w)
+    if is_in_gradient_formula():
+        return weight, None, Options("none")
+    if is_forward_mode_on():  # nothing tells the product of a tangent from that of a value
+        if options.activations in _ALWAYS_ROUNDED:
+            refuse_tangents(f"with activations={options.activations!r}, this kind of product")
+        return weight, None, Options("none")
+    return weight, input_scale, options
 
 
 def _autocast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
@@ -65,6 +79,8 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
         return NotImplemented
     if input.is_nested and input.layout == torch.strided:
         return F.linear(input, weight.dequantize(), bias)
+    if is_forward_mode_on() and weight._layout.recipe.activations in _ALWAYS_ROUNDED:
+        return _linear_straight_through(input, weight, bias)
     tracks_gradients = torch.is_grad_enabled()
     if (tracks_gradients and weight.requires_grad) or may_transform():
         return NotImplemented  # only torch's own formulas give the weight a gradient, carry a tangent or batch
@@ -84,6 +100,15 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     return ops.linear(input, operand.qdata, operand.scale, bias, input_scale, *operand.block, *options)
 
 
+def _linear_straight_through(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> Tensor:
+    """The value of the product with rounded activations, and all derivatives of the one without."""
+    x, bias = _cast_inputs(x, w, bias)
+    (qdata, scale, block), input_scale, options = linear_operands(w)
+    value = ops.linear(x.detach(), qdata, scale, None if bias is None else bias.detach(), input_scale, *block, *options)
+    unrounded = F.linear(x, w * 1, bias)  # a dense copy, which keeps the weight's own gradient and tangent
+    return value + (unrounded - unrounded.detach())
+
+
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _matmul(input: Any, other: Any, **out: Any) -> Any:
     """Skips torch's decomposition, which for some strides repeats the weight for every entry of a batch."""
@@ -95,10 +120,7 @@ def _matmul(input: Any, other: Any, **out: Any) -> Any:
 def _product(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ w.mT + bias` below autograd."""
     _require_dtype(x, w.dtype)
-    (qdata, scale, block), input_scale, options = linear_operands(w)
-    # torch's formulas for a gradient arrive here too. A recomputed forward pass has gradients enabled.
-    if current_autograd_node() is not None and not torch.is_grad_enabled():
-        input_scale, options = None, Options("none")
+    (qdata, scale, block), input_scale, options = operands_below_autograd(w)
     if qdata.ndim == 3 and len(x) == len(qdata) > 0 and qdata.stride(0) == 0:  # one weight, broadcast
         qdata, scale, input_scale = qdata[0], scale[0], None if input_scale is None else input_scale[0]
     return ops.linear(x, qdata, scale, bias, input_scale, *block, *options)
