@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from float8.lora.experts import targeted_parameter, unstacked
 from float8.lora.files import Lora, Source
 from float8.lora.layers import updates_of
 from float8.lora.names import Layers, Meaning, Names
 from float8.lora.other_architectures import in_diffusers_names
-from float8.lora.updates import Difference, LowRank, Update
+from float8.lora.updates import Difference, Update
 from float8.model.metadata import blame, some
 from float8.model.offload import WeightStore
 from float8.model.pipelines import is_pipeline, models_of
@@ -107,10 +108,10 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
             updates = updates_of(layer, parts, options)
         except ValueError as error:
             raise ValueError(f"{lora.name} {error} for {layer}") from None
-        if attribute := _targeted_parameter(layer, meaning, layers, options.target_parameters):
+        if attribute := targeted_parameter(layer, meaning, layers, options.target_parameters):
             owner = layers.parameters[meaning.layers[0]][attribute][0]
             name = f"{layer.split('.base_layer')[0]}.{attribute}"
-            updates = {attribute: _unstacked(updates["weight"], owner, name, lora)} if "weight" in updates else updates
+            updates = {attribute: unstacked(updates["weight"], owner, name, lora)} if "weight" in updates else updates
         if not all(attribute in layers.parameters[name] for attribute in updates for name in meaning.layers):
             unmatched += lora.keys[layer].values()
             continue
@@ -124,28 +125,6 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
         if strict:
             raise ValueError(f"{message}. strict=False leaves them out")
         warnings.warn(f"{message}. They are left out", stacklevel=4)
-
-
-def _targeted_parameter(layer: str, meaning: Meaning, layers: Layers, targets: list[str]) -> str | None:
-    """PEFT wraps a module once for each of its `target_parameters`, so the last has the shortest keys."""
-    module = meaning.layers[0]
-    names = {attribute: f".{module}.{attribute}" for attribute in layers.parameters[module]}
-    wrapped = [attribute for attribute, name in names.items() if name.endswith(tuple(f".{each}" for each in targets))]
-    depth = layer.count(".base_layer")
-    return wrapped[-1 - depth] if depth < len(wrapped) else None
-
-
-def _unstacked(update: Update, owner: Owner, name: str, lora: Lora) -> Update:
-    """PEFT joins the experts' factors along the rank: those of `down` one after another, those of `up` interleaved."""
-    experts, change = math.prod(owner.parameter.shape[:-2]), update.change
-    if not isinstance(change, LowRank) or len(change.down) % experts:
-        raise ValueError(f"{lora.name} does not hold an adapter for each of the {experts} experts of {name}")
-    rank = len(change.down) // experts
-    if owner.parameter.ndim == 3:
-        up, down = change.up.unflatten(1, (rank, experts)).permute(2, 0, 1), change.down.unflatten(0, (experts, rank))
-        is_turned = is_transposed(owner) != bool(getattr(owner.module, "is_transposed", False))  # which PEFT goes by
-        change = LowRank(down.mT, up.mT) if is_turned else LowRank(up, down)
-    return update._replace(change=change, scale=lora.options_of(name).scale_of(name, rank))
 
 
 def _placed(update: Update, attribute: str, meaning: Meaning, layers: Layers) -> Iterator[tuple[list[Owner], Update]]:
