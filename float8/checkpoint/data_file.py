@@ -20,6 +20,7 @@ class DataFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._status = path, path.stat()
+        self.size = self._status.st_size
         self._mapping: Any = None
         self._lent: set[int] = set()  # the offsets of tensors that are views of the mapping
         self._lock = threading.Lock()

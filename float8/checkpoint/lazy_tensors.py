@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from float8 import ops
+from float8.model.metadata import sizes
 from float8.recipe import Recipe, block_of, granularity_of, grid_shape
 from float8.tensor import Float8Tensor
 from float8.tensor.base import UNCUT, Layout, wrap
@@ -88,6 +89,14 @@ class Checkpoint:
     quantization: dict[str, Any] = field(default_factory=dict)  # wherever the config has it
     origins: dict[str, str] = field(default_factory=dict)  # once it is rearranged: the key that each entry came from
     layers: dict[str, list[Layer]] = field(default_factory=dict)  # that transformers loads each weight into, if known
+
+
+def tensor_shape(value: Any) -> tuple[int, ...]:
+    """A shape from a file. That of an empty tensor has no data to bound it."""
+    shape = sizes(value, "its shape", least=0)
+    if len(shape) > 64 or math.prod(filter(None, shape)) >= 2**48:
+        raise ValueError("its shape is too large for any tensor")
+    return shape
 
 
 def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import pickle
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
@@ -16,11 +14,11 @@ from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.checkpoint.torch_containers import container_of
 from float8.model.metadata import CheckpointError, blame, refuse_lfs_pointer
 from float8.recipe import Recipe
 
 _BY_PICKLE_FUNCTION = {each.pickle_function: each for each in FAMILIES if each.pickle_function}
-_OLD_TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 def load(
@@ -101,17 +99,15 @@ def _read_files(raw: RawCheckpoint, source: sources.Source, mapped: bool) -> For
     for path in source.files:
         with blame(path), (file := DataFile(path)).open() as stream:
             refuse_lfs_pointer(start := stream.read(64))
-            if start.startswith(b"PK\x03\x04") and start[8:9] != b"{":
+            if container_of(start):
                 entries, family = _read_pickle(file, stream, raw.ties)
                 pickled = pickled or family
-            elif start.startswith(b"\x80") and _OLD_TORCH_MAGIC in start:
-                entries = _read_old_pickle(path)
             elif start[8:9] == b"{":
                 entries, raw.metadata[path] = safetensors_file.read(file)
-                if mapped:  # never a pickle, which torch.save overwrites in place
-                    file.map_if_large()
             else:
                 raise ValueError("the file is truncated" if len(start) < 10 else "neither safetensors nor torch.save's")
+            if mapped and path in raw.metadata:
+                file.map_if_large()
         for key, entry in entries.items():
             listed = (source.weight_map or {}).get(key)
             if key in raw.tensors and listed is None:
@@ -131,7 +127,8 @@ def _read_pickle(data: DataFile, stream: BinaryIO, ties: dict) -> tuple[dict[str
     for name, value in file.values.items():
         with blame(file.path, name):
             file.places.clear()
-            if (family := _BY_PICKLE_FUNCTION.get(str(value.name))) and family.unpickle:
+            value = torch_file.unwrapped(value)
+            if (family := _BY_PICKLE_FUNCTION.get(value.name)) and family.unpickle:
                 entry, found = family.unpickle(name, value, file), family
             elif torch_file.is_tensor(value):
                 entry = file.tensor(value)
@@ -140,13 +137,5 @@ def _read_pickle(data: DataFile, stream: BinaryIO, ties: dict) -> tuple[dict[str
         entries[name] = entry
         if (first := first_names.setdefault((*file.places, entry.dtype, entry.recipe, entry.transposed), name)) != name:
             ties[name] = first
+    file.check_tensors()
     return entries, found
-
-
-def _read_old_pickle(path: Path) -> dict[str, Entry]:
-    """From before torch 1.6, and so dense. The format cannot be read piece by piece."""
-    try:
-        state = torch.load(path, "cpu", weights_only=True)
-        return {name: Entry.of(value, path) for name, value in state.items() if isinstance(value, Tensor)}
-    except (pickle.UnpicklingError, EOFError, RuntimeError, AttributeError):
-        raise ValueError("the file is truncated, or holds more than a state dict of plain tensors") from None

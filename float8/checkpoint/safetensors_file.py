@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from float8.checkpoint.data_file import DataFile
-from float8.checkpoint.lazy_tensors import Entry
+from float8.checkpoint.lazy_tensors import Entry, tensor_shape
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, get, parse_json, sizes
 
 _DTYPES = {
@@ -49,7 +49,7 @@ def read(file: DataFile) -> tuple[dict[str, Entry], dict[str, str]]:
         with blame(file.path, key):
             if code not in _DTYPES:
                 raise ValueError(f"holds {code.replace('F', 'fp', 1)} data, which is not fp8")
-            shape, dtype = sizes(shape, "its shape", least=0), _DTYPES[code]
+            shape, dtype = tensor_shape(shape), _DTYPES[code]
         flat = Entry(shape, dtype, functools.partial(file.read, start, math.prod(shape), dtype), file.path)
         entries[key] = flat.then(functools.partial(Tensor.view, size=shape))
         start += math.prod(shape) * dtype.itemsize

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import safetensors.torch
 import torch
@@ -30,6 +31,13 @@ def write(folder, tensors, quantization=None, metadata=None):
     if quantization is not None:
         (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
     return folder
+
+
+def write_pickle(file, data, others=None):
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in ((others or {}) | {"model/data.pkl": data}).items():
+            archive.writestr(name, content)
+    return file
 
 
 def raw(file):

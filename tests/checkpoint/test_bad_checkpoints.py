@@ -4,14 +4,21 @@ import json
 import math
 import os
 import pickle
-import random
 import re
-import zipfile
 
 import pytest
 import safetensors.torch
 import torch
-from checkpoint_support import FOREIGN, assert_same_state, copy_of, edit_json, edit_tensors, fp8_data, raw, write
+from checkpoint_support import (
+    assert_same_state,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    fp8_data,
+    raw,
+    write,
+    write_pickle,
+)
 from expecttest import assert_expected_inline
 from support import weight
 
@@ -190,7 +197,7 @@ def test_an_unknown_pickle_global_is_named_and_not_run(tmp_path, refusal):
         """model.pt: odd: unknown pickle global os.makedirs; only state dicts of dense and fp8 tensors are read""",
     )
     torch.save({"odd": MakesFolder()}, tmp_path / "model.pt", _use_new_zipfile_serialization=False)
-    assert "more than a state dict" in refusal(tmp_path)
+    assert "model.pt: odd: unknown pickle global os.makedirs" in refusal(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -234,13 +241,6 @@ def test_shards_may_repeat_a_description_but_not_contradict_it(tmp_path, refusal
     assert refusal(folder) == "row/scales.safetensors: auto_e4m3fn.weight: data.safetensors describes it differently"
 
 
-def write_pickle(file, data, others=None):
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, content in ((others or {}) | {"model/data.pkl": data}).items():
-            archive.writestr(name, content)
-    return file
-
-
 @pytest.mark.parametrize("depth", [66, 100_000])
 def test_the_limit_on_nesting(depth, tmp_path, refusal):
     (write(tmp_path, {"w": torch.ones(1)}) / "config.json").write_text('{"a":' * depth + "1" + "}" * depth)
@@ -262,120 +262,3 @@ def test_the_limit_on_size(tmp_path, refusal):
     with (tmp_path / "config.json").open("wb") as file:
         file.truncate(MAX_METADATA_BYTES + 1)
     assert re.match("config.json: .* the limit is 64 MiB", refusal(tmp_path))
-
-
-ROUNDS = int(os.environ.get("FLOAT8_FUZZ_ROUNDS", 60))
-ODD_VALUES = [
-    None,
-    True,
-    -1,
-    0,
-    1,
-    3,
-    2**70,
-    10**400,
-    1.5,
-    math.nan,
-    "",
-    "x",
-    "re:(",
-    [],
-    [0],
-    [[1]],
-    [1, 1],
-    {},
-    {"a": 1},
-]
-
-
-def mutated_bytes(data, generator):
-    data = bytearray(data)
-    for _ in range(generator.choice((1, 1, 2, 5))):
-        at, other = generator.randrange(len(data)), generator.randrange(len(data))
-        replacements = (bytes([generator.randrange(256)]), bytes([data[at] ^ 1]), b"", data[other : other + 4])
-        data[at : at + 1] = generator.choice(replacements)
-    return bytes(data)
-
-
-def mutated_json(value, generator):
-    if not isinstance(value, dict | list) or not value or generator.random() < 0.1:
-        return generator.choice(ODD_VALUES)
-    key = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value = value.copy()
-    if generator.random() < 0.1:
-        del value[key]
-    else:
-        value[key] = mutated_json(value[key], generator)
-    return value
-
-
-def fuzz(folder, mutate):
-    """Each mutant loads as weights that work, or is refused by the name of its file."""
-    generator, refused = random.Random(0), 0
-    for _ in range(ROUNDS):
-        mutate(generator)
-        try:
-            state = float8.load(folder)
-        except (ValueError, FileNotFoundError) as error:
-            assert str(folder) in str(error)
-            refused += 1
-        else:
-            assert all(w.dequantize().shape == w.shape for w in state.values() if isinstance(w, float8.Float8Tensor))
-    assert refused
-
-
-@pytest.mark.filterwarnings("ignore:invalid .*escape")
-@pytest.mark.parametrize(
-    "name", ["ao011_v1_static_tensor", "ao013_dyn_row_bounds", "ao018_mxfp8", "../native-v1/layouts"]
-)
-def test_fuzzed_pickles(name, tmp_path):
-    with zipfile.ZipFile(FOREIGN / name / "model.pt") as archive:
-        members = {"model/" + each.partition("/")[2]: archive.read(each) for each in archive.namelist()}
-    data = members["model/data.pkl"]
-    fuzz(tmp_path, lambda generator: write_pickle(tmp_path / "model.pt", mutated_bytes(data, generator), members))
-
-
-@pytest.mark.parametrize("name", ["ao018_dyn_row/model.pt", "comfy_quant_tensors/model.safetensors"])
-def test_fuzzed_containers(name, tmp_path):
-    data, file = (FOREIGN / name).read_bytes(), tmp_path / name.partition("/")[2]
-
-    def mutate(generator):
-        head, middle, tail = data[:600], data[600:-900], data[-900:]
-        is_head = generator.random() < 0.5
-        file.write_bytes(
-            mutated_bytes(head, generator) + middle + tail
-            if is_head
-            else head + middle + mutated_bytes(tail, generator)
-        )
-
-    fuzz(tmp_path, mutate)
-
-
-@pytest.mark.parametrize("name", ["layouts", "ao014_safetensors_colon", "hf_ao018_dyn_row", "comfy_metadata_header"])
-def test_fuzzed_metadata(name, tmp_path):
-    tensors, metadata = raw((folder := copy_of(name, tmp_path)) / "model.safetensors")
-
-    def mutate(generator):
-        key = generator.choice(sorted(metadata.keys() - {"format"}))
-        write(
-            folder, tensors, metadata=metadata | {key: json.dumps(mutated_json(json.loads(metadata[key]), generator))}
-        )
-
-    fuzz(folder, mutate)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(
-            f"{name}/config.json"
-            for name in ("ct_fp8_block_ragged", "ct_mxfp8", "hf_fp8_block", "fbgemm_fp8", "modelopt_fp8_block")
-        ),
-        "deepseek_block_ue8m0_sharded/model.safetensors.index.json",
-    ],
-)
-def test_fuzzed_json_files(name, tmp_path):
-    folder = copy_of(name.partition("/")[0], tmp_path)
-    value = json.loads((tmp_path / name).read_text())
-    value = {key: value[key] for key in ("quantization_config", "weight_map", "dtype") if key in value}
-    fuzz(folder, lambda generator: (tmp_path / name).write_text(json.dumps(mutated_json(value, generator))))

@@ -27,7 +27,6 @@ ONE_OF_EACH_FAMILY = [
     *("comfy_quant_tensors", "plain_cast_e4m3", "ct_fp8_static", "deepseek_block_ragged", "fbgemm_fp8"),
     "modelopt_fp8_per_channel",
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:.*no fp8 cache")
 
 
 def test_the_manifest_lists_every_file_with_its_hash():
@@ -66,8 +65,8 @@ def pickled_weights(file):
         if isinstance(value, dict):
             return {key: outline(item) for key, item in value.items()}
         if isinstance(value, pickles.StandIn):
-            (_, dtype, *_), _, shape, *_ = value.args
-            return dtype, shape
+            storage, _, shape, *_ = value.args
+            return storage.dtype, shape
         return value
 
     root = pickles.Unpickler(io.BytesIO(zipfile.ZipFile(file).read("model/data.pkl"))).load()

@@ -28,6 +28,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         with blame(path), (data := DataFile(path)).open() as stream:
             file = TorchFile(data, stream, ())
             tensors |= {f"{prefix}{layer}.weight_scale": file.tensor(value) for layer, value in file.values.items()}
+            file.check_tensors()
     raw = dataclasses.replace(raw, tensors=tensors)
     return pair(raw, lambda parts: parts.weight(None, "none") if parts.scale else plain_cast(parts))
 

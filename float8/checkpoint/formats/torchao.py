@@ -1,6 +1,7 @@
 """torchao's tensor subclasses, pickled or flattened into safetensors. Kernel choices and weight bounds are dropped."""
 
 import math
+import reprlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import refuse_unclaimed
 from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.lazy_tensors import Entry
-from float8.checkpoint.pickles import StandIn, stand_in
+from float8.checkpoint.pickles import StandIn
 from float8.checkpoint.torch_file import TorchFile
 from float8.model.metadata import DTYPES, CheckpointError, blame, expect, get, parse_json, sizes
 from float8.recipe import WHOLE, Block, grid_shape
@@ -71,9 +72,9 @@ def _unpickle(name: str, value: StandIn, file: TorchFile) -> Entry:
 def _subclass_parts(value: Any) -> tuple[str, torch.dtype, tuple[int, ...], dict[str, Any]]:
     """The class name, dtype, shape and attributes of a wrapper subclass."""
     match torch_file.unwrapped(value):
-        case StandIn(args=(_, type() as cls, (_, torch.dtype() as dtype, shape, *_), dict(attributes))):
-            return cls.__name__, dtype, sizes(shape, "a tensor's shape", least=0), attributes
-    raise ValueError(f"expected a tensor subclass, not {value!r}")
+        case StandIn(args=(_, StandIn() as cls, (_, torch.dtype() as dtype, shape, *_), dict(attributes))):
+            return cls.class_name, dtype, sizes(shape, "a tensor's shape", least=0), attributes
+    raise ValueError(f"expected a tensor subclass, not {reprlib.repr(value)}")
 
 
 def _refuse_other_tensors(state: dict[str, Any], *known: str) -> None:
@@ -98,7 +99,8 @@ def _subclass(name: str, kind: str, dtype: torch.dtype, state: dict[str, Any], t
     inputs = get(state, "act_quant_kwargs", StandIn, None)
     activations, options = ("none", {}) if inputs is None else ("auto", inputs.state or {})
     if kind == "Float8Tensor":
-        block = _block(state, data, type(get(options, "granularity", object, None)).__name__ == "PerBlock")
+        granularity = get(options, "granularity", object, None)
+        block = _block(state, data, isinstance(granularity, StandIn) and granularity.class_name == "PerBlock")
         cap = get(options, "hp_value_ub", int | float, None)
         return _weight(Parts(name, data, scale, None, dtype), block, activations, cap)
     scales.require_fp8(data)
@@ -182,8 +184,7 @@ def _decoded(fields: dict[str, Any]) -> dict[str, Any]:
         kind, data = get(value, "_type", str), value.get("_data")
         if kind == "torch.dtype":
             return DTYPES.get(str(data), value)
-        (decoded := stand_in(kind)()).state = _decoded(data) if isinstance(data, dict) else None
-        return decoded
+        return StandIn(kind, state=_decoded(data) if isinstance(data, dict) else None)
 
     return {name: decode(value) for name, value in fields.items()}
 
