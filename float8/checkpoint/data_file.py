@@ -12,8 +12,6 @@ from torch import Tensor
 
 from float8.model.metadata import CheckpointError
 
-LEAST_MAPPED_BYTES = 64 * 2**20
-
 
 class DataFile:
     """Stands for the contents that `path` has now. Once they are others, a read is an error."""
@@ -39,10 +37,9 @@ class DataFile:
         with self.open():
             pass
 
-    def map_if_large(self) -> None:
-        """Tensors will be backed by the file until they are written to. Windows cannot replace a mapped file."""
-        if os.name == "posix" and self._status.st_size >= LEAST_MAPPED_BYTES:
-            self._mapping = torch.UntypedStorage.from_file(str(self.path), False, self._status.st_size)
+    def map(self) -> None:
+        """Tensors will be backed by the file until they are written to, and so change if it is overwritten."""
+        self._mapping = torch.UntypedStorage.from_file(str(self.path), False, self.size)
 
     def read(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
         """A flat CPU tensor that shares memory with no other."""

@@ -3,7 +3,6 @@
 import collections
 import os
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -35,6 +34,7 @@ def load_(
     device: str | torch.device | None = None,
     activations: str | None = None,
     strict: bool = True,
+    plain_cast: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike | None = None,
@@ -50,11 +50,11 @@ def load_(
         prefix: what the checkpoint's keys have in front of the model's. Keys without it are left out. By default it is
             found, if only one fits.
         device: where the model ends up. By default tensors stay where they are, and meta ones go to the CPU.
-        activations, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
+        activations, plain_cast, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
         strict: False allows keys that only the checkpoint has, and keys that only the model has and has values for.
     """
     hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder)
-    checkpoint = open_checkpoint(path, activations, hub, mapped=device is None or torch.device(device).type == "cpu")
+    checkpoint = open_checkpoint(path, activations, hub, plain_cast=plain_cast)
     fill_model(unwrap_compiled(model), checkpoint, path, prefix, device, strict)
 
 
@@ -98,18 +98,30 @@ def fill_model(
     present = {identity: found for identity, found in present.items() if found}
     entries = {i: _fitted(checkpoint, found[0], tensors[i], owners.get(i)) for i, found in present.items()}
     values = computed_buffers(model, present)
+
+    def read(identity: int, target: Tensor) -> Tensor:
+        with blame(entries[identity].file, present[identity][0]):
+            return _converted(entries[identity].read(), target, adopts_dtypes)
+
     for identity, (key, *others) in present.items():
-        target, entry = tensors[identity], entries[identity]
+        target = tensors[identity]
         for other in others:
             _check_tie(checkpoint, key, other)
-        with blame(entry.file, key):
-            value = _converted(entry.read(), target, adopts_dtypes)
-        values[identity] = value.to(home) if target.is_meta else value  # the others wait where there is room
+        if target.is_meta:
+            values[identity] = read(identity, target).to(home)
+        else:  # it is read again below, since keeping it beside the model's own would hold the model twice
+            read(identity, target)
 
     places = _buffer_owners(model) | owners
-    for identity in list(values):
+    del targets, buffers  # so that each old tensor is freed as it is replaced
+    for identity in [*values, *(each for each in present if each not in values)]:
         target = tensors.pop(identity)
-        _assign(target, values.pop(identity).to(home if target.is_meta else target.device), places[identity])
+        try:
+            value = values.pop(identity) if identity in values else read(identity, target)
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(f"{error}. The model holds only a part of the checkpoint") from None
+        _assign(target, value.to(home if target.is_meta else target.device), places[identity])
+        del value
     if device is not None:
         model.to(device)
     for listener in AFTER_QUANTIZING:
@@ -150,14 +162,15 @@ def _check_keys(
 ) -> None:
     obsolete = [r"rotary_emb\.inv_freq$", *(getattr(model, IGNORED_KEYS, None) or ())]
     extra = [key for name, key in keys.items() if name not in targets and name not in buffers]
-    unused = [key for key in extra if is_cache_scale(key)]
+    # A cache that is not rounded to fp8 has no use for its scales, and is only the more exact for that.
     unexpected = [k for k in extra if strict and not is_cache_scale(k) and not any(re.search(p, k) for p in obsolete)]
-    problems = [f"it lacks {some(missing)}"] * bool(missing)
-    problems += [f"the model has no place for {some(unexpected)}"] * bool(unexpected)
+    problems = []
+    if missing:
+        problems.append(f"it lacks {some(missing)}")
+    if unexpected:
+        problems.append(f"the model has no place for {some(unexpected)}")
     if problems:
         raise CheckpointError("; ".join(problems), path)
-    if unused:
-        warnings.warn(f"{path}: the model has no fp8 cache or outputs to use {some(unused)}", stacklevel=3)
 
 
 def _fitted(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner] | None) -> Entry:

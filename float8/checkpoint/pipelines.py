@@ -25,6 +25,7 @@ class Pipeline:
     variant: str | None
     activations: str | None
     mapped: bool
+    plain_cast: bool
 
     @property
     def components(self) -> list[str]:
@@ -43,7 +44,9 @@ class Pipeline:
         """As in diffusers, a model that lacks the variant has its plain files read."""
         has_variant = self.variant is not None and variant_in(self.folder / model, self.variant)
         options = HubOptions(variant=self.variant if has_variant else None)
-        return open_checkpoint(self.folder / model, self.activations, options, mapped=self.mapped)
+        return open_checkpoint(
+            self.folder / model, self.activations, options, plain_cast=self.plain_cast, mapped=self.mapped
+        )
 
     def copy_rest(self, destination: str | os.PathLike, written: Collection[str]) -> None:
         """The index comes last, so that a new folder is no pipeline until it is whole."""
@@ -63,13 +66,13 @@ class Pipeline:
 
 
 def open_checkpoint_or_pipeline(
-    name: str | os.PathLike, activations: str | None, hub: HubOptions, *, mapped: bool = False
+    name: str | os.PathLike, activations: str | None, hub: HubOptions, *, plain_cast: bool = False, mapped: bool = False
 ) -> Checkpoint | Pipeline:
     if not ((folder := Path(name, hub.subfolder or "").expanduser()) / PIPELINE_INDEX).is_file():
         try:
-            return open_checkpoint(name, activations, hub, mapped=mapped)
+            return open_checkpoint(name, activations, hub, plain_cast=plain_cast, mapped=mapped)
         except PipelineOnHub:
             import diffusers
 
             folder = Path(diffusers.DiffusionPipeline.download(name, variant=hub.variant, **hub.for_downloads))
-    return Pipeline(folder, hub.variant, activations, mapped)
+    return Pipeline(folder, hub.variant, activations, mapped, plain_cast)

@@ -26,6 +26,8 @@ def load(
     device: str | torch.device = "cpu",
     *,
     activations: str | None = None,
+    plain_cast: bool = False,
+    mmap: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike | None = None,
@@ -38,29 +40,34 @@ def load(
         path: a file, a folder, an index, any one shard, or a name on the Hugging Face hub.
         activations: replaces the mode of every fp8 weight. By default it is the checkpoint's, and "auto" where another
             tool's says dynamic.
+        plain_cast: says that fp8 weights without scales were never scaled. Otherwise those that fill the format's
+            range are refused, since their scales are likely lost.
+        mmap: lets the files back the CPU tensors, which then take no memory of their own. They change if a file is
+            overwritten in place.
         revision, token, cache_dir, local_files_only: for a name on the hub, as in huggingface_hub.
         subfolder: the checkpoint's folder inside `path`.
     """
     hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder)
     is_meta = torch.device(device).type == "meta"
-    checkpoint = open_checkpoint(path, activations, hub, mapped=torch.device(device).type == "cpu")
+    checkpoint = open_checkpoint(path, activations, hub, plain_cast=plain_cast, mapped=mmap)
     stored = {name: entry for name, entry in checkpoint.entries.items() if name not in checkpoint.ties}
     tensors = {name: entry.meta() if is_meta else entry.read().to(device) for name, entry in stored.items()}
     return {name: tensors[checkpoint.ties.get(name, name)] for name in checkpoint.entries}
 
 
 def open_checkpoint(
-    path: str | os.PathLike, activations: str | None = None, hub: HubOptions | None = None, *, mapped: bool = False
+    path: str | os.PathLike,
+    activations: str | None = None,
+    hub: HubOptions | None = None,
+    *,
+    plain_cast: bool = False,
+    mapped: bool = False,
 ) -> Checkpoint:
-    """Reads names, shapes and recipes. From any thread, `entry.read()` then gives a CPU tensor.
-
-    Args:
-        mapped: lets large safetensors files back their tensors. That suits tensors that will stay on the CPU.
-    """
+    """Reads names, shapes and recipes. From any thread, `entry.read()` then gives a CPU tensor."""
     if activations is not None:
         Recipe(activations=activations)
     source = sources.locate(path, hub or HubOptions())
-    raw = RawCheckpoint(source.files, source.folder, read_config(source.folder))
+    raw = RawCheckpoint(source.files, source.folder, read_config(source.folder), is_plain_cast=plain_cast)
     pickled = _read_files(raw, source, mapped)
     family = next(f for f in FAMILIES if (f.detect(raw) if f.detect else f.name == raw.config.method))
     entries = family.read(raw)
@@ -106,8 +113,8 @@ def _read_files(raw: RawCheckpoint, source: sources.Source, mapped: bool) -> For
                 entries, raw.metadata[path] = safetensors_file.read(file)
             else:
                 raise ValueError("the file is truncated" if len(start) < 10 else "neither safetensors nor torch.save's")
-            if mapped and path in raw.metadata:
-                file.map_if_large()
+            if mapped:
+                file.map()
         for key, entry in entries.items():
             listed = (source.weight_map or {}).get(key)
             if key in raw.tensors and listed is None:

@@ -1,7 +1,7 @@
 """From a path or a hub name to the files of a checkpoint."""
 
 import os
-import warnings
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,13 +33,13 @@ class Source:
 def locate(name: str | os.PathLike, hub: HubOptions) -> Source:
     path = Path(name, hub.subfolder or "").expanduser()
     if hub.revision not in (None, "main") and path.exists():
-        warnings.warn(f"{name} is a path on this machine, so revision={hub.revision!r} has no effect", stacklevel=1)
-    if hub.variant is not None and path.is_file():
-        warnings.warn(f"{name} is one file, so variant={hub.variant!r} has no effect", stacklevel=1)
+        raise ValueError(f"{name} is a path on this machine, which has no revision={hub.revision!r}; leave that out")
     if (committed := current_folder(path.parent) / path.name).exists():
         path = committed
     elif not path.exists():
         path = download(name, hub)
+    if hub.variant is not None and path.is_file() and not re.search(rf"\.{re.escape(hub.variant)}[.-]", path.name):
+        raise ValueError(f"{name} is one file, which is not variant={hub.variant!r}; name its folder instead")
     if path.is_dir():
         path = _entry_point(current_folder(path)) if hub.variant is None else _variant(path, hub.variant)
     if is_index(path.name):

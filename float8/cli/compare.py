@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     text = language_model.read_text(arguments.text) if arguments.text else _default_text()
-    reference = language_model.load(arguments.dense, arguments, arguments.revision)
+    reference = language_model.load(arguments.dense, arguments, revision=arguments.revision)
     model = language_model.load(arguments.quantized, arguments)
     batches = language_model.batches(text, reference, arguments)
     result = compare(reference, model, batches, activations=arguments.activations, layers=not arguments.no_layers)

@@ -18,7 +18,9 @@ def fit_and_save(
     checkpoint: Checkpoint, keys: Collection[str], recipe: Recipe, text: str, arguments: argparse.Namespace
 ) -> Report:
     """Quantizes the parameters that are made only of these keys."""
-    model = language_model.load(arguments.source, arguments, arguments.revision)
+    model = language_model.load(
+        arguments.source, arguments, revision=arguments.revision, plain_cast=arguments.plain_cast
+    )
     batches = language_model.batches(text, model, arguments)
     found, loaded = destinations(checkpoint.entries, model), set(model.state_dict())
     if unused := [key for key, destination in found.items() if destination.parameter not in loaded]:

@@ -46,14 +46,14 @@ def read_text(file: str) -> str:
     return unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in text.strip().split("\n")))
 
 
-def load(source: str, arguments: argparse.Namespace, revision: str | None = None) -> Any:
+def load(source: str, arguments: argparse.Namespace, **options: Any) -> Any:
     try:
         import transformers
     except ImportError:
         raise ValueError("running a model needs transformers: pip install 'float8[transformers]'") from None
 
     transformers.logging.disable_progress_bar()
-    model = from_pretrained(source, revision=revision)
+    model = from_pretrained(source, **options)
     if getattr(model, "main_input_name", None) != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(f"a {type(model).__name__} does not run on text alone; in Python, pass batches of its inputs")
     return model.to(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))

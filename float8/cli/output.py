@@ -19,13 +19,14 @@ def add_source(parser: argparse.ArgumentParser, metavar: str = "SOURCE") -> None
         "source", metavar=metavar, help="a file, the folder of a model or a pipeline, or a name on the Hugging Face hub"
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub; default: main")
+    parser.add_argument("--plain-cast", action="store_true", help="its fp8 weights never had scales, however large")
 
 
 def open_source(arguments: argparse.Namespace, activations: str | None = None) -> Checkpoint | Pipeline:
     hub = HubOptions(revision=arguments.revision)
     if Path(getattr(arguments, "out", "")).suffix in FILE_SUFFIXES:  # which cannot hold a pipeline
-        return open_checkpoint(arguments.source, activations, hub)
-    return open_checkpoint_or_pipeline(arguments.source, activations, hub)
+        return open_checkpoint(arguments.source, activations, hub, plain_cast=arguments.plain_cast)
+    return open_checkpoint_or_pipeline(arguments.source, activations, hub, plain_cast=arguments.plain_cast)
 
 
 def for_component(arguments: argparse.Namespace, name: str) -> argparse.Namespace:

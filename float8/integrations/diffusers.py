@@ -39,7 +39,7 @@ class Float8Quantizer(DiffusersQuantizer):
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         if not self.pre_quantized:
             return loaded_keys
-        self.stored = open_checkpoint(checkpoint_files[0], mapped=True)
+        self.stored = open_checkpoint(checkpoint_files[0])
         self.fp8_names = {name for name, entry in self.stored.entries.items() if entry.recipe}
         return list(self.stored.entries)
 

@@ -50,6 +50,7 @@ def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, optio
         dtype = dtype or next((entry.dtype for entry in checkpoint.entries.values() if entry.recipe), None)
         checkpoint = _in_diffusers_layout(checkpoint, model, source)
     fill_model(model, checkpoint, source)
+    del checkpoint  # a converted one would keep each tensor alive beside its cast
     for name, tensor in model.state_dict(keep_vars=True).items() if dtype else ():
         if tensor.is_floating_point():
             wanted = torch.float32 if keeps_float32(model, name) else dtype

@@ -26,6 +26,8 @@ def from_pretrained(
     config: Any = None,
     variant: str | None = None,
     activations: str | None = None,
+    plain_cast: bool = False,
+    mmap: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike | None = None,
@@ -42,12 +44,12 @@ def from_pretrained(
         config: for a file that has no config.json, such as a denoiser in its original layout: a dict, a JSON file, or
             the folder or hub name of the same model or its pipeline.
         variant: takes the files that are named like model.fp16.safetensors.
-        activations, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
+        activations, plain_cast, mmap, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
         options: for the library's own `from_pretrained`, such as `dtype`, transformers' `device_map`, and a pipeline's
             components. A diffusers model takes only `dtype`.
     """
     hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder, variant)
-    found = open_checkpoint_or_pipeline(name_or_folder, activations, hub, mapped=not options.get("disable_mmap"))
+    found = open_checkpoint_or_pipeline(name_or_folder, activations, hub, plain_cast=plain_cast, mapped=mmap)
     if isinstance(found, Pipeline):
         if config is not None:
             raise TypeError(f"{name_or_folder} is a pipeline, whose models have their own configs; leave out config")

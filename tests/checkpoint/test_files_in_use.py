@@ -1,13 +1,14 @@
-"""Files that are mapped, many, or replaced while they are read."""
+"""Files that are many, or are replaced while they or their tensors are in use."""
 
 import os
+import shutil
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
-from checkpoint_support import assert_same_state, mlp
+from checkpoint_support import assert_same_state, mlp, tiny
 from support import assert_equal, weight
 from torch import nn
 
@@ -18,9 +19,23 @@ from float8.cli import main
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-@pytest.fixture
-def maps_any_size(monkeypatch):
-    monkeypatch.setattr("float8.checkpoint.data_file.LEAST_MAPPED_BYTES", 0)
+def files_in_use(folder):
+    opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [each for each in opened + Path("/proc/self/maps").read_text().splitlines() if str(folder) in each]
+
+
+@pytest.mark.parametrize("write", [float8.save, torch.save])
+def test_tensors_keep_their_values_when_their_file_is_overwritten(write, tmp_path):
+    float8.quantize_(model := mlp())
+    float8.quantize_(other := mlp())
+    write(model.state_dict(), file := tmp_path / "a.safetensors")
+    write(other.state_dict(), tmp_path / "b.safetensors")
+    float8.load_(loaded := mlp(device="meta"), file)
+    state = float8.load(file)
+    assert sys.platform != "linux" or not files_in_use(tmp_path)
+    shutil.copyfile(tmp_path / "b.safetensors", file)
+    assert_same_state(state, model.state_dict())
+    assert_same_state(loaded.state_dict(), model.state_dict())
 
 
 def is_mapped(tensor, folder):
@@ -29,27 +44,59 @@ def is_mapped(tensor, folder):
     return any(address in range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines)
 
 
-def files_in_use(folder):
-    opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    return [each for each in opened + Path("/proc/self/maps").read_text().splitlines() if str(folder) in each]
-
-
 @needs_proc
-def test_a_large_file_backs_its_tensors(tmp_path, maps_any_size):
+@pytest.mark.parametrize("write", [float8.save, torch.save])
+def test_with_mmap_the_file_backs_its_tensors(write, tmp_path):
     float8.quantize_(model := mlp())
-    float8.save(model, file := tmp_path / "model.safetensors")
-    float8.load_(loaded := mlp(device="meta"), file)
-    state, before = float8.load(file), file.read_bytes()
-    assert all(is_mapped(tensor, tmp_path) for tensor in (*state.values(), *loaded.parameters()))
+    write(model.state_dict(), file := tmp_path / "model.safetensors")
+    state, before = float8.load(file, mmap=True), file.read_bytes()
+    assert_same_state(state, model.state_dict())
+    assert all(is_mapped(tensor, tmp_path) for tensor in state.values())
     for tensor in state.values():
         tensor.zero_()
     assert file.read_bytes() == before
-    float8.save(mlp(), file)
-    safetensors.torch.save_file({}, file)
-    assert_same_state(loaded.state_dict(), model.state_dict())
 
 
-def test_mapped_tensors_share_no_memory(tmp_path, maps_any_size):
+@needs_proc
+@pytest.mark.parametrize("mmap", [False, True])
+def test_from_pretrained_maps_only_when_asked(mmap, tmp_path):
+    float8.quantize_(model := tiny("llama"))
+    float8.save(model, tmp_path)
+    opened = float8.from_pretrained(tmp_path, **({"mmap": True} if mmap else {}))
+    assert {is_mapped(parameter, tmp_path) for parameter in opened.parameters()} == {mmap}
+
+
+def test_a_model_with_values_is_filled_one_tensor_at_a_time(tmp_path, monkeypatch):
+    float8.save(wanted := mlp((8,) * 9), tmp_path)
+    references, most_alive, read = [], [], DataFile.read
+
+    def counted_read(*args):
+        most_alive.append(sum(each() is not None for each in references))
+        references.append(weakref.ref((tensor := read(*args)).untyped_storage()))
+        return tensor
+
+    monkeypatch.setattr(DataFile, "read", counted_read)
+    float8.load_(model := mlp((8,) * 9), tmp_path)
+    assert set(most_alive) == {0}
+    assert_same_state(model.state_dict(), wanted.state_dict())
+
+
+def test_a_file_that_is_replaced_halfway_through_filling_a_model_says_so(tmp_path, monkeypatch):
+    float8.save(mlp(), file := tmp_path / "model.safetensors")
+    model, read = mlp(), DataFile.read
+    before = model[0].weight.detach().clone()
+
+    def read_after_a_save(*args):
+        if not torch.equal(model[0].weight, before):
+            float8.save(mlp(), file)
+        return read(*args)
+
+    monkeypatch.setattr(DataFile, "read", read_after_a_save)
+    with pytest.raises(ValueError, match=r"replaced while it was being read.*holds only a part"):
+        float8.load_(model, file)
+
+
+def test_loaded_tensors_share_no_memory(tmp_path):
     shared = torch.ones(4, 4)
     float8.save({"0.weight": shared, "1.weight": shared}, tmp_path)
     model = nn.Sequential(*(nn.Linear(4, 4, bias=False, device="meta") for _ in range(2)))
@@ -58,15 +105,8 @@ def test_mapped_tensors_share_no_memory(tmp_path, maps_any_size):
     assert_equal(model[1].weight.data, shared)
 
 
-def test_a_pickle_may_be_overwritten_in_place(tmp_path, maps_any_size):
-    torch.save({"w": torch.ones(4096)}, tmp_path / "model.pt")
-    state = float8.load(tmp_path)
-    torch.save({"w": torch.zeros(4096)}, tmp_path / "model.pt")
-    assert_equal(state["w"], torch.ones(4096))
-
-
 @needs_proc
-def test_no_file_is_in_use_when_a_save_replaces_it(tmp_path, monkeypatch, maps_any_size):
+def test_no_file_is_in_use_when_a_save_replaces_it(tmp_path, monkeypatch):
     """Windows would refuse."""
     float8.quantize_(model := mlp())
     float8.save(model, tmp_path, max_shard_size=100)

@@ -62,9 +62,12 @@ def test_the_command_line_takes_a_revision(default_cache, tmp_path):
 
 def test_options_with_a_local_folder(tmp_path):
     float8.save(model := tiny("llama"), tmp_path / "inner")
-    with pytest.warns(UserWarning, match="revision='v2' has no effect"):
-        float8.load_(loaded := on_meta(tmp_path / "inner"), tmp_path, subfolder="inner", revision="v2")
+    float8.load_(loaded := on_meta(tmp_path / "inner"), tmp_path, subfolder="inner", revision="main")
     assert_same_state(loaded.state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match="has no revision='v2'"):
+        float8.load(tmp_path, subfolder="inner", revision="v2")
+    with pytest.raises(ValueError, match="is not variant='fp16'"):
+        float8.from_pretrained(tmp_path / "inner" / "model.safetensors", variant="fp16")
 
 
 @pytest.mark.parametrize("route", ["float8", "Float8Config"])

@@ -18,6 +18,7 @@ from checkpoint_support import (
     fp8_data,
     mlp,
     on_meta,
+    tiny,
     write,
 )
 from stored_cases import Conv1D
@@ -26,6 +27,7 @@ from torch import nn
 
 import float8
 from float8 import Float8Tensor, Recipe
+from float8.cli import main
 
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
@@ -156,10 +158,10 @@ def test_the_caller_chooses_the_activations():
         float8.load(FOREIGN / "ct_fp8_dynamic", activations="static")
 
 
-def test_cache_scales_are_returned_or_reported():
+def test_cache_scales_are_returned_but_need_no_place_in_a_model():
     assert "model.layers.0.self_attn.k_scale" in float8.load(FOREIGN / "autofp8_static")
-    with pytest.warns(UserWarning, match="no fp8 cache or outputs to use .*k_scale, .*v_scale"):
-        float8.load_(on_meta(FOREIGN / "autofp8_static"), FOREIGN / "autofp8_static")
+    float8.load_(model := on_meta(FOREIGN / "autofp8_static"), FOREIGN / "autofp8_static")
+    assert not any(parameter.is_meta for parameter in model.parameters())
 
 
 def test_a_comfy_header_without_the_prefix_beside_other_models(tmp_path):
@@ -196,11 +198,10 @@ def test_legacy_comfy_scales_on_dense_layers_and_convolutions(tmp_path):
     assert_equal(values(state["conv.weight"]), data.float() / 2)
 
 
-def test_an_input_scale_that_comfy_would_not_use_is_reported(tmp_path):
+def test_an_input_scale_that_comfy_would_not_use_is_dropped(tmp_path):
     tensors = {"weight": fp8_data(2, 2), "weight_scale": torch.ones(()), "input_scale": torch.ones(())}
     write(tmp_path, tensors | {"comfy_quant": conf(format="float8_e4m3fn", full_precision_matrix_mult=True)})
-    with pytest.warns(UserWarning, match="input scales are not used"):
-        assert float8.load(tmp_path)["weight"].recipe.activations == "none"
+    assert float8.load(tmp_path)["weight"].recipe.activations == "none"
 
 
 def test_swizzled_scales_of_several_tiles_and_padded_data(tmp_path):
@@ -264,15 +265,6 @@ def test_torchao_classes_that_have_no_sample(torchao_class, tmp_path):
         float8.load(tmp_path)
 
 
-@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}])
-def test_dense_pickles(options, tmp_path):
-    base = torch.randn(6, 8)
-    state = {"a": base, "view": base[2:, 1::2].T, "p": nn.Parameter(base.half()), "empty": torch.zeros(0, 3)}
-    state |= {"flags": base > 0, "count": torch.tensor(3), "repeated": torch.arange(3).expand(2, 3)}
-    torch.save(state, tmp_path / "weights.pth", **options)
-    assert_same_state(float8.load(tmp_path), state)
-
-
 def test_a_training_checkpoint_with_a_nested_state_dict(tmp_path):
     float8.quantize_(model := mlp())
     torch.save({"epoch": 3, "dtype": torch.bfloat16, "state_dict": model.state_dict()}, tmp_path / "last.ckpt")
@@ -309,9 +301,40 @@ def test_scales_in_a_file_beside_the_weights(tmp_path):
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, FNUZ])
 @pytest.mark.parametrize("share", [0.25, -0.25, 0.5, -1])
-def test_data_that_fills_the_range_is_no_plain_cast(dtype, share, tmp_path, recwarn):
-    float8.load(write(tmp_path, {"a.weight": torch.tensor([[-1, 1, share * torch.finfo(dtype).max]]).to(dtype)}))
-    assert ["scales are likely lost" in str(each.message) for each in recwarn] == [True] * (abs(share) >= 0.5)
+def test_data_that_fills_the_range_is_no_plain_cast(dtype, share, tmp_path):
+    data = torch.tensor([[-1, 1, share * torch.finfo(dtype).max]]).to(dtype)
+    write(tmp_path, {"weight": data})
+    layer = nn.Linear(3, 1, bias=False)
+    if is_large := abs(share) >= 0.5:
+        before = layer.weight.detach().clone()
+        with pytest.raises(ValueError, match=r"model\.safetensors: weight: .*scale is likely lost.*plain_cast=True"):
+            float8.load_(layer, tmp_path)
+        assert_equal(layer.weight.detach(), before)
+    float8.load_(layer, tmp_path, plain_cast=is_large)
+    assert_equal(values(layer.weight), data.float())
+    assert_equal(values(float8.load(tmp_path, plain_cast=is_large)["weight"]), data.float())
+
+
+def test_commands_and_from_pretrained_take_a_plain_cast_of_large_weights(tmp_path, capsys):
+    tiny("llama").save_pretrained(source := tmp_path / "cast")
+    name, data = "model.layers.0.mlp.up_proj.weight", torch.full((48, 32), 256.0).to(E4M3)
+    edit_tensors(source, {name: data})
+    with pytest.raises(ValueError, match=r"model\.safetensors: .*up_proj.*scale is likely lost"):
+        float8.from_pretrained(source)
+    assert_equal(values(float8.from_pretrained(source, plain_cast=True).get_parameter(name)), data.float())
+    assert main(command := ["convert", str(source), str(tmp_path / "out")]) == 1
+    assert "--plain-cast" in capsys.readouterr().err
+    assert main([*command, "--plain-cast"]) == 0
+    assert_equal(values(float8.load(tmp_path / "out")[name]), data.float())
+
+
+def test_large_embeddings_beside_small_weights_are_a_plain_cast(tmp_path):
+    table = torch.full((4, 4), 416.0).to(E4M3)
+    state = float8.load(write(tmp_path, {"shared.weight": table, "q.weight": torch.ones(4, 4).to(E4M3)}))
+    assert_equal(values(state["shared.weight"]), table.float())
+    for others in ({}, {"q.weight": table.clone()}):
+        with pytest.raises(ValueError, match="scale is likely lost"):
+            float8.load(write(tmp_path, {"shared.weight": table} | others))
 
 
 def quark(qscheme, inputs=None, **weight):

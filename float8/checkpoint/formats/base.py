@@ -28,6 +28,7 @@ class RawCheckpoint:
     tensors: dict[str, Entry] = field(default_factory=dict)
     metadata: dict[Path, dict[str, str]] = field(default_factory=dict)  # of each safetensors file
     ties: dict[str, str] = field(default_factory=dict)
+    is_plain_cast: bool = False  # the user says that weights without scales never had any
     claimed_metadata: set[str] = field(default_factory=set)  # the keys that the reader took as its own
 
     def distinct_metadata(self) -> Iterable[tuple[Path, dict[str, str]]]:

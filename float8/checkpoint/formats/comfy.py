@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -67,15 +66,12 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         marker = next((markers[p] for p in sorted(markers, reverse=True) if parts.name.startswith(p)), None)
         is_scaled = conf is not None or (marker is not None and is_weight(parts.name) and len(parts.data.shape) == 2)
         if parts.scale is None and not is_scaled:
-            return plain_cast(parts)
+            return plain_cast(raw, parts)
         if conf is None:
             conf = {_FULL_PRECISION: marker is not None and math.prod(marker.shape) == 2}
         activations = "auto" if parts.input_scale is None else "static"
         if get(conf, _FULL_PRECISION, bool, False) and not conf.get(_WAS_DYNAMIC):
-            if parts.input_scale is not None:
-                message = "input scales are not used where the file asks for full-precision products"
-                warnings.warn(f"{parts.data.file}: {message}", stacklevel=1)
-            activations, parts = "none", parts._replace(input_scale=None)
+            activations, parts = "none", parts._replace(input_scale=None)  # ComfyUI does not use it either
         if conf.get("format") != "mxfp8":
             return parts.weight(None, activations)
         scale = scales.unswizzled(parts.required_scale(), parts.data, scales.MX)

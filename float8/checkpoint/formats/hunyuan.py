@@ -30,7 +30,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             tensors |= {f"{prefix}{layer}.weight_scale": file.tensor(value) for layer, value in file.values.items()}
             file.check_tensors()
     raw = dataclasses.replace(raw, tensors=tensors)
-    return pair(raw, lambda parts: parts.weight(None, "none") if parts.scale else plain_cast(parts))
+    return pair(raw, lambda parts: parts.weight(None, "none") if parts.scale else plain_cast(raw, parts))
 
 
 FORMAT = Format("hunyuan", _read, _detect, companion=_scale_file)

@@ -2,9 +2,7 @@
 
 import math
 import re
-import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,28 +29,36 @@ EMBEDDING = re.compile(
 _FOR_THE_CACHE = re.compile(r"(^|\.)((k|v|q|kv|prob|output|prob_output)_scale|\w+_fake_quantizer\.qscale_act)$")
 
 
-def plain_cast(parts: Parts) -> Entry:
+def plain_cast(raw: RawCheckpoint, parts: Parts) -> Entry:
     """Weights stay fp8. Any dense dtype holds the other tensors exactly."""
     data, ndim = parts.data, len(parts.data.shape)
     if parts.input_scale is None and not (ndim == 2 or is_weight(parts.name) or "expert" in parts.name):
         return widened(data, parts.dtype)
     one = Entry.of(torch.ones((), dtype=torch.float32, device="cpu"), data.file)
-    parts = parts._replace(data=data.then(lambda tensor: _warn_if_scaled(tensor, data.file)), scale=one)
+    if not raw.is_plain_cast and not _may_be_large(raw, parts.name):
+        data = data.then(_refuse_if_scaled)
+    parts = parts._replace(data=data, scale=one)
     if ndim == 3 and "expert" not in parts.name:
         return parts.filters(Recipe("tensor", "none", data.dtype))
     return parts.weight(scales.TENSOR, "none" if parts.input_scale is None else "static")
 
 
-def _warn_if_scaled(data: Tensor, file: Any) -> Tensor:
-    """A scale puts the largest value in the upper half of the range. No model's own weights are as large."""
+def _may_be_large(raw: RawCheckpoint, name: str) -> bool:
+    """T5's embeddings do reach the hundreds. If scales are lost, the other fp8 matrices show it."""
+    matrices = (key for key, entry in raw.tensors.items() if entry.dtype in FORMATS and len(entry.shape) == 2)
+    return bool(EMBEDDING.search(name)) and not all(map(EMBEDDING.search, matrices))
+
+
+def _refuse_if_scaled(data: Tensor) -> Tensor:
+    """A scale puts the largest value in the upper half of the range, where a model's own weights hardly ever are."""
     if data.numel():
         codes = max(int(data.view(torch.int8).max()), int(data.view(torch.uint8).max()) - 128)  # of either sign
         half = torch.tensor(FORMATS[data.dtype].largest / 2, device="cpu").to(data.dtype)
         if codes >= int(half.view(torch.uint8)):
-            message = (
-                "it has fp8 weights with no scales, yet they fill the format's range. Their scales are likely lost"
+            raise ValueError(
+                "it is fp8 with no scale, yet fills the format's range. Its scale is likely lost, which makes it far "
+                "too large. If the file is a plain cast of such large weights, pass plain_cast=True (--plain-cast)"
             )
-            warnings.warn(f"{file}: {message}, which makes them far too large", stacklevel=1)
     return data
 
 

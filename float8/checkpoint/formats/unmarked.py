@@ -21,7 +21,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         raise CheckpointError(message, raw.tensors[bare[0]].file, bare[0])
     if _has_scales(raw):
         return pair(raw, lambda parts: parts.weight(None, "auto" if parts.input_scale is None else "static"))
-    return pair(raw, plain_cast)
+    return pair(raw, lambda parts: plain_cast(raw, parts))
 
 
 def _has_scales(raw: RawCheckpoint) -> bool:
