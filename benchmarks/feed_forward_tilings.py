@@ -18,10 +18,10 @@ from grouped_tilings import FP8, HOPPER, MODELS
 from timing import graph_time, print_header, print_row
 
 from float8.contract.building import compiler_pool
-from float8.kernels import mixture
-from float8.kernels.cuda import compiler
-from float8.kernels.cuda import sm90_feed_forward as kernel
-from float8.kernels.problem import Matmul, Options, WeightLayout
+from float8.kernels.experts import mixture
+from float8.kernels.experts.cuda import sm90_feed_forward as kernel
+from float8.kernels.gemm.problem import Matmul, MatmulOptions, WeightLayout
+from float8.kernels.runtime.cuda import compiler
 from float8.quantized import Quantized
 from float8.recipe import grid_shape
 from float8.routing import Activation
@@ -60,7 +60,7 @@ def planned(arguments, tiling):
         mock.patch.object(mixture, "_one_launch_pays", lambda job: tiling != STEPS),
         mock.patch.object(kernel, "choose_tiling", lambda job: tiling),
     ):
-        return mixture.plan(*arguments, SWIGLU, Options("auto"))
+        return mixture.plan(*arguments, SWIGLU, MatmulOptions("auto"))
 
 
 def calls(job, codes):

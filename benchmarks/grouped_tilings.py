@@ -18,10 +18,12 @@ from timing import graph_time, print_header, print_row
 
 from float8 import routing
 from float8.contract.building import compiler_pool
-from float8.kernels import activations, dispatch
-from float8.kernels.cuda import compiler, decode, sm90, sm90_gemm, sm90_mixed_gemm
-from float8.kernels.device import Device
-from float8.kernels.problem import Matmul, Operands, WeightLayout
+from float8.kernels import dispatch
+from float8.kernels.gemm import activations
+from float8.kernels.gemm.cuda import decode, sm90, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.gemm.problem import Matmul, Operands, WeightLayout
+from float8.kernels.runtime.cuda import compiler
+from float8.kernels.runtime.device import Device
 from float8.quantized import Quantized
 from float8.recipe import grid_shape
 

@@ -15,9 +15,10 @@ from timing import copies_for, graph_time, print_header, print_machine, print_ro
 
 import float8
 from float8 import Recipe
-from float8.kernels import activations, casts, scaled_mm
-from float8.kernels.cuda import sm90_gemm
-from float8.kernels.problem import Operands, Options, matmul_of
+from float8.kernels import casts
+from float8.kernels.gemm import activations, scaled_mm
+from float8.kernels.gemm.cuda import sm90_gemm
+from float8.kernels.gemm.problem import MatmulOptions, Operands, matmul_of
 from float8.quantized import Quantized
 
 # N x K, with q, k and v as one weight, and gate and up as another.
@@ -142,7 +143,7 @@ def block_products(m, n, k, peer):
     def operand(w):
         return Quantized(w.qdata, w.scale, (128, 128))
 
-    product = matmul_of(Operands(x, (operand(w),)), Options("dynamic"))
+    product = matmul_of(Operands(x, (operand(w),)), MatmulOptions("dynamic"))
     codes, scale, block = fp8_x = activations.quantized(product, x, None)
     ours, theirs = sm90_gemm.plan(product), peer(fp8_x, product)
     contenders = lambda w: ours(Operands(fp8_x, (operand(w),)))[0], lambda w: theirs(operand(w))

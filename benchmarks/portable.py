@@ -24,11 +24,12 @@ from timing import graph_time, print_header, print_machine, print_row
 import float8
 from float8 import Recipe
 from float8.contract.building import compiler_pool
-from float8.kernels import activations
-from float8.kernels.cuda import compiler, mma_gemm
-from float8.kernels.cuda.runtime import Launch
-from float8.kernels.device import Device, describe
-from float8.kernels.problem import Matmul, Operands, WeightLayout
+from float8.kernels.gemm import activations
+from float8.kernels.gemm.cuda import mma_gemm
+from float8.kernels.gemm.problem import Matmul, Operands, WeightLayout
+from float8.kernels.runtime.cuda import compiler
+from float8.kernels.runtime.cuda.launch import Launch
+from float8.kernels.runtime.device import Device, describe
 from float8.quantized import Quantized
 from float8.recipe import grid_shape
 

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from float8 import _torch, reference
 from float8.autograd import autograd_kernel
-from float8.kernels import casts, dispatch, mixture, routing
-from float8.kernels.device import is_capturing
+from float8.kernels import casts, dispatch
+from float8.kernels.experts import mixture
+from float8.kernels.experts import steps as routing
+from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.kernel import aligned
-from float8.kernels.problem import Operands, Options
+from float8.kernels.runtime.device import is_capturing
 from float8.quantized import Quantized
 from float8.recipe import WHOLE, Block, format_of, grid_shape
 from float8.routing import Activation
@@ -107,7 +109,9 @@ class _LinearWithGradient(torch.autograd.Function):
             raise RuntimeError("float8: fp8 data and scales have no gradient. A whole Float8Tensor may require one")
         grad_x = grad_bias = None
         if x_wants_it:
-            grad_x = linear(grad, qdata.mT, scale.mT, None, None, ctx.block_columns, ctx.block_rows, *Options("none"))
+            grad_x = linear(
+                grad, qdata.mT, scale.mT, None, None, ctx.block_columns, ctx.block_rows, *MatmulOptions("none")
+            )
         if bias_wants_it:
             grad_bias = grad.sum_to_size(grad.shape[-1:])
         return grad_x, None, None, grad_bias, *(None for _ in others)
@@ -125,7 +129,9 @@ def linear(
 
     def one_matrix(_: int, x: Tensor, qdata: Tensor, scale: Tensor, input_scale: Tensor | None) -> list[Tensor]:
         weight = Quantized(qdata, scale, (rows, columns))
-        return dispatch.multiply(Operands(aligned(x), (weight,), (_contiguous(bias),), input_scale), Options(*options))
+        return dispatch.multiply(
+            Operands(aligned(x), (weight,), (_contiguous(bias),), input_scale), MatmulOptions(*options)
+        )
 
     if qdata.ndim <= 2:
         return one_matrix(0, x, qdata, scale, input_scale)[0]
@@ -155,7 +161,7 @@ def grouped_linear(
     """Rows of x [M, K] times experts [E, N, K]. Each expert's rows end at its offset; any rows left give zeros."""
     experts = mixture.Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
     operands = experts.operands(aligned(x), offsets=offsets.to(x.device, torch.int32).contiguous())
-    return dispatch.multiply(operands, Options(activations, fast_accumulation, activation_cap))[0]
+    return dispatch.multiply(operands, MatmulOptions(activations, fast_accumulation, activation_cap))[0]
 
 
 # Exported programs never name the operators that start with an underscore.
@@ -183,7 +189,7 @@ def mixture_of_experts(
         mixture.Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
         for qdata, scale, bias, input_scale in zip(qdatas, scales, biases, input_scales, strict=True)
     )
-    mix = mixture.plan(x, ids, weights, up, down, Activation(function, gated), Options(*options))
+    mix = mixture.plan(x, ids, weights, up, down, Activation(function, gated), MatmulOptions(*options))
     return mix(aligned(x), ids.long().contiguous(), weights.contiguous(), up, down)
 
 
@@ -232,7 +238,7 @@ def quantized_linear(
     operands = Operands(
         fp8_x, (Quantized(qdata, scale, (block_rows, WHOLE)),), (_contiguous(bias),), dtype=torch.bfloat16
     )
-    return dispatch.multiply(operands, Options("dynamic", fast_accumulation))[0]
+    return dispatch.multiply(operands, MatmulOptions("dynamic", fast_accumulation))[0]
 
 
 @_operator(
@@ -244,7 +250,7 @@ def sibling_linears(x: Tensor, qdatas: list, scales: list, biases: list, rows: i
     """`linear` for several weights. The fingerprint is for Inductor's cache, which does not know how they join."""
     *options, _fingerprint = rest
     weights = tuple(Quantized(qdata, scale, (rows, columns)) for qdata, scale in zip(qdatas, scales, strict=True))
-    return dispatch.multiply(Operands(aligned(x), weights, tuple(map(_contiguous, biases))), Options(*options))
+    return dispatch.multiply(Operands(aligned(x), weights, tuple(map(_contiguous, biases))), MatmulOptions(*options))
 
 
 def _fake_quantize(values: Tensor, dtype: torch.dtype, rows: int, columns: int, *args: Any) -> tuple[Tensor, Tensor]:

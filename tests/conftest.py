@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from float8.kernels.cuda import precompile
+from float8.kernels.gemm import precompile
 
 precompile.MOST_THREADS = 0  # hundreds of odd shapes would keep every core compiling
 

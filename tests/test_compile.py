@@ -22,7 +22,7 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBac
 import float8
 from float8 import Recipe, reference
 from float8.compile import linear as fused
-from float8.kernels.device import Device
+from float8.kernels.runtime.device import Device
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

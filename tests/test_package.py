@@ -53,7 +53,8 @@ def imports_by_module():
 
 def test_imports_go_one_way():
     def layer(module):
-        return len(LAYERS) if module == "float8" else LAYERS.index(module.split(".")[1])
+        parts = module.split(".")  # each operation's folder holds its own part of the contract
+        return len(LAYERS) if module == "float8" else LAYERS.index("contract" if "contract" in parts else parts[1])
 
     imports = imports_by_module()
     assert [(module, other) for module in imports for other in imports[module] if layer(other) > layer(module)] == []
@@ -124,7 +125,7 @@ def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
 
     program = """
         import torch, float8
-        from float8.kernels.cuda import compiler
+        from float8.kernels.runtime.cuda import compiler
         y = torch.nn.functional.linear(torch.ones(8), float8.quantize(torch.eye(8) * 448))
         print(float8.__file__, y.sum().item(), "ptx.cuh" in compiler.read_sources())
     """

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from float8 import ops
 from float8.compile import linear
-from float8.kernels.device import Device
+from float8.kernels.runtime.device import Device
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

@@ -11,9 +11,9 @@ from float8.cli import speed
 from float8.contract import registry, runner
 from float8.contract.building import build_ahead
 from float8.contract.controls import CONTROLS
-from float8.kernels.cpu import compiler as cpu_compiler
-from float8.kernels.cuda import compiler as cuda_compiler
-from float8.kernels.device import Device, describe
+from float8.kernels.runtime.cpu import compiler as cpu_compiler
+from float8.kernels.runtime.cuda import compiler as cuda_compiler
+from float8.kernels.runtime.device import Device, describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8.kernels.device import Device
+from float8.kernels.runtime.device import Device
 from float8.recipe import Recipe
 from float8.tensor import explain, quantize
 

@@ -8,10 +8,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from float8 import _torch, ops, reference
 from float8.compile import inductor  # noqa: F401 - it joins the calls of `sibling_linears`
-from float8.kernels.activations import FEW_ROWS, MANY_ROWS
-from float8.kernels.cuda.compiler import OLDEST_CAPABILITY
-from float8.kernels.device import describe
-from float8.kernels.problem import Options
+from float8.kernels.gemm.activations import FEW_ROWS, MANY_ROWS
+from float8.kernels.gemm.problem import MatmulOptions
+from float8.kernels.runtime.cuda.compiler import OLDEST_CAPABILITY
+from float8.kernels.runtime.device import describe
 from float8.quantized import Quantized
 from float8.recipe import FORMATS, WHOLE
 from float8.tensor.wrapper import FINGERPRINT
@@ -19,7 +19,9 @@ from float8.tensor.wrapper import FINGERPRINT
 _FP8 = torch.float8_e4m3fn
 
 
-def linear(x: Tensor, weight: Quantized, bias: Tensor | None, input_scale: Tensor | None, options: Options) -> Tensor:
+def linear(
+    x: Tensor, weight: Quantized, bias: Tensor | None, input_scale: Tensor | None, options: MatmulOptions
+) -> Tensor:
     qdata, scale, block = weight
     if _quantizes_first(x, weight, options):  # Inductor then fuses that into whatever makes x
         return ops.quantized_linear(*quantize_rows(x), qdata, scale, bias, block[0], options.fast_accumulation)
@@ -28,7 +30,7 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None, input_scale: Tenso
     return ops.linear(x, qdata, scale, bias, input_scale, *block, *options)
 
 
-def _may_share_a_launch(x: Tensor, options: Options) -> bool:
+def _may_share_a_launch(x: Tensor, options: MatmulOptions) -> bool:
     """It adds no guard, since the operator is right for any number of rows."""
     decodes = describe(x.device).capability >= OLDEST_CAPABILITY and options.activations in ("auto", "none")
     if not (decodes and x.dtype in (torch.bfloat16, torch.float16) and x.ndim):
@@ -36,7 +38,7 @@ def _may_share_a_launch(x: Tensor, options: Options) -> bool:
     return not statically_known_true(x.numel() > FEW_ROWS * x.shape[-1])
 
 
-def _quantizes_first(x: Tensor, weight: Quantized, options: Options) -> bool:
+def _quantizes_first(x: Tensor, weight: Quantized, options: MatmulOptions) -> bool:
     """It costs a dynamic batch size one guard, and so at most one more graph."""
     qdata, is_hopper = weight.qdata, describe(x.device).capability == 90
     recipe_fits = qdata.dtype == _FP8 and weight.block[1] == WHOLE and options.activations in ("auto", "dynamic")

@@ -9,10 +9,10 @@ from functools import partial
 from float8.contract.controls import Control, Patch
 from float8.contract.launchers import PlannedLaunch, planned_launches
 from float8.contract.registry import Subject
-from float8.kernels.cpu import compiler as cpu_compiler
-from float8.kernels.cpu.runtime import Function
-from float8.kernels.cuda import compiler as cuda_compiler
-from float8.kernels.device import Device
+from float8.kernels.runtime.cpu import compiler as cpu_compiler
+from float8.kernels.runtime.cpu.loading import Function
+from float8.kernels.runtime.cuda import compiler as cuda_compiler
+from float8.kernels.runtime.device import Device
 
 Build = Callable[[], object]
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected
-from float8.kernels.device import Device
 from float8.kernels.kernel import Arithmetic, Fault, Kernel
+from float8.kernels.runtime.device import Device
 from float8.recipe import FORMATS, WHOLE
 
 GATES = NON_FINITE, REPEAT, SHAPES, SUMS = "non-finite", "repeat", "shapes", "sums"

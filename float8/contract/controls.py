@@ -10,13 +10,13 @@ from torch import Tensor
 from float8.contract.case import BF16, BLOCK, E4M3, NON_FINITE, REPEAT, ROW, SHAPES, SUMS, Case
 from float8.contract.launchers import edited_kernel
 from float8.contract.memory import as_integers
-from float8.contract.products import WIDE_SUMS
 from float8.contract.registry import Subject
 from float8.kernels import cpu
-from float8.kernels.cpu import compiler as cpu_compiler
-from float8.kernels.cuda import compiler as cuda_compiler
+from float8.kernels.gemm.contract.products import WIDE_SUMS
+from float8.kernels.gemm.problem import Matmul, Multiply
 from float8.kernels.kernel import Kernel
-from float8.kernels.problem import Matmul, Multiply
+from float8.kernels.runtime.cpu import compiler as cpu_compiler
+from float8.kernels.runtime.cuda import compiler as cuda_compiler
 from float8.recipe import Block
 
 LOW_PRECISION = "a low-precision sum"

@@ -12,8 +12,8 @@ from float8 import _torch
 from float8.contract.case import REPEAT, Call, Case
 from float8.contract.memory import Memory, as_integers
 from float8.contract.oracle import Expected, widened
-from float8.kernels.device import Device
 from float8.kernels.kernel import Arithmetic, Kernel
+from float8.kernels.runtime.device import Device
 
 _RUNS = 5
 

@@ -13,10 +13,10 @@ import torch
 
 from float8.contract.case import Case, Refused
 from float8.contract.memory import Memory
-from float8.kernels.cuda.compiler import Variant
-from float8.kernels.cuda.runtime import Launch
-from float8.kernels.device import Device
 from float8.kernels.kernel import Kernel
+from float8.kernels.runtime.cuda.compiler import Variant
+from float8.kernels.runtime.cuda.launch import Launch
+from float8.kernels.runtime.device import Device
 
 
 class PlannedLaunch(NamedTuple):

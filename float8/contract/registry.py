@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from float8.contract import casts, groups, products, routing
 from float8.contract.case import ROW, Case
 from float8.kernels import casts as cast_kernels
 from float8.kernels import dispatch
-from float8.kernels import routing as routing_kernels
+from float8.kernels.casts import contract as casts
+from float8.kernels.experts import steps as routing_kernels
+from float8.kernels.experts.contract import steps as routing
+from float8.kernels.gemm.contract import groups, products
 from float8.kernels.kernel import Arithmetic, Kernel, Layout, MatmulKernel
 
 FORMER_NAMES = {"cuda_gemm": "sm90_gemm", "cuda_mixed_gemm": "sm90_mixed_gemm"}  # released command lines may use them
@@ -30,7 +32,7 @@ class Subject(NamedTuple):
     @property
     def is_cuda(self) -> bool:
         """Whether it is one of the package's own CUDA kernels."""
-        return getattr(self.kernel.run, "__module__", "").startswith("float8.kernels.cuda.")
+        return ".cuda." in getattr(self.kernel.run, "__module__", "")
 
 
 def _matmul_cases(kernel: MatmulKernel, every_tiling: bool) -> list[Case]:

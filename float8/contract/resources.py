@@ -5,8 +5,8 @@ import re
 import torch
 
 from float8.contract.launchers import PlannedLaunch
-from float8.kernels.cuda import compiler
-from float8.kernels.device import Device
+from float8.kernels.runtime.cuda import compiler
+from float8.kernels.runtime.device import Device
 
 TARGETS = [
     Device(torch.device("cuda", 0), capability, multiprocessors)

@@ -10,7 +10,7 @@ from float8.contract import gates
 from float8.contract.case import GATES, Refused
 from float8.contract.controls import Control
 from float8.contract.registry import Subject
-from float8.kernels.device import Device
+from float8.kernels.runtime.device import Device
 
 _MOST_FAILURES_SHOWN = 12
 

@@ -13,7 +13,7 @@ from float8.contract.building import build_ahead
 from float8.contract.case import SHAPES, Case
 from float8.contract.launchers import planned_launches
 from float8.contract.memory import Memory
-from float8.kernels.device import Device, describe
+from float8.kernels.runtime.device import Device, describe
 
 
 def chosen_subjects(device: Device, names: Sequence[str] = ()) -> list[registry.Subject]:

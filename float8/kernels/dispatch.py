@@ -10,13 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.kernels import activations, casts, cpu, fallback, grouped, mxfp8, proof, routing, scaled_mm
-from float8.kernels.cuda import decode, mma_gemm, precompile, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
+from float8.kernels import casts, cpu, proof
+from float8.kernels.experts import steps as routing
+from float8.kernels.gemm import activations, fallback, grouped, mxfp8, precompile, scaled_mm
+from float8.kernels.gemm.cuda import decode, mma_gemm, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.gemm.problem import Matmul, MatmulOptions, Multiply, Operands, describe_matmul, signature
 from float8.kernels.kernel import DISABLING_VARIABLE, Kernel, MatmulKernel, Tiling, disabling_globs
-from float8.kernels.problem import Matmul, Multiply, Operands, Options, describe_matmul, signature
 
 
-def multiply(operands: Operands, options: Options) -> list[Tensor]:
+def multiply(operands: Operands, options: MatmulOptions) -> list[Tensor]:
     return plan(*signature(operands), options)(operands)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8.kernels.problem import Matmul
+from float8.kernels.gemm.problem import Matmul
 from float8.recipe import WHOLE, Block
 
 DISABLING_VARIABLE = "FLOAT8_DISABLED_KERNELS"

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from float8 import _torch, reference
-from float8.kernels.device import describe, is_capturing
+from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import Fault, Kernel, MatmulKernel
-from float8.kernels.problem import Matmul, Multiply, Operands
+from float8.kernels.runtime.device import describe, is_capturing
 from float8.quantized import Quantized
 from float8.recipe import FORMATS, count_blocks, grid_shape
 

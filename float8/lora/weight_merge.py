@@ -11,7 +11,7 @@ from torch import Tensor
 from float8 import ops, reference
 from float8._torch import tree_leaves, tree_map_only
 from float8.kernels import casts, proof
-from float8.kernels.cuda import merge_lora as cuda_merge_lora
+from float8.kernels.casts.cuda import merge_lora as cuda_merge_lora
 from float8.lora.names import plain_name
 from float8.lora.plan import Target, matrix_shape
 from float8.lora.updates import LowRank, Update, add_updates

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from float8._torch import DisableTorchFunctionSubclass, may_autocast, may_escape_tensor_check, tensor_check
 from float8.kernels import dispatch
+from float8.kernels.gemm.problem import MatmulOptions, Multiply, Operands, signature
 from float8.kernels.kernel import aligned
-from float8.kernels.problem import Multiply, Operands, Options, signature
 from float8.quantized import Quantized
 from float8.recipe import Block
 from float8.tensor.base import Float8Tensor
@@ -27,7 +27,9 @@ class LastProduct(NamedTuple):
     is_alike: Callable[..., bool] | None = None
 
 
-def linear(x: Tensor, w: Float8Tensor, bias: Any, weight: Quantized, input_scale: Any, options: Options) -> Tensor:
+def linear(
+    x: Tensor, w: Float8Tensor, bias: Any, weight: Quantized, input_scale: Any, options: MatmulOptions
+) -> Tensor:
     operands = Operands(aligned(x), (weight,), (None if bias is None else bias.contiguous(),), input_scale)
     multiply = dispatch.plan(*signature(operands), options)
     if weight.qdata is w._qdata and operands.x is x and operands.biases[0] is bias and not w._qdata.data_ptr() % 16:

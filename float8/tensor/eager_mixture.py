@@ -16,8 +16,8 @@ from float8._torch import (
     never_a_compiled_frame,
     tensor_check,
 )
-from float8.kernels import mixture
-from float8.kernels.problem import Options
+from float8.kernels.experts import mixture
+from float8.kernels.gemm.problem import MatmulOptions
 from float8.quantized import Quantized
 from float8.recipe import Block
 from float8.routing import Activation
@@ -43,7 +43,7 @@ def first_mixture(
     inputs: tuple[Tensor, Tensor, Tensor],
     stacks: tuple[Float8Tensor, Float8Tensor],
     experts: tuple[mixture.Experts, mixture.Experts],
-    options: Options,
+    options: MatmulOptions,
     form: tuple[bool, str, bool],
 ) -> Tensor | None:
     """The result of `_experts`, if nothing would see its operator and the kernels take every tensor as it is."""

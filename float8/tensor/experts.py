@@ -10,8 +10,8 @@ from torch import Tensor
 from float8 import ops, routing
 from float8._torch import is_forward_mode_on
 from float8.autograd import refuse_tangents
-from float8.kernels.mixture import Experts
-from float8.kernels.problem import Options
+from float8.kernels.experts.mixture import Experts
+from float8.kernels.gemm.problem import MatmulOptions
 from float8.quantized import Quantized
 from float8.tensor import eager_mixture
 from float8.tensor.base import Float8Tensor
@@ -42,7 +42,7 @@ def _grouped_mm_of_transformers(*args: Any, **kwargs: Any) -> Any:
     return _grouped_mm(*args, **kwargs)
 
 
-def _operands(w: Float8Tensor, transposed: bool) -> tuple[Quantized, Tensor | None, Options]:
+def _operands(w: Float8Tensor, transposed: bool) -> tuple[Quantized, Tensor | None, MatmulOptions]:
     """A transposed stack is [experts, in, out]."""
     return linear_operands(w._with(transposed=not w._layout.transposed) if transposed else w)
 

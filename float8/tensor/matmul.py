@@ -12,7 +12,7 @@ from float8 import ops
 from float8._torch import is_fake, is_forward_mode_on, may_autocast, may_observe_operators, may_transform
 from float8.autograd import is_in_gradient_formula, refuse_tangents
 from float8.kernels import dispatch
-from float8.kernels.problem import Operands, Options, matmul_of
+from float8.kernels.gemm.problem import MatmulOptions, Operands, matmul_of
 from float8.quantized import Quantized
 from float8.recipe import block_of
 from float8.tensor import eager
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _ALWAYS_ROUNDED = "dynamic", "static"
 
 
-def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, Options]:
+def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, MatmulOptions]:
     """For `x @ w.mT`: the weight as kernels take it, its input scale and its options."""
     qdata, scale, recipe = w._qdata, w._scale, w._layout.recipe
     block = block_of(recipe)
@@ -31,20 +31,20 @@ def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, Options]
         qdata, scale, block = w._shown(qdata), w._regridded(w._block), w._block
     if w._layout.transposed:
         # This sums over the weight's outputs, as a gradient does. The recipe's activations are its inputs.
-        return Quantized(qdata.mT, scale.mT, (block[1], block[0])), None, Options("none")
-    options = Options(recipe.activations, recipe.fast_accumulation, recipe.activation_cap)
+        return Quantized(qdata.mT, scale.mT, (block[1], block[0])), None, MatmulOptions("none")
+    options = MatmulOptions(recipe.activations, recipe.fast_accumulation, recipe.activation_cap)
     return Quantized(qdata, scale, block), w._input_scale, options
 
 
-def operands_below_autograd(w: Float8Tensor) -> tuple[Quantized, Tensor | None, Options]:
+def operands_below_autograd(w: Float8Tensor) -> tuple[Quantized, Tensor | None, MatmulOptions]:
     """`linear_operands` for a product that may be one of torch's formulas for a derivative, which is never rounded."""
     weight, input_scale, options = linear_operands(w)
     if is_in_gradient_formula():
-        return weight, None, Options("none")
+        return weight, None, MatmulOptions("none")
     if is_forward_mode_on():  # nothing tells the product of a tangent from that of a value
         if options.activations in _ALWAYS_ROUNDED:
             refuse_tangents(f"with activations={options.activations!r}, this kind of product")
-        return weight, None, Options("none")
+        return weight, None, MatmulOptions("none")
     return weight, input_scale, options
 
 

@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from float8 import _torch
-from float8.contract import casts, gates, oracle, products, registry, runner
+from float8.contract import gates, oracle, registry, runner
 from float8.contract.case import SHAPES, SUMS
 from float8.contract.controls import CONTROLS, EARLY_ROUNDING
 from float8.contract.memory import Memory
-from float8.kernels import scaled_mm as routes
-from float8.kernels.device import describe
+from float8.kernels.casts import contract as casts
+from float8.kernels.gemm import scaled_mm as routes
+from float8.kernels.gemm.contract import products
 from float8.kernels.kernel import MatmulKernel, never_refuses
+from float8.kernels.runtime.device import describe
 
 CPU = describe(torch.device("cpu"))
 KERNELS = {kernel.name: kernel for kernel in registry.subjects()}
@@ -126,7 +128,7 @@ def test_each_scaled_mm_route_has_cases_at_every_gate(name, monkeypatch):
         return (out if bias is None else out + bias).to(out_dtype)
 
     monkeypatch.setattr(_torch, "scaled_mm", scaled_mm)
-    monkeypatch.setattr("float8.kernels.scaled_mm.probe", lambda *_: None)
+    monkeypatch.setattr("float8.kernels.gemm.scaled_mm.probe", lambda *_: None)
     verdict, text = runner.check_kernel(KERNELS[name]._replace(cases=products.COMMON), CPU._replace(capability=90))
     assert verdict == "pass", text
 

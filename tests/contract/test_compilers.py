@@ -7,7 +7,7 @@ import pytest
 from float8.contract import registry, resources
 from float8.contract.building import compiler_pool
 from float8.contract.launchers import planned_launches
-from float8.kernels.cuda import compiler
+from float8.kernels.runtime.cuda import compiler
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 VERSION = tuple(compiler.checked(nvrtc.nvrtcVersion()))

@@ -12,9 +12,9 @@ from float8.contract import registry, runner, sanitize
 from float8.contract.building import build_ahead
 from float8.contract.controls import CONTROLS, Control, Patch
 from float8.kernels import casts, cpu, dispatch
-from float8.kernels.cpu import compiler as cpu_compiler
-from float8.kernels.device import describe
 from float8.kernels.kernel import Kernel, never_refuses
+from float8.kernels.runtime.cpu import compiler as cpu_compiler
+from float8.kernels.runtime.device import describe
 
 KERNELS = {kernel.name: kernel for kernel in registry.subjects()}
 CPU = describe(torch.device("cpu"))

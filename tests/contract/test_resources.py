@@ -8,13 +8,16 @@ from struct import calcsize
 import pytest
 
 from float8.compile.inductor import MOST_SIBLINGS
-from float8.contract import products, registry, resources, sanitize
+from float8.contract import registry, resources, sanitize
 from float8.contract.building import builds, compiler_pool
 from float8.contract.case import GATES, ROW
 from float8.contract.controls import CONTROLS, Patch
 from float8.contract.launchers import planned_launches
-from float8.kernels.cuda import compiler, decode, quantize, sm90_gemm
+from float8.kernels.casts.cuda import quantize
+from float8.kernels.gemm.contract import products
+from float8.kernels.gemm.cuda import decode, sm90_gemm
 from float8.kernels.kernel import Layout
+from float8.kernels.runtime.cuda import compiler
 
 KERNELS = {kernel.name: kernel for kernel in registry.subjects() if kernel.is_cuda}
 HOPPER = next(target for target in resources.TARGETS if target.capability == 90)

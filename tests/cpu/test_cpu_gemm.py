@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from support import FP8_DTYPES, assert_equal, quick
 
 from float8.contract import gates, runner
-from float8.contract.products import COMMON, ProductCase
 from float8.contract.registry import Subject
 from float8.kernels import cpu
-from float8.kernels.cpu import compiler, runtime
-from float8.kernels.device import describe
-from float8.kernels.problem import Operands, Options, matmul_of
+from float8.kernels.gemm.contract.products import COMMON, ProductCase
+from float8.kernels.gemm.problem import MatmulOptions, Operands, matmul_of
+from float8.kernels.runtime.cpu import compiler, loading
+from float8.kernels.runtime.device import describe
 from float8.quantized import Quantized
 from float8.recipe import grid_shape
 
@@ -34,8 +34,8 @@ def gemm(request):
     *is_emulated, name = request.param.split()
     with pytest.MonkeyPatch.context() as patch:
         if is_emulated:
-            patch.setattr(runtime, "extension_refusal", lambda name: None)
-        if reason := runtime.Function(name, compiler.AVX512, None).processor_refusal():
+            patch.setattr(loading, "extension_refusal", lambda name: None)
+        if reason := loading.Function(name, compiler.AVX512, None).processor_refusal():
             pytest.skip(reason)
         kernels = cpu.kernels(compiler.AVX512, compiler.read_sources() | EMULATION if is_emulated else None)
         yield next(kernel for kernel in kernels.matmuls if kernel.name.endswith(name))
@@ -47,7 +47,7 @@ def operands_of(x, qdata, scale, block, transposed=False):
 
 def multiply(gemm, *job):
     operands = operands_of(*job)
-    p = matmul_of(operands, Options())
+    p = matmul_of(operands, MatmulOptions())
     assert gemm.refusal(p) is None
     return gemm.run(p)(operands)[0]
 
@@ -127,4 +127,4 @@ def test_a_row_has_the_same_bits_in_any_batch_layout_and_number_of_threads(gemm,
 )
 def test_refusals(gemm, dtype, block, transposed, reason):
     operands = operands_of(torch.ones(16, 64, dtype=dtype), *random_weight(64, 64, block), transposed)
-    assert gemm.refusal(matmul_of(operands, Options())) == reason
+    assert gemm.refusal(matmul_of(operands, MatmulOptions())) == reason

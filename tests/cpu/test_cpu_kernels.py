@@ -13,8 +13,9 @@ from support import DENSE_DTYPES, FP8_DTYPES, assert_equal, codes, exact, quick,
 
 from float8 import reference, stochastic
 from float8.kernels import cpu
-from float8.kernels.cpu import compiler, products, runtime
-from float8.kernels.problem import Operands, matmul_of
+from float8.kernels.gemm import cpu as products
+from float8.kernels.gemm.problem import Operands, matmul_of
+from float8.kernels.runtime.cpu import compiler, loading
 from float8.recipe import FORMATS, grid_shape
 from float8.tensor.matmul import linear_operands
 
@@ -29,7 +30,7 @@ denses, fp8s, seeds = st.sampled_from(DENSE_DTYPES), st.sampled_from(FP8_DTYPES)
 
 @pytest.fixture(scope="module", params=[*compiler.INSTRUCTION_SETS, WIDE], ids=lambda each: each.name)
 def kernels(request):
-    if reason := runtime.processor_refusal(request.param):
+    if reason := loading.processor_refusal(request.param):
         pytest.skip(reason)
     return cpu.KERNELS.get(request.param) or cpu.kernels(request.param)
 

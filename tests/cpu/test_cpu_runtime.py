@@ -14,7 +14,8 @@ from support import E4M3, assert_equal, run_python, weight
 import float8
 from float8 import reference
 from float8.kernels import cpu, dispatch
-from float8.kernels.cpu import compiler, products, runtime
+from float8.kernels.gemm import cpu as products
+from float8.kernels.runtime.cpu import compiler, loading
 
 BF16, AMX = "avx512_bf16", "avx512_bf16 amx_bf16"
 
@@ -25,7 +26,7 @@ on_x86 = pytest.mark.skipif(torch.cpu.get_capabilities()["architecture"] != "x86
 @pytest.fixture
 def forgetful():
     """Nothing that was learnt about the machine comes into the test, or leaves it."""
-    caches = compiler.find_compiler, runtime.processor_refusal, dispatch.plan
+    caches = compiler.find_compiler, loading.processor_refusal, dispatch.plan
     for cache in caches:
         cache.cache_clear()
     yield
@@ -56,8 +57,8 @@ def pretend(monkeypatch, capability, extensions="", may_use_amx=True):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(extensions.split(), True))
-    monkeypatch.setattr(runtime, "_may_use_amx", lambda: may_use_amx)
-    runtime.processor_refusal.cache_clear()
+    monkeypatch.setattr(loading, "_may_use_amx", lambda: may_use_amx)
+    loading.processor_refusal.cache_clear()
 
 
 @on_x86
@@ -107,7 +108,7 @@ def test_choice_on_other_processors(forgetful, monkeypatch, capability, extensio
 @on_x86
 @pytest.mark.parametrize("name", products.Functions._fields)
 def test_avx512_builds_on_any_x86_machine(name):
-    assert runtime.Function(name, compiler.AVX512, None).build_refusal() is None
+    assert loading.Function(name, compiler.AVX512, None).build_refusal() is None
 
 
 @on_x86
@@ -124,7 +125,7 @@ def test_an_extension_that_cannot_be_used_never_runs(forgetful, monkeypatch, ext
     pretend(monkeypatch, "AVX512", extensions, may_use_amx)
     assert float8.explain(x, w).refusals["cpu_avx512_amx_gemm"] == reason
     with pytest.raises(RuntimeError, match=reason):
-        runtime.Function("amx_gemm", compiler.AVX512, None)(b"")
+        loading.Function("amx_gemm", compiler.AVX512, None)(b"")
 
 
 def test_an_instruction_set_that_the_processor_lacks_never_runs(forgetful, monkeypatch, job):

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from float8.kernels.arguments import Struct
+from float8.kernels.runtime.arguments import Struct
 
 ARGUMENTS = Struct("Arguments", ["struct Arguments {\n  int m;\n  const float* x;\n  float gain;\n};"])
 

@@ -5,7 +5,7 @@ import time
 import pytest
 from support import run_python
 
-from float8.kernels.cache import cache_folder, cached_binary
+from float8.kernels.runtime.cache import cache_folder, cached_binary
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def test_threads_that_need_the_same_kernel_build_it_once():
 def test_processes_never_read_half_an_entry(folder):
     program = """
         import runpy
-        cache = runpy.run_path("float8/kernels/cache.py")
+        cache = runpy.run_path("float8/kernels/runtime/cache.py")
         binaries = {key: bytes([key]) * 200_000 for key in range(100)}
         print(all(cache["cached_binary"]("kernel", str(key), lambda: binary) == binary for key, binary in binaries.items()))
     """

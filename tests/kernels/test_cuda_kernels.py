@@ -12,8 +12,9 @@ from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, relative
 import float8
 from float8 import Float8Tensor, Recipe, ops, reference
 from float8.kernels import dispatch
-from float8.kernels.cuda import decode, mma_gemm, quantize, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
-from float8.kernels.problem import Operands, matmul_of
+from float8.kernels.casts.cuda import quantize
+from float8.kernels.gemm.cuda import decode, mma_gemm, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
+from float8.kernels.gemm.problem import Operands, matmul_of
 from float8.recipe import block_of
 from float8.tensor.matmul import linear_operands
 

@@ -16,10 +16,13 @@ from torch.utils._pytree import tree_leaves
 
 import float8
 from float8 import reference
-from float8.kernels import casts, dispatch, fallback, plain, problem, proof, scaled_mm
-from float8.kernels.cuda import compiler, precompile, sm90_gemm, sm90_mixed_gemm
-from float8.kernels.device import Device
-from float8.kernels.problem import Matmul, Operands, WeightLayout
+from float8.kernels import casts, dispatch, proof
+from float8.kernels.casts import plain
+from float8.kernels.gemm import fallback, precompile, problem, scaled_mm
+from float8.kernels.gemm.cuda import sm90_gemm, sm90_mixed_gemm
+from float8.kernels.gemm.problem import Matmul, Operands, WeightLayout
+from float8.kernels.runtime.cuda import compiler
+from float8.kernels.runtime.device import Device
 from float8.tensor.matmul import linear_operands
 
 

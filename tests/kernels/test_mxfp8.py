@@ -10,9 +10,10 @@ from torch.testing._internal.common_quantized import to_blocked
 
 import float8
 from float8.contract import registry, runner
-from float8.kernels import dispatch, mxfp8, proof
-from float8.kernels.device import Device
-from float8.kernels.problem import Operands, matmul_of
+from float8.kernels import dispatch, proof
+from float8.kernels.gemm import mxfp8
+from float8.kernels.gemm.problem import Operands, matmul_of
+from float8.kernels.runtime.device import Device
 from float8.tensor.matmul import linear_operands
 
 BLACKWELL = Device(torch.device("cpu"), 120, 170)

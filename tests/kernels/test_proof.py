@@ -14,10 +14,11 @@ import float8
 from float8 import Recipe, reference
 from float8.contract.controls import Patch
 from float8.contract.launchers import edited_kernel
-from float8.kernels import casts, cpu, dispatch, mixture, proof
-from float8.kernels.cpu import compiler as cpu_compiler
-from float8.kernels.cuda import decode
+from float8.kernels import casts, cpu, dispatch, proof
+from float8.kernels.experts import mixture
+from float8.kernels.gemm.cuda import decode
 from float8.kernels.kernel import Kernel, never_refuses
+from float8.kernels.runtime.cpu import compiler as cpu_compiler
 
 
 @pytest.fixture(autouse=True)

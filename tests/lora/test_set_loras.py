@@ -17,7 +17,7 @@ from torch._dynamo.testing import CompileCounter
 
 import float8
 from float8 import Float8Tensor
-from float8.kernels.cuda.merge_lora import PreparedMerge
+from float8.kernels.casts.cuda.merge_lora import PreparedMerge
 
 LAYER = "transformer_blocks.1.attn.to_v"
 

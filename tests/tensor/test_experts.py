@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from support import GRANULARITIES, relative_error, weight
 
 from float8 import ops
-from float8.kernels import grouped
-from float8.kernels.cuda.runtime import Launch
+from float8.kernels.gemm import grouped
+from float8.kernels.runtime.cuda.launch import Launch
 
 
 def rows_of(counts, device):

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from support import assert_equal, exact, relative_error, weight
 
 from float8 import Float8Tensor, ops, routing
-from float8.kernels import dispatch, mixture
+from float8.kernels import dispatch
+from float8.kernels.experts import mixture
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 272, 144, 8, 2
 experts_op, grouped_op = torch.ops.float8._experts.default, torch.ops.float8._grouped_experts.default

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import float8
 from float8 import ops
 from float8.integrations import experts
-from float8.kernels import mixture
+from float8.kernels.experts import mixture
 
 
 @pytest.fixture

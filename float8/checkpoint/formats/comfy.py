@@ -15,7 +15,7 @@ from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.kernels import mxfp8
+from float8.kernels.gemm import mxfp8
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
 from float8.recipe import FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor

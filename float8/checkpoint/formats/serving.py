@@ -13,7 +13,7 @@ from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linea
 from float8.checkpoint.formats.vllm_rules import vllm_warnings
 from float8.checkpoint.hub_layout import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.kernels import mxfp8
+from float8.kernels.gemm import mxfp8
 from float8.recipe import block_of
 from float8.tensor import Float8Tensor
 

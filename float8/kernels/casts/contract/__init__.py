@@ -1,0 +1,235 @@
+"""The cases for quantizing, dequantizing, stochastic rounding and merging. Every result must be exact."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from float8.contract import oracle
+from float8.contract.case import (
+    BLOCK,
+    E5M2,
+    FNUZ,
+    FP16,
+    FP32,
+    NON_FINITE,
+    REPEAT,
+    ROW,
+    TENSOR,
+    Call,
+    Case,
+    normal_codes,
+    plant_non_finite_codes,
+    plant_non_finite_values,
+    powers_of_two,
+    require,
+)
+from float8.contract.memory import Memory
+from float8.contract.oracle import Expected, widened
+from float8.kernels.kernel import Arithmetic, Kernel
+from float8.kernels.runtime.device import Device
+from float8.recipe import FORMATS, Block, grid_shape
+from float8.reference import Adapter
+
+_SEED = torch.tensor(-0x1234_5678_9ABC_DEF1)
+
+
+@dataclass(frozen=True)
+class _MatrixCase(Case):
+    rows: int
+    columns: int
+
+    def dense(self, binades: int) -> Tensor:
+        generator = self.generator()
+        x = torch.randn(self.rows, self.columns, generator=generator)
+        x *= powers_of_two(-binades, binades, (self.rows, 1), generator)
+        x[5:6] = 0
+        if self.gate == NON_FINITE:
+            plant_non_finite_values(x)
+        return x.to(self.dtype)
+
+
+@dataclass(frozen=True)
+class QuantizeCase(_MatrixCase):
+    block: Block = ROW
+    bounds: tuple[float, float] = (0.0, math.inf)
+    stored_scale: float | None = None
+    has_every_value: bool = False  # of a 16-bit dtype, and so every tie
+
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        scale = None if self.stored_scale is None else torch.full((1, 1), self.stored_scale)
+        if self.has_every_value:
+            return torch.arange(-(2**15), 2**15).short().view(self.dtype).view(self.rows, self.columns), scale
+        has_free_rows = self.block[0] == 1 and self.dtype != FP16 and self.bounds[1] == math.inf
+        return self.dense(120 if has_free_rows else 4), scale
+
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+        x, scale = self.operands()
+        x, scale = memory.place_below(self.zero_rows, x, self.layout), None if scale is None else memory.place(scale)
+        require(kernel.refusal(x, self.block, self.fp8, scale))
+
+        def call() -> list[Tensor]:
+            outputs = kernel.run(x, self.block, self.fp8, *self.bounds, scale)
+            return [output[self.zero_rows :] for output in outputs[: 2 if scale is None else 1]]
+
+        return call
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        x, stored = self.operands()
+        x = x.double()
+        if stored is not None:
+            return [Expected("qdata", oracle.encoded(x, stored.double(), self.fp8))]
+        scale = oracle.fitting_scale(oracle.block_amax(x, self.block), self.fp8, self.bounds)
+        qdata = oracle.encoded(x, oracle.spread(scale, self.block, x.shape), self.fp8)
+        return [Expected("qdata", qdata), Expected("scale", scale)]
+
+
+@dataclass(frozen=True)
+class DequantizeCase(_MatrixCase):
+    block: Block = ROW
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        generator, shape = self.generator(), (self.rows, self.columns)
+        codes = (torch.randperm(math.prod(shape), generator=generator) % 256).to(torch.uint8).view(shape)
+        if self.gate != NON_FINITE:
+            codes[~widened(codes.view(self.fp8)).isfinite()] = 1
+        grid, binades = grid_shape(shape, self.block), 8 if self.dtype == FP16 else 50
+        scale = powers_of_two(-binades, binades, grid, generator) * (1 + torch.rand(grid, generator=generator))
+        return codes.view(self.fp8), scale / FORMATS[self.fp8].largest
+
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+        qdata, scale = (memory.place_below(self.zero_rows, tensor, self.layout) for tensor in self.operands())
+        require(kernel.refusal(qdata, self.dtype))
+        return lambda: [kernel.run(qdata, scale, self.block, self.dtype)[self.zero_rows :]]
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        qdata, scale = self.operands()
+        dense = widened(qdata) * oracle.spread(scale, self.block, qdata.shape)
+        return [Expected("out", dense.float().to(self.dtype).double())]
+
+
+@dataclass(frozen=True)
+class RoundingCase(_MatrixCase):
+    first_index: int = 0
+
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+        x, seed = memory.place_below(self.zero_rows, self.dense(12), self.layout), memory.place(_SEED)
+        require(kernel.refusal(x))
+        return lambda: [kernel.run(x, self.fp8, seed, self.first_index)[self.zero_rows :]]
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        first_index = self.first_index + self.zero_rows * self.columns
+        return [Expected("qdata", oracle.rounded_stochastically(self.dense(12).double(), self.fp8, _SEED, first_index))]
+
+
+@dataclass(frozen=True)
+class MergeCase(_MatrixCase):
+    block: Block = ROW
+    ranks: tuple[int, ...] = (16,)
+    first_index: int = 0
+
+    def operands(self) -> tuple[Tensor, Tensor, list[Adapter]]:
+        """The scales are such that some blocks outgrow theirs, and others do not."""
+        generator, shape = self.generator(), (self.rows, self.columns)
+        qdata, grid = normal_codes(shape, self.fp8, generator), grid_shape(shape, self.block)
+        scale = powers_of_two(-2, 8, grid, generator) * (1 + torch.rand(grid, generator=generator))
+        adapters = []
+        for index, rank in enumerate(self.ranks):
+            up, down = (torch.randn(size, generator=generator) for size in ((self.rows, rank), (rank, self.columns)))
+            adapters.append((up.to(self.dtype), down.to(self.dtype), 0.375 - index))
+        if self.gate == NON_FINITE:
+            plant_non_finite_codes(qdata)
+            adapters[0][0][self.rows // 2, 0], adapters[0][1][-1, self.columns // 2] = math.nan, math.inf
+        return qdata, scale / FORMATS[self.fp8].largest, adapters
+
+    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+        qdata, scale, adapters = self.operands()
+
+        def place(tensor: Tensor) -> Tensor:
+            return memory.place_below(self.zero_rows, tensor, self.layout)
+
+        adapters = [(place(up), memory.place(down, self.layout), strength) for up, down, strength in adapters]
+        arguments = place(qdata), place(scale), self.block, adapters, memory.place(_SEED), self.first_index
+        require(kernel.refusal(arguments[0], adapters))
+        return lambda: [output[self.zero_rows :] for output in kernel.run(*arguments)]
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        # Each `widened` is one rounding to float32.
+        qdata, scale, adapters = self.operands()
+        merged = widened(widened(qdata) * oracle.spread(scale, self.block, qdata.shape))
+        for up, down, strength in adapters:
+            update = torch.zeros_like(merged)
+            for column, row in zip(up.double().T, down.double(), strict=True):
+                update = widened(update + widened(column.outer(row)))
+            merged = widened(merged + widened(update * strength))
+        amax, scale = oracle.block_amax(merged, self.block), scale.double()
+        scale = scale.where(amax <= widened(scale * FORMATS[self.fp8].largest), oracle.fitting_scale(amax, self.fp8))
+        scales = oracle.spread(scale, self.block, qdata.shape)
+        first_index = self.first_index + self.zero_rows * self.columns
+        codes = oracle.rounded_stochastically(widened(merged * widened(1 / scales)), self.fp8, _SEED, first_index)
+        # Under a NaN scale, every code means NaN.
+        return [Expected("qdata", codes, torch.where(scales.isnan(), math.inf, 0.0)), Expected("scale", scale)]
+
+
+QUANTIZE = [
+    QuantizeCase(33, 4096),
+    QuantizeCase(1, 1, dtype=FP32),
+    QuantizeCase(67, 53, dtype=FP16, fp8=E5M2, layout="odd"),
+    QuantizeCase(3, 14336, bounds=(0.5, 2.0)),
+    QuantizeCase(19, 1000, (1, 128), layout="padded"),
+    QuantizeCase(7, 71, (1, 20), dtype=FP32, fp8=FNUZ),
+    QuantizeCase(9, 1031, TENSOR, stored_scale=0.013),
+    QuantizeCase(131, 257, BLOCK),
+    QuantizeCase(31, 33, TENSOR, layout="transposed"),
+    QuantizeCase(19, 1000, (1, 128), gate=NON_FINITE),
+    QuantizeCase(67, 53, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
+    QuantizeCase(7, 71, (1, 20), gate=NON_FINITE, dtype=FP32, fp8=FNUZ),
+    QuantizeCase(131, 257, BLOCK, gate=NON_FINITE),
+    QuantizeCase(64, 1024, TENSOR, stored_scale=1.0, has_every_value=True, gate=NON_FINITE),
+    QuantizeCase(33, 4096, gate=REPEAT),
+    QuantizeCase(515, 257, BLOCK, gate=REPEAT),
+    QuantizeCase(8, 4096, zero_rows=2**19),
+]
+DEQUANTIZE = [
+    DequantizeCase(131, 1032, BLOCK, layout="padded"),
+    DequantizeCase(4, 1024, TENSOR),
+    DequantizeCase(1, 1, dtype=FP16, fp8=E5M2),
+    DequantizeCase(67, 1031, dtype=FP16, fp8=E5M2, layout="odd"),
+    DequantizeCase(31, 71, (3, 20), dtype=FP32, fp8=FNUZ),
+    DequantizeCase(45, 130, BLOCK, layout="transposed"),
+    DequantizeCase(5, 256, gate=NON_FINITE),
+    DequantizeCase(5, 257, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
+    DequantizeCase(5, 257, gate=NON_FINITE, dtype=FP32, fp8=FNUZ),
+    DequantizeCase(131, 1032, BLOCK, gate=REPEAT),
+    DequantizeCase(8, 4096, zero_rows=2**19),
+]
+STOCHASTIC_ROUND = [
+    RoundingCase(41, 200, 2**35 - 4096),  # the counter carries into its second word
+    RoundingCase(32, 256),
+    RoundingCase(1, 1, dtype=FP16, fp8=E5M2),
+    RoundingCase(67, 131, 5, dtype=FP16, fp8=E5M2, layout="odd"),
+    RoundingCase(97, 211, 3, dtype=FP32, fp8=FNUZ, layout="transposed"),
+    RoundingCase(8, 64, gate=NON_FINITE),
+    RoundingCase(7, 53, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
+    RoundingCase(7, 53, gate=NON_FINITE, dtype=FP32, fp8=FNUZ),
+    RoundingCase(256, 520, gate=REPEAT),
+    RoundingCase(8, 4096, zero_rows=2**19),
+]
+MERGE_LORA = [
+    MergeCase(65, 1032, ranks=(17,)),
+    MergeCase(64, 128, first_index=2**35),
+    MergeCase(257, 392, BLOCK, dtype=FP16, fp8=E5M2, layout="padded"),
+    MergeCase(31, 131, (3, 20), (1, 5), 3, dtype=FP32, fp8=FNUZ, layout="odd"),
+    MergeCase(257, 392, BLOCK, gate=NON_FINITE, dtype=FP16, fp8=E5M2),
+    MergeCase(31, 131, (3, 20), (1, 5), gate=NON_FINITE, dtype=FP32, fp8=FNUZ),
+    MergeCase(65, 1032, gate=REPEAT),
+    MergeCase(8, 4096, ranks=(2,), zero_rows=2**19),
+]
+BY_JOB: dict[str, Sequence[Case]] = {
+    "quantize": QUANTIZE,
+    "dequantize": DEQUANTIZE,
+    "stochastic_round": STOCHASTIC_ROUND,
+    "merge_lora": MERGE_LORA,
+}

@@ -1,0 +1,1 @@
+"""A mixture of experts, and the steps around its two products."""

@@ -1,0 +1,96 @@
+"""When a product's activations are rounded to fp8, and how they reach a kernel in the form that it takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8 import reference
+from float8.kernels import casts
+from float8.kernels.casts.cuda import quantize
+from float8.kernels.gemm.problem import Matmul, Multiply, Operands
+from float8.kernels.kernel import aligned
+from float8.kernels.runtime.cuda import compiler
+from float8.quantized import Quantized
+from float8.recipe import WHOLE, activation_dtype
+
+# "auto" gains nothing by quantizing activations for a product that only waits for its weight, or for one so small that
+# the extra launch is most of its time.
+FEW_ROWS = 16
+_SMALL_PRODUCT_ROWS, _SMALL_PRODUCT, _SMALL_PRODUCT_ON_HOPPER = 128, 2**29, 2**28
+MANY_ROWS = 512  # from here on it quantizes wherever the GPU can, so compiled code may do that ahead of the product
+
+
+def objection_to_fp8(p: Matmul) -> str | None:
+    """Why the recipe does not let this product's activations be rounded."""
+    if p.activations == "none":
+        return "quantizes activations, and the recipe's are 'none'"
+    if p.activations == "auto" and p.rows_per_group <= FEW_ROWS:
+        return f"quantizing activations does not pay for {FEW_ROWS} rows or fewer"
+    small = _SMALL_PRODUCT_ON_HOPPER if p.device.capability == 90 else _SMALL_PRODUCT
+    if p.activations == "auto" and p.m <= _SMALL_PRODUCT_ROWS and p.m * p.n * p.k < small:
+        return "quantizing activations does not pay for a product this small"
+    return None
+
+
+def quantized(p: Matmul, x: Tensor, input_scale: Tensor | None) -> Quantized:
+    """Some or all of x's rows, as a matrix."""
+    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+    return reference.quantize_activations(rows, p.block, p.weight.dtype, input_scale, p.activation_cap, casts.quantize)
+
+
+def as_fp8(p: Matmul, multiply: Multiply) -> Multiply:
+    quantize_x = (
+        (lambda operands: operands.x._replace(qdata=operands.x.qdata.view(p.m, p.k)))
+        if p.x_is_fp8
+        else _plan_quantizer(p)
+    )
+
+    def quantize_and_multiply(operands: Operands) -> list[Tensor]:
+        (bias,) = operands.biases
+        biases = (None if bias is None else aligned(bias),)
+        return multiply(Operands(quantize_x(operands), operands.weights, biases, None, operands.offsets))
+
+    return quantize_and_multiply
+
+
+def widened(p: Matmul, multiply: Multiply) -> Multiply:
+    def widen_and_multiply(operands: Operands) -> list[Tensor]:
+        qdata, scale, block = operands.x
+        return multiply(operands._replace(x=casts.dequantize(qdata.view(p.m, p.k), scale, block, p.dtype)))
+
+    return widen_and_multiply
+
+
+def _job(p: Matmul) -> quantize.Job:
+    block = (1 if p.grouping else WHOLE, WHOLE) if p.activations == "static" else (1, p.block[1])
+    fp8, has_stored_scale = activation_dtype(p.weight.dtype), p.activations == "static"
+    return quantize.Job(p.device, p.m, p.k, p.k, True, p.dtype, fp8, block, has_stored_scale)
+
+
+def has_cuda_quantizer(p: Matmul) -> bool:
+    is_gpu = p.device.handle.type == "cuda"
+    return is_gpu and not (quantize.KERNEL.disabled_reason() or quantize.job_refusal(_job(p)))
+
+
+def quantizer_variant(p: Matmul) -> compiler.Variant:
+    return quantize.variant(_job(p))
+
+
+def _plan_quantizer(p: Matmul) -> Callable[[Operands], Quantized]:
+    """Choosing a kernel on each call would take as long as launching it."""
+    job = _job(p)
+
+    def with_any_kernel(x: Tensor, scale: Tensor | None) -> Quantized:
+        return Quantized(*casts.quantize(x.view(p.m, p.k), job.block, job.fp8, 0.0, p.activation_cap, scale), job.block)
+
+    run = quantize.plan(job, 0.0, p.activation_cap) if has_cuda_quantizer(p) else with_any_kernel
+    if p.grouping and job.has_stored_scale:
+        return lambda operands: run(operands.x, _input_scales_of_rows(operands))
+    return lambda operands: run(operands.x, operands.input_scale)
+
+
+def _input_scales_of_rows(operands: Any) -> Tensor:
+    rows = torch.arange(len(operands.x), dtype=torch.int32, device=operands.x.device)
+    return operands.input_scale[torch.searchsorted(operands.offsets[:-1], rows, right=True), 0]

@@ -1,0 +1,59 @@
+"""Compiles, in the background, the kernels that a weight will need for other numbers of rows.
+
+Otherwise every few prompt lengths would wait half a second for a new tiling. This only fills the cache: which kernel
+a product takes never depends on what is in it.
+"""
+
+import contextlib
+import functools
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from float8.kernels.gemm.problem import Matmul
+from float8.kernels.runtime.cuda.compiler import Variant, compiled
+
+MOST_THREADS = 8
+# The best tiling changes where x fills a tile, and slowly in between. These are the ends of such stretches.
+_FILLED = (*range(0, 32, 8), *range(32, 256, 16), *range(256, 2048, 64), *range(2048, 8192, 256))
+ROW_COUNTS = [m for filled in _FILLED for m in (filled, filled + 1) if m]
+
+_jobs: queue.PriorityQueue[tuple[int, int, Callable[[], Any]]] = queue.PriorityQueue()
+_arrivals = itertools.count()
+_workers: set[threading.Thread] = set()
+
+
+@functools.cache
+def for_other_row_counts(p: Matmul, variants_of: Callable[[Matmul], Iterable[Variant]]) -> None:
+    def find_variants() -> None:
+        for m in ROW_COUNTS:
+            for variant in variants_of(replace(p, batch_shape=(m,))):
+                if variant not in found:
+                    found.add(variant)
+                    _submit(m, functools.partial(compiled, variant, p.device.capability))
+
+    found: set[Variant] = set()
+    _submit(0, find_variants)
+
+
+def _submit(rows: int, job: Callable[[], Any]) -> None:
+    """Short prompts are the commonest, so fewer rows go first. One core is left to the caller."""
+    _jobs.put((rows, next(_arrivals), job))
+    if len(_workers) < min(MOST_THREADS, max(1, torch.get_num_threads() - 1)) and threading.main_thread().is_alive():
+        _workers.add(worker := threading.Thread(target=_work, name="float8-precompile"))
+        worker.start()
+
+
+def _work() -> None:
+    """A pool would finish its whole queue before the program may end, and a daemon would die inside NVRTC."""
+    with contextlib.suppress(queue.Empty):
+        while threading.main_thread().is_alive():
+            *_, job = _jobs.get_nowait()
+            with contextlib.suppress(Exception):  # it fails again, and loudly, in the product that needs it
+                job()
+    _workers.discard(threading.current_thread())

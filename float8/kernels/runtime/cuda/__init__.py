@@ -1,0 +1,1 @@
+"""Compiling CUDA C++ with NVRTC on first use, and launching it."""

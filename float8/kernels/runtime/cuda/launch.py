@@ -1,0 +1,159 @@
+"""Loads compiled kernels and launches them on a tensor's device, in the caller's context and torch's current stream.
+
+Launching is the hot path of eager decoding: whatever does not change from call to call is prepared once.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary
+
+from float8._torch import current_device, current_raw_stream, empty_on_current_gpu
+from float8.kernels.runtime.cuda.compiler import Variant, checked, compiled
+from float8.kernels.runtime.device import Device
+
+
+class _ArgumentBuffer(threading.local):
+    """Every kernel takes one struct. The driver copies it during the launch, so a buffer per thread is enough."""
+
+    def __init__(self) -> None:
+        self.bytes = ctypes.create_string_buffer(4096)
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.bytes))
+        self.address = ctypes.addressof(self._pointers)
+
+
+_arguments = _ArgumentBuffer()
+
+
+class Launch:
+    """A kernel with its launch shape. Call it with the bytes of the kernel's struct.
+
+    A green context has only some of the multiprocessors, so no block may wait for one that has not started.
+    """
+
+    def __init__(self, kernel: Variant, device: Device, blocks: int, threads: int, shared_bytes: int = 0) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._index = device.handle.index
+        self._function = _load(kernel, device, shared_bytes)
+        self._shape = (blocks, threads, shared_bytes, device.capability >= 90)
+        self._configs: dict[int, Any] = {}
+
+    def __call__(self, packed: bytes) -> None:
+        driver, arguments = self._driver, _arguments
+        stream = current_raw_stream(self._index)
+        config = self._configs.get(stream)
+        if config is None:
+            config = self._configs[stream] = _config(*self._shape, stream)
+        arguments.bytes.raw = packed
+        has_no_context, current_gpu = driver.cuCtxGetDevice()
+        if not has_no_context and int(current_gpu) == self._index:  # the context may be a green one
+            result = driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)
+        else:  # another device is current, or this thread has not used CUDA yet
+            with _in_primary_context(self._index):
+                result = driver.cuLaunchKernelEx(config, self._function, arguments.address, 0)
+        if result[0]:
+            checked(result)
+
+
+prepared_launch = functools.lru_cache(maxsize=4096)(Launch)
+
+
+def allocator(device: Device, shape: tuple, dtype: torch.dtype, strides: tuple | None = None) -> Callable[[], Tensor]:
+    """Makes empty tensors. `torch.empty` takes as long as a launch, so it serves only where it has to."""
+    handle, index = device.handle, device.handle.index
+    strides = strides or tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    is_possible = empty_on_current_gpu is not None and handle.type == "cuda"
+
+    def allocate() -> Tensor:
+        if is_possible and current_device() == index and not has_torch_function_unary(None):  # no function mode is on
+            return empty_on_current_gpu(shape, strides, dtype)  # type: ignore[misc]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=handle)
+
+    return allocate
+
+
+def _config(blocks: int, threads: int, shared_bytes: int, starts_early: bool, stream: int) -> Any:
+    from cuda.bindings import driver
+
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = driver.CUstream(stream)
+    if starts_early:
+        # The launch overlaps the previous kernel's tail. Every kernel calls wait_for_previous_kernel() first.
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    from cuda.bindings import driver
+
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+
+@contextlib.contextmanager
+def _in_primary_context(index: int) -> Iterator[None]:
+    from cuda.bindings import driver
+
+    checked(driver.cuCtxPushCurrent(_primary_context(index)))
+    try:
+        yield
+    finally:
+        checked(driver.cuCtxPopCurrent())
+
+
+@functools.cache
+def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
+    """A library's kernel, unlike a module's, belongs to no context, and so can be launched in any."""
+    from cuda.bindings import driver
+
+    image, index = compiled(kernel, device.capability).cubin, device.handle.index
+    with _in_primary_context(index):
+        library = checked(driver.cuLibraryLoadData(image, None, None, 0, None, None, 0))
+        loaded = checked(driver.cuLibraryGetKernel(library, kernel.name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuKernelSetAttribute(limit, shared_bytes, loaded, checked(driver.cuDeviceGet(index))))
+    return driver.CUfunction(int(loaded))
+
+
+@functools.lru_cache(maxsize=2**14)  # torch's allocator hands out the same addresses again and again
+def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int, box: tuple[int, int]) -> bytes:
+    """TMA's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
+    from cuda.bindings import driver
+
+    with _in_primary_context(index):
+        encoded = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2,
+            address,
+            [driver.cuuint64_t(row_bytes), driver.cuuint64_t(rows)],
+            [driver.cuuint64_t(stride)],
+            [driver.cuuint32_t(box[1]), driver.cuuint32_t(box[0])],
+            [driver.cuuint32_t(1)] * 2,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1]}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(checked(encoded).getPtr(), 128)
+
+
+@functools.lru_cache(maxsize=2**14)
+def operand_maps(index: int, address: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
+    """The Operand of pipeline.cuh."""
+    heights = box_rows, rows % box_rows or box_rows
+    return b"".join(tensor_map(index, address, rows, row_bytes, stride, (height, 128)) for height in heights)
