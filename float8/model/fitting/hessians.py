@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,13 +14,20 @@ class Matrix(NamedTuple):
     expert: int
 
 
+@dataclass(eq=False)
+class _Sum:
+    matrices: list[Matrix]  # that have met the same inputs so far
+    hessian: Tensor
+    samples: int
+
+
 class Hessians:
+    """It holds at most one sum for each matrix, however many inputs there are."""
+
     def __init__(self) -> None:
-        # Each input is added once, to the sum of the set of matrices that met it.
-        self._sums: dict[tuple[Matrix, ...], Tensor] = {}
-        self._samples: collections.Counter[tuple[Matrix, ...]] = collections.Counter()
+        self._sums: dict[Matrix, _Sum] = {}
         self._latest: Tensor | None = None
-        self._met_by: list[Matrix] = []
+        self._met_by: dict[Matrix, None] = {}  # in the order in which they met it
 
     def record(self, name: str, expert: int | None, rows: Tensor) -> None:
         if expert is None:
@@ -29,40 +37,38 @@ class Hessians:
         if latest is None or (latest.device, latest.dtype) != (rows.device, rows.dtype) or not latest.equal(rows):
             self._add_latest()
             self._latest = rows.clone()  # the model may yet write to it
-        if Matrix(name, expert) not in self._met_by:
-            self._met_by.append(Matrix(name, expert))
+        self._met_by[Matrix(name, expert)] = None
 
     def _add_latest(self) -> None:
         if (rows := self._latest) is None:
             return
-        key, self._latest, self._met_by = tuple(self._met_by), None, []
-        if key not in self._sums:
-            self._sums[key] = rows.new_zeros(rows.shape[1], rows.shape[1], dtype=torch.float32)
-        self._samples[key] += len(rows)
-        with torch.autocast(rows.device.type, enabled=False):
-            if rows.is_cuda and rows.itemsize == 2:  # the same sums from tensor cores, ten times as fast
-                self._sums[key] += torch.mm(rows.T, rows, out_dtype=torch.float32)
-            else:
-                rows = rows.float()
-                self._sums[key].addmm_(rows.T, rows)
+        by_sum: dict[_Sum | None, list[Matrix]] = collections.defaultdict(list)
+        for matrix in self._met_by:
+            by_sum[self._sums.get(matrix)].append(matrix)
+        for total, matrices in by_sum.items():
+            if total is None:
+                total = _Sum(matrices, rows.new_zeros(rows.shape[1], rows.shape[1], dtype=torch.float32), 0)
+            elif len(matrices) < len(total.matrices):  # they part from the others here
+                total.matrices = [matrix for matrix in total.matrices if matrix not in self._met_by]
+                total = _Sum(matrices, total.hessian.clone(), total.samples)
+            self._sums.update(dict.fromkeys(matrices, total))
+            total.samples += len(rows)
+            _add_products(total.hessian, rows)
+        self._latest, self._met_by = None, {}
 
     def drain(self) -> Iterator[tuple[list[Matrix], Tensor, int]]:
         """Each set of matrices with the same inputs, their Hessian, and its count of rows. None is kept for longer."""
         self._add_latest()
-        keys_of, sharers = collections.defaultdict(list), collections.defaultdict(list)
-        for key in self._sums:
-            for matrix in key:
-                keys_of[matrix].append(key)
-        for matrix, own in keys_of.items():
-            sharers[tuple(own)].append(matrix)
-        uses = collections.Counter(key for keys in sharers for key in keys)
+        sums, self._sums = collections.deque(dict.fromkeys(self._sums.values())), {}
+        while sums:
+            total = sums.popleft()
+            yield total.matrices, total.hessian, total.samples
 
-        def take(key: tuple[Matrix, ...]) -> Tensor:
-            uses[key] -= 1
-            return self._sums[key].clone() if uses[key] else self._sums.pop(key)
 
-        for keys, matrices in sharers.items():
-            hessian = take(keys[0])
-            for key in keys[1:]:
-                hessian += take(key)
-            yield matrices, hessian, sum(self._samples[key] for key in keys)
+def _add_products(hessian: Tensor, rows: Tensor) -> None:
+    with torch.autocast(rows.device.type, enabled=False):
+        if rows.is_cuda and rows.itemsize == 2:  # the same sums from tensor cores, ten times as fast
+            hessian += torch.mm(rows.T, rows, out_dtype=torch.float32)
+        else:
+            rows = rows.float()
+            hessian.addmm_(rows.T, rows)
