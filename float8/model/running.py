@@ -1,11 +1,14 @@
 """Running a user's model on a user's batches, and leaving it as it was."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 
 def check_batches(batches: Iterable[Any]) -> None:
@@ -22,8 +25,34 @@ def arguments_of(batch: Any) -> tuple[tuple, dict[str, Any]]:
     return (tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {}
 
 
-def call(model: nn.Module, batch: Any) -> Any:
+class _CopyingTensors(TorchFunctionMode):
+    """torch's own deep copy refuses a tensor that has a history, and of a slice it copies the whole storage."""
+
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is Tensor.__deepcopy__:
+            return self._convert(args[0].detach())
+        return function(*args, **(kwargs or {}))
+
+
+def copy_of(batch: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
+    """A batch that shares nothing with this one, not even a cache. `convert` makes each tensor's copy."""
     args, kwargs = arguments_of(batch)
+    try:
+        with _CopyingTensors(convert):
+            return copy.deepcopy(kwargs or args)
+    except (TypeError, copy.Error, pickle.PicklingError) as error:
+        raise TypeError(
+            f"each run needs its own copy of a batch, since a model may write to it, but this one has none: {error}"
+        ) from error
+
+
+def call(model: nn.Module, batch: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
+    """Runs the model on a copy of the batch, since a forward may write to its input or extend a cache."""
+    args, kwargs = arguments_of(copy_of(batch, convert))
     return model(*args, **kwargs)
 
 
