@@ -10,9 +10,9 @@ from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.formats.scale_keys import EMBEDDING, is_weight
 from float8.checkpoint.lazy_tensors import Checkpoint, swapped
 from float8.model._transformers import destinations
+from float8.model.heads import is_named_like_a_head
 from float8.model.selection import (
     _ATTENTION_WEIGHTS,
-    _HEAD_NAMES,
     _ROUTER_NAMES,
     is_a,
     is_convolution,
@@ -88,7 +88,7 @@ def _by_name(checkpoint: Checkpoint, included: Collection[str]) -> dict[str, boo
             chosen[key] = False
         if len(entry.shape) != 2 or not (is_weight(key) or leaf in _ATTENTION_WEIGHTS) or EMBEDDING.search(key):
             continue
-        is_head = "lm_head" in path or (len(path) == 1 and path[0] in _HEAD_NAMES)
+        is_head = is_named_like_a_head(path)
         is_router = _ROUTER_NAMES & set(path) or key.removesuffix("gate.weight") in expert_blocks
         if key in included or not (is_head or is_router or re.search(r"(^|\.)lora_", key)):
             bias = entries.get(key.removesuffix("weight") + "bias")

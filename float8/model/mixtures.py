@@ -1,8 +1,9 @@
 """Stacked experts and their routers, told by how a mixture of experts is built."""
 
+import functools
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 
 def is_stack(attribute: str, parameter: Tensor) -> bool:
@@ -10,7 +11,24 @@ def is_stack(attribute: str, parameter: Tensor) -> bool:
     return parameter.ndim == 3 and min(parameter.shape) > 1 and "bias" not in attribute
 
 
-def holds_experts(module: nn.Module, name: str, parent: nn.Module, parameter: Tensor) -> bool:
+class Surroundings:
+    """The shapes that a module holds. Each set is found once, however many of its children ask."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    @functools.cached_property
+    def shapes(self) -> set[Size]:
+        """The shapes of all of its parameters."""
+        return {each.shape for each in self.module.parameters() if not nn.parameter.is_lazy(each)}
+
+    @functools.cached_property
+    def stacks(self) -> set[Size]:
+        """The shapes of its own stacks, and of its children's."""
+        return {stack.shape for each in (self.module, *self.module.children()) for stack in _stacks_of(each)}
+
+
+def holds_experts(module: nn.Module, name: str, parent: Surroundings, parameter: Tensor) -> bool:
     """Whether a stack of the module's has a matrix for each expert. `name` is what the parent calls the module."""
     count, *sizes = parameter.shape
     if "expert" in f"{type(module).__name__} {name}".lower():
@@ -20,20 +38,17 @@ def holds_experts(module: nn.Module, name: str, parent: nn.Module, parameter: Te
     others = [other for other in _stacks_of(module) if other is not parameter and len(other) == count]
     if count <= min(sizes) and any(set(other.shape[1:]) & set(sizes) for other in others):  # the layers of an MLP
         return True
-    return any(_routes_to(other, parameter) for other in parent.parameters() if not nn.parameter.is_lazy(other))
+    return any(_routes_to(shape, parameter.shape) for shape in parent.shapes)
 
 
-def stacks_around(parent: nn.Module) -> list[Tensor]:
-    return [stack for module in (parent, *parent.children()) for stack in _stacks_of(module)]
-
-
-def is_beside_experts(weight: Tensor, name: str, parent: nn.Module, stacks: list[Tensor]) -> bool:
+def is_beside_experts(weight: Tensor, name: str, surroundings: Surroundings) -> bool:
     """Whether a Linear's weight, in the parent's child `name`, scores the experts that lie beside it."""
-    if any(len(weight) == len(stack) and _routes_to(weight, stack) for stack in stacks):
+    if any(len(weight) == stack[0] and _routes_to(weight.shape, stack) for stack in surroundings.stacks):
         return True
     if name != "gate":
         return False
     # "gate" also names half of a gated MLP.
+    parent = surroundings.module
     lists = (child for child in parent.children() if isinstance(child, nn.ModuleList | nn.ModuleDict))
     is_labelled = any("expert" in sibling.lower() for sibling in (*parent._modules, *parent._parameters))
     return is_labelled or any(len(each) == len(weight) for each in lists)
@@ -45,7 +60,7 @@ def _stacks_of(module: nn.Module) -> Iterator[Tensor]:
         yield from (each for name, each in named if not nn.parameter.is_lazy(each) and is_stack(name, each))
 
 
-def _routes_to(matrix: Tensor, stack: Tensor) -> bool:
+def _routes_to(matrix: Size, stack: Size) -> bool:
     """A router takes the experts' input, and gives a score for each of them."""
-    count, *sizes = stack.shape
-    return any(count < size and tuple(matrix.shape) in ((count, size), (size, count)) for size in sizes)
+    count, *sizes = stack
+    return any(count < size and tuple(matrix) in ((count, size), (size, count)) for size in sizes)

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from float8.model import mixtures
-from float8.model.overrides import Overrides, check_overrides, matching
+from float8.model.heads import output_heads
+from float8.model.overrides import Matcher, Overrides, check_overrides
 from float8.model.sensitive_layers import sensitive_layers
 from float8.recipe import DENSE_DTYPES, Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
 
 Filter = Callable[[nn.Module, str], bool]
 
-_HEAD_NAMES = {"lm_head", "embed_out", "proj_out", "output", "head", "classifier", "score", "qa_outputs"}
 _ROUTER_NAMES = {"router", "shared_expert_gate"}
 _ATTENTION_WEIGHTS = {"in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
 # transformers marks most experts that are stored [E, in, out] with `is_transposed`; these it does not.
@@ -55,16 +55,26 @@ class Weight(NamedTuple):
         return self.owners[0].name
 
 
-def owners_by_parameter(model: nn.Module) -> list[list[Owner]]:
-    """Every parameter's places in the model, in the order of its state dict."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+def owners_by_parameter(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[list[Owner]]:
+    """Every parameter's places in the model, in the order of its state dict.
+
+    `ties` maps the names of parameters that are tied without being one object to the names of their sources.
+    """
+    require_module(model)
     owners = collections.defaultdict(list)
     for module_name, module in model.named_modules(remove_duplicate=False):
         for attribute, parameter in module._parameters.items():
             if parameter is not None:
                 owners[id(parameter)].append(Owner(module, module_name, attribute))
-    return list(owners.values())
+    groups: dict[str, list[Owner]] = collections.defaultdict(list)
+    for own in owners.values():
+        groups[(ties or {}).get(own[0].name, own[0].name)] += own
+    return list(groups.values())
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
 
 
 def select_weights(
@@ -77,20 +87,21 @@ def select_weights(
 ) -> list[Weight]:
     """What `quantize_` would do to each weight. It reads no values, so the model may be on the meta device.
 
-    `ties` maps the names of parameters that are yet to be tied to the names of their sources.
+    `ties` is as for `owners_by_parameter`: parameters may be offloaded, or yet to be tied.
     """
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of a module and its name, not {filter_fn!r}")
     check_overrides(overrides := {} if overrides is None else overrides)
-    tied = _owners_of_weights(model, ties or {})
+    tied = [owners for owners in owners_by_parameter(model, ties) if _has_matrices(owners[0].parameter)]
     overlaps = _overlapping_memory(model)
-    heads, sensitive = _output_heads(model), sensitive_layers(model)
-    stacks_around = functools.cache(mixtures.stacks_around)  # a parent may have thousands of layers
+    heads, sensitive = output_heads(model), sensitive_layers(model)
+    surroundings = functools.cache(mixtures.Surroundings)  # a parent may have thousands of layers
+    matcher = Matcher(overrides, [owner.name for owners in tied for owner in owners])
     matched: set[str] = set()
     effective: set[str] = set()
 
     def unwanted(owner: Owner) -> str | None:
-        kind = _kind_of(model, owner)
+        kind = _kind_of(model, owner, surroundings)
         if kind is None or (kind == "stack" and filter_fn is None):
             return f"not the weight of a product ({type(owner.module).__name__})"
         if kind == "convolution" and not convolutions:
@@ -99,21 +110,23 @@ def select_weights(
             return None if _passes(filter_fn, owner) else "excluded by filter_fn"
         if kind == "embedding":
             return "embedding"
-        if id(owner.module) in heads:
-            return "output head"
+        is_router = kind == "router" or (kind == "linear" and _is_router(model, owner, surroundings))
+        if id(owner.module) in heads and not is_router:
+            return "pooler" if heads[id(owner.module)].endswith("pooler") else "output head"
         if id(owner.module) in sensitive:
             return sensitive[id(owner.module)]
-        if kind == "router" or (kind == "linear" and _is_router(model, owner, stacks_around)):
+        if is_router:
             return "MoE router"
         return "LoRA adapter" if re.search(r"(^|\.)lora_", owner.module_name) else None
 
     def decide(owners: list[Owner]) -> Weight:
         first, own_recipe = owners[0], recipe
         reason = _objection(owners, unwanted)
-        matches = matching(overrides, [owner.name for owner in owners])
+        own_heads = [heads[id(owner.module)] for owner in owners if id(owner.module) in heads]
+        matches = matcher.matching([owner.name for owner in owners], own_heads)
         matched.update(match.glob for match in matches)
         # A recipe for a whole block must not take in its router. What is left alone has to be named.
-        may_be_named = bool(matches) and all(is_product(model, owner) for owner in owners)
+        may_be_named = bool(matches) and all(_kind_of(model, owner, surroundings) for owner in owners)
         matches = [match for match in matches if not (match.recipe and reason) or (match.is_named and may_be_named)]
         effective.update(match.glob for match in matches)
         if matches:
@@ -142,12 +155,8 @@ def select_weights(
     return weights
 
 
-def _owners_of_weights(model: nn.Module, ties: Mapping[str, str]) -> list[list[Owner]]:
-    groups: dict[str, list[Owner]] = collections.defaultdict(list)
-    for owners in owners_by_parameter(model):
-        if not nn.parameter.is_lazy(owners[0].parameter) and owners[0].parameter.ndim >= 2:
-            groups[ties.get(owners[0].name, owners[0].name)] += owners
-    return list(groups.values())
+def _has_matrices(parameter: Tensor) -> bool:
+    return not nn.parameter.is_lazy(parameter) and parameter.ndim >= 2
 
 
 def _objection(owners: list[Owner], unwanted: Callable[[Owner], str | None]) -> str | None:
@@ -204,10 +213,10 @@ def is_a(module: object, class_name: str) -> bool:
 
 def is_product(model: nn.Module, owner: Owner) -> bool:
     """Whether it is a weight that a user may choose."""
-    return _kind_of(model, owner) is not None
+    return _kind_of(model, owner, mixtures.Surroundings) is not None
 
 
-def _kind_of(model: nn.Module, owner: Owner) -> str | None:
+def _kind_of(model: nn.Module, owner: Owner, surroundings: Callable[[nn.Module], mixtures.Surroundings]) -> str | None:
     module, attribute, ndim = owner.module, owner.attribute, owner.parameter.ndim
     if is_convolution(owner):
         return "convolution"
@@ -223,7 +232,7 @@ def _kind_of(model: nn.Module, owner: Owner) -> str | None:
     if not mixtures.is_stack(attribute, owner.parameter) or isinstance(module, parametrize.ParametrizationList):
         return None
     parent_name, _, name = owner.module_name.rpartition(".")
-    parent = model.get_submodule(parent_name)
+    parent = surroundings(model.get_submodule(parent_name))
     return "experts" if mixtures.holds_experts(module, f"{name} {attribute}", parent, owner.parameter) else "stack"
 
 
@@ -234,25 +243,11 @@ def is_transposed(owner: Owner) -> bool:
     return is_a(module, "Conv1D")  # transformers' Linear with a transposed weight
 
 
-def _output_heads(model: nn.Module) -> set[int]:
-    """What transformers' models call their output embeddings, and a model's own children with the usual names."""
-    heads = set()
-    for module in model.modules():
-        if callable(getter := getattr(type(module), "get_output_embeddings", None)):
-            heads.add(id(getter(module)))
-        is_whole_model = module is model or callable(getter) or module is getattr(model, "_orig_mod", None)
-        for name, child in module.named_children():
-            if name == "lm_head" or (is_whole_model and name in _HEAD_NAMES):
-                heads.add(id(child))
-    return heads
-
-
-def _is_router(model: nn.Module, owner: Owner, stacks_around: Callable[[nn.Module], list[Tensor]]) -> bool:
+def _is_router(model: nn.Module, owner: Owner, surroundings: Callable[[nn.Module], mixtures.Surroundings]) -> bool:
     parent_name, _, name = owner.module_name.rpartition(".")
     if _ROUTER_NAMES & set(owner.module_name.split(".")):
         return True
-    parent = model.get_submodule(parent_name)
-    return mixtures.is_beside_experts(owner.parameter, name, parent, stacks_around(parent))
+    return mixtures.is_beside_experts(owner.parameter, name, surroundings(model.get_submodule(parent_name)))
 
 
 def _overlapping_memory(model: nn.Module) -> dict[int, str]:

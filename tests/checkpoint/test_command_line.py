@@ -224,7 +224,7 @@ def test_a_hub_name(run, tmp_path):
     import transformers
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    assert "37 weights quantized" in run("quantize", name, tmp_path)
+    assert "36 weights quantized" in run("quantize", name, tmp_path)
     assert (tmp_path / "1_Pooling" / "config.json").exists()
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tmp_path)).eval()

@@ -41,8 +41,9 @@ vit: 6 quantized
   not the weight of a product (ViTEmbeddings): embeddings.cls_token, embeddings.position_embeddings
   convolution: patch_embeddings.projection
   output head: classifier
-bert: 7 quantized
+bert: 6 quantized
   embedding: embeddings.word_embeddings, embeddings.position_embeddings, embeddings.token_type_embeddings
+  output head: transform.dense
 whisper: 16 quantized
   convolution: encoder.conv1, encoder.conv2
   embedding: encoder.embed_positions, decoder.embed_tokens, decoder.embed_positions
