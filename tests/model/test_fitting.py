@@ -22,7 +22,7 @@ from torch import nn
 
 import float8
 from float8 import Float8Tensor, Recipe, reference
-from float8.model.fitting import driver, gptq
+from float8.model.fitting import driver, gptq, replay
 from float8.model.fitting.rounding import snap_
 from float8.model.fitting.scale_search import search_scales
 from float8.recipe import block_of
@@ -220,8 +220,9 @@ def test_real_architectures_are_fitted_without_running_blocks_again(name):
         return inputs | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
 
     with torch.no_grad():
-        blocks, can_skip = driver.trace_blocks(model, batch())
-    assert len(blocks) >= 3 and can_skip
+        samples = replay.trace_blocks(model, first := batch())
+        assert len(samples) >= 3
+        assert replay.can_skip(model, first, samples, [replay.Span(index, index) for index in range(len(samples))])
     original, nearest, held_out = copy.deepcopy(model), copy.deepcopy(model), [batch()]
     float8.quantize_(nearest)
     report = float8.quantize_(model, batches=[batch(), batch()])

@@ -1,6 +1,7 @@
 """Fits a model's weights block by block, each to the inputs that the quantized blocks before it give."""
 
 import collections
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from float8 import ops
 from float8.model.calibration import InputRanges
 from float8.model.fitting import gptq
 from float8.model.fitting.hessians import Hessians, Matrix
-from float8.model.fitting.replay import Block, Replay, trace_blocks
+from float8.model.fitting.replay import Replay, Span, can_skip, trace_blocks
 from float8.model.observer import observing
 from float8.model.running import evaluating
 from float8.model.selection import Weight, as_matrices, is_transposed
@@ -22,6 +23,10 @@ from float8.tensor import Float8Tensor
 FEWEST_SAMPLES = 64
 # A block whose Hessians need more is fitted in several passes.
 MOST_HESSIAN_BYTES = 2 * 2**30
+# Each pass walks by all earlier blocks. To bound what that costs, a deeper model's blocks share passes: those that
+# can be skipped only if they are so small that the walk would show.
+MOST_PASSES, MOST_PASSES_WITHOUT_SKIPPING = 40, 4
+SMALL_HESSIAN_BYTES = 16 * 2**20
 
 
 class Fitted(NamedTuple):
@@ -30,78 +35,107 @@ class Fitted(NamedTuple):
     fallback: str | None  # why it, or a part of it, is rounded to nearest
 
 
+class _Stage(NamedTuple):
+    """The weights that one pass gathers inputs for."""
+
+    span: Span | None  # their blocks, or None if they belong to no one block
+    weights: list[Weight]
+
+
 def fit_weights(
     model: nn.Module, weights: Sequence[Weight], batches: Sequence[Any], input_scales: Mapping[str, Tensor]
 ) -> Iterator[Fitted]:
     """The caller puts each result into the model before it asks for the next. Given input scales are kept."""
     with evaluating(model):
-        blocks, can_skip = trace_blocks(model, batches[0])
-    replays = [Replay(model, batch, blocks if can_skip else []) for batch in batches]
-    for block, stage in _stages(weights, blocks):
-        hessians, ranges = _gather(model, replays, block, stage)
-        static = {each.name: each.recipe for each in stage if each.recipe.activations == "static"}
+        samples = trace_blocks(model, batches[0])
+        blocks = list(samples)
+        stages = _stages(weights, blocks, MOST_PASSES, SMALL_HESSIAN_BYTES)
+        may_skip = can_skip(model, batches[0], samples, dict.fromkeys(span for span, _ in stages if span))
+    if not may_skip:
+        stages = _stages(weights, blocks, MOST_PASSES_WITHOUT_SKIPPING, MOST_HESSIAN_BYTES)
+    replays = [Replay(model, batch, blocks, may_skip) for batch in batches]
+    for stage in stages:
+        hessians, ranges = _gather(model, replays, stage)
+        static = {each.name: each.recipe for each in stage.weights if each.recipe.activations == "static"}
         ranges.check(needed=[name for name in static if name not in input_scales])
         scales = {
             name: input_scales[name] if name in input_scales else ranges.input_scale(name, recipe)
             for name, recipe in static.items()
         }
-        fits = _fit_matrices(stage, hessians)
-        for weight in stage:
+        fits = _fit_matrices(stage.weights, hessians)
+        for weight in stage.weights:
             yield _assemble(weight, fits.pop(weight.name, {}), scales.get(weight.name))
 
 
-def _stages(weights: Sequence[Weight], blocks: Sequence[Block]) -> Iterator[tuple[Block | None, list[Weight]]]:
-    """The weights that each pass gathers inputs for, and where it can stop. Those of no one block come first."""
+def _stages(weights: Sequence[Weight], blocks: Sequence[nn.Module], passes: int, shared_bytes: int) -> list[_Stage]:
+    """The weights of no one block come first. Blocks share a stage, up to `shared_bytes`, to get by with `passes`."""
     homes = collections.defaultdict(set)
-    for block in blocks:
-        for module in block.module.modules():
-            homes[module].add(block)
-    members: dict[Block | None, list[Weight]] = {home: [] for home in (None, *blocks)}
+    for position, block in enumerate(blocks):
+        for module in block.modules():
+            homes[module].add(position)
+    members: dict[int | None, list[Weight]] = {home: [] for home in (None, *range(len(blocks)))}
     for weight in weights:
         places = {place for owner in weight.owners for place in homes.get(owner.module, [None])}
         members[places.pop() if len(places) == 1 else None].append(weight)
 
-    for home, own in members.items():
-        stage: list[Weight] = []
-        for weight in own:
-            if stage and sum(map(_hessian_bytes, (*stage, weight))) > MOST_HESSIAN_BYTES:
-                yield home, stage
-                stage = []
-            stage.append(weight)
-        if stage:
-            yield home, stage
+    groups = [_Stage(None, members.pop(None))]
+    sizes = {
+        position: sum(map(_hessian_bytes, own)) for position, own in members.items() if position is not None and own
+    }
+    group_bytes, previous_pass = 0, None
+    for index, (position, size) in enumerate(sizes.items()):
+        own_pass, (span, shared) = index * passes // len(sizes), groups[-1]
+        if span and own_pass == previous_pass and group_bytes + size <= shared_bytes:
+            shared += members[position]
+            groups[-1], group_bytes = _Stage(Span(span.first, position), shared), group_bytes + size
+        else:
+            groups.append(_Stage(Span(position, position), members[position]))
+            group_bytes, previous_pass = size, own_pass
+    return [_Stage(span, part) for span, own in groups for part in _parts_that_fit(own)]
+
+
+def _parts_that_fit(weights: Sequence[Weight]) -> list[list[Weight]]:
+    parts: list[list[Weight]] = []
+    room = 0
+    for weight in weights:
+        if not parts or _hessian_bytes(weight) > room:
+            parts.append([])
+            room = MOST_HESSIAN_BYTES
+        parts[-1].append(weight)
+        room -= _hessian_bytes(weight)
+    return parts
 
 
 def _hessian_bytes(weight: Weight) -> int:
-    experts, _, inputs = _stack_of(weight).shape
+    experts, _, inputs = _stack_of(weight, weight.owners[0].parameter.detach()).shape
     return 4 * experts * inputs**2
 
 
-def _stack_of(weight: Weight) -> Tensor:
+def _stack_of(weight: Weight, values: Tensor) -> Tensor:
     """[experts, out, in], with one expert for a plain matrix."""
-    matrices = as_matrices(weight.owners[0], weight.owners[0].parameter.detach())
+    matrices = as_matrices(weight.owners[0], values)
     return matrices if matrices.ndim == 3 else matrices[None]
 
 
-def _gather(
-    model: nn.Module, replays: Sequence[Replay], block: Block | None, stage: Sequence[Weight]
-) -> tuple[Hessians, InputRanges]:
+def _gather(model: nn.Module, replays: Sequence[Replay], stage: _Stage) -> tuple[Hessians, InputRanges]:
     hessians, ranges = Hessians(), InputRanges()
 
-    def record(name: str, expert: int | None, rows: Tensor) -> None:
+    def record(replay: Replay, name: str, expert: int | None, rows: Tensor) -> None:
+        replay.require_true_values()
         hessians.record(name, expert, rows)
         ranges.record(name, expert, rows)
 
     with evaluating(model):
         for replay in replays:
-            with observing([weight.owners[0] for weight in stage], record):
-                replay.run(block)
+            with observing([weight.owners[0] for weight in stage.weights], functools.partial(record, replay)):
+                replay.run(stage.span)
     return hessians, ranges
 
 
 def _fit_matrices(stage: Sequence[Weight], hessians: Hessians) -> dict[str, dict[int, tuple[Tensor, Tensor]]]:
     """The data and scales of each matrix that enough inputs reached, by its weight's name and its expert."""
     weights = {weight.name: weight for weight in stage}
+    stacks = {weight.name: _stack_of(weight, weight.owners[0].parameter.detach()) for weight in stage}
     fits: dict[str, dict[int, tuple[Tensor, Tensor]]] = collections.defaultdict(dict)
     for matrices, hessian, samples in hessians.drain():
         largest = hessian.diagonal().max()
@@ -116,21 +150,23 @@ def _fit_matrices(stage: Sequence[Weight], hessians: Hessians) -> dict[str, dict
             factors = gptq.factorize(hessian, samples)
             del hessian
             for recipe, alike in by_recipe.items():
-                values = [_stack_of(weights[name])[expert] for name, expert in alike]
+                values = [stacks[name][expert].to(factors.lower.device) for name, expert in alike]
                 for (name, expert), fit in zip(alike, gptq.fit_matrices(values, factors, recipe), strict=True):
                     fits[name][expert] = fit
     return fits
 
 
 def _assemble(weight: Weight, fits: Mapping[int, tuple[Tensor, Tensor]], input_scale: Tensor | None) -> Fitted:
-    owner, recipe, stack = weight.owners[0], weight.recipe, _stack_of(weight)
+    owner, recipe = weight.owners[0], weight.recipe
+    stack = _stack_of(weight, owner.parameter.detach())
     with torch.inference_mode(owner.parameter.is_inference()), torch.no_grad():
         parts = [
             fits.get(expert) or ops.quantize(matrix, recipe.dtype, *block_of(recipe), None, None, None, None)
             for expert, matrix in enumerate(stack)
         ]
-        qdata = torch.stack([data.view(torch.uint8) for data, _ in parts]).view(recipe.dtype)
-        scale = torch.stack([grid for _, grid in parts])
+        qdata = torch.stack([data.view(torch.uint8).to(stack.device) for data, _ in parts]).view(recipe.dtype)
+        scale = torch.stack([grid.to(stack.device) for _, grid in parts])
+        input_scale = None if input_scale is None else input_scale.to(stack.device)
         if owner.parameter.ndim == 2:
             qdata, scale = qdata[0], scale[0]
         stored = Float8Tensor(qdata, scale, recipe, stack.dtype, input_scale)._with(transposed=is_transposed(owner))
