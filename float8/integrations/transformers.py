@@ -240,6 +240,7 @@ class Float8Quantizer(HfQuantizer):
             w = wrap(codes.view(layout.recipe.dtype), scale, input_scale, layout)
             aliases = [alias for alias, source in model.all_tied_weights_keys.items() if source == name]
             store.state_dict.update(dict.fromkeys([name, *aliases], w))
+            store.index.setdefault(name, store.index[f"{name}.codes"])  # so that a later value goes to the disk too
         # What loading needed would keep the model from being pickled.
         model.config.quantization_config = Float8Config(self.quantization_config.recipe)
         model.hf_quantizer = Float8Quantizer(model.config.quantization_config)

@@ -1,7 +1,11 @@
 """The internals of accelerate's hooks that this package relies on."""
 
 import collections
-from collections.abc import Callable
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,3 +41,98 @@ def write_offloaded(hook: Any, name: str, value: Tensor) -> None:
     if not isinstance(hook.weights_map, collections.ChainMap):
         hook.weights_map = collections.ChainMap({}, hook.weights_map)
     hook.weights_map[name] = value
+
+
+def loaded_modules(hook: Any, module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    """Those whose own parameters the module's hook loads, by their names in it."""
+    return module.named_modules() if hook.place_submodules else [("", module)]
+
+
+@contextlib.contextmanager
+def while_loaded(module: nn.Module, context: Callable[[], AbstractContextManager]) -> Iterator[None]:
+    """Meanwhile, enters a context whenever the module's hook has loaded its weights, until it unloads them."""
+    inner: Any = module._old_forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return inner(*args, **kwargs)
+
+    vars(module)["_old_forward"] = forward
+    try:
+        yield
+    finally:
+        vars(module)["_old_forward"] = inner
+
+
+def _store_and_key(hook: Any, name: str) -> tuple[Any, str]:
+    """A hook usually has a view, under its module's prefix, of one store for the whole model."""
+    weights = hook.weights_map
+    while isinstance(weights, collections.ChainMap) and name not in weights.maps[0]:
+        weights = weights.maps[-1]
+    return (weights.dataset, weights.prefix + name) if hasattr(weights, "dataset") else (weights, name)
+
+
+def _has_files(store: Any) -> bool:
+    return hasattr(store, "save_folder")
+
+
+def address(hook: Any, name: str) -> Hashable:
+    """It is equal for two names only if the store holds one tensor for both."""
+    store, key = _store_and_key(hook, name)
+    if _has_files(store) and key not in store.state_dict:
+        entry = store.index.get(key, {})  # a head that is tied to a resident weight may have none
+        return entry.get("safetensors_file"), entry.get("weight_name", key)
+    tensors = store.state_dict if _has_files(store) else store
+    if not isinstance(tensors, dict) or not (tensor := tensors[key]).data_ptr():  # another mapping may read anew
+        return id(store), key
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def offload_folder(hook: Any, name: str) -> str | None:
+    """Where a new value belongs if the weight is on disk, or None if it is in memory."""
+    weights: Any = hook.weights_map
+    weights = weights.maps[-1] if isinstance(weights, collections.ChainMap) else weights
+    store = getattr(weights, "dataset", None)
+    if store is None or not _has_files(store) or weights.prefix + name not in store.index:
+        return None
+    if store.save_folder is None:
+        return tempfile.gettempdir()
+    os.makedirs(store.save_folder, exist_ok=True)
+    return os.fspath(store.save_folder)
+
+
+def copy_state_dicts(model: nn.Module) -> None:
+    """Has the model's hooks refer to shallow copies of their state dicts, which may be the user's own."""
+    copies: dict[int, tuple[Any, Any]] = {}  # with the original, so that its id stays its own
+    for module in model.modules():
+        for hook in _hooks(module):
+            weights = getattr(hook, "weights_map", None)
+            if hasattr(weights, "dataset"):
+                hook.weights_map.dataset = _copy_once(hook.weights_map.dataset, copies)
+            elif weights is not None and not isinstance(weights, collections.ChainMap):
+                hook.weights_map = _copy_once(weights, copies)
+
+
+def _copy_once(store: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
+    if id(store) not in copies:
+        if _has_files(store):  # accelerate has made this one
+            store.state_dict, duplicate = _copy_once(store.state_dict, copies), store
+        else:
+            duplicate = dict(store) if isinstance(store, dict) else collections.ChainMap({}, store)
+        copies[id(store)] = store, duplicate
+    return copies[id(store)][1]
+
+
+def replace_offloaded(hook: Any, name: str, value: Tensor) -> None:
+    """Unlike `write_offloaded`, it frees the old value. It needs `copy_state_dicts` first, and touches no file."""
+    if isinstance(hook.weights_map, collections.ChainMap):
+        hook.weights_map[name] = value
+    else:
+        store, key = _store_and_key(hook, name)
+        (store.state_dict if _has_files(store) else store)[key] = value
+
+
+def forget_ties(hook: Any) -> None:
+    """The hooks share a table of tied weights by address. Once one is freed, any other tensor may get its address."""
+    if hook.tied_params_map:
+        hook.tied_params_map.clear()

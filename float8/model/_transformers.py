@@ -15,6 +15,7 @@ IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
 OPTIONAL_KEYS = "_keys_to_ignore_on_load_missing"
 CONVERSIONS = "_weight_conversions"  # that save_pretrained undoes; None stands for the architecture's usual ones
 HAS_ADAPTER = "_hf_peft_config_loaded"
+TIES = "all_tied_weights_keys"  # from the names of tied parameters to those of their sources
 IS_INITIALIZED = "_is_hf_initialized"
 COMMIT = "_commit_hash"  # that the hub supplied. Only older releases record it
 MODEL_CLASSES = "_model_mapping"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from float8 import reference
+from float8.model.dispatched import Dispatched
 from float8.model.observer import observing
 from float8.model.running import call, check_batches, evaluating
 from float8.model.selection import Filter, select_weights
@@ -26,17 +27,20 @@ def calibrate(
 
     Args:
         batches: each is a dict of keyword arguments for the model, a tuple or list of arguments, or its one argument.
+            The model runs on a copy of it.
     """
     check_options(recipe, "nearest", None)
     check_batches(batches)
-    chosen = [weight.owners[0] for weight in select_weights(model, recipe, filter_fn) if not weight.skipped]
+    dispatched = Dispatched(model)
+    weights = select_weights(model, recipe, filter_fn, ties=dispatched.ties())
+    chosen = [weight for weight in weights if not weight.skipped]
     ranges = InputRanges()
     with evaluating(model):
         for batch in batches:
-            with observing(chosen, ranges.record):
+            with observing(chosen, dispatched, ranges.record):
                 call(model, batch)
-    ranges.check(needed=[owner.name for owner in chosen])
-    return {owner.name: ranges.input_scale(owner.name, recipe).cpu() for owner in chosen}
+    ranges.check(needed=[weight.name for weight in chosen])
+    return {weight.name: ranges.input_scale(weight.name, recipe).cpu() for weight in chosen}
 
 
 class InputRanges:

@@ -2,20 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from float8._torch import tree_map_only
+from float8.model import _accelerate
+from float8.model.dispatched import Dispatched
 from float8.model.harm import Harms
+from float8.model.offload import WeightStore
 from float8.model.outputs import Output
-from float8.model.running import arguments_of, call, check_batches, evaluating
-from float8.model.selection import is_convolution, owners_by_parameter
+from float8.model.running import call, check_batches, evaluating
+from float8.model.selection import Owner, is_convolution, owners_by_parameter
 from float8.tensor import Float8Tensor
 
 _LAYERS_SHOWN = 10
@@ -63,10 +68,11 @@ def compare(
     Logits are an output's `logits` field. Positions that the batch's `attention_mask` calls padding do not count.
 
     Args:
-        batches: as for `calibrate`. Each is moved to each model's device.
+        batches: as for `calibrate`. Each run gets a copy of its own, on its model's device.
         activations: "dynamic" or "none": how weights whose recipe says "auto" are run. A server rounds activations to
             fp8, as "dynamic" does, while "auto" on a CPU does not.
-        layers: ranks the fp8 weights, which takes a backward pass through the reference for each batch.
+        layers: ranks the fp8 weights, which takes a backward pass through the reference for each batch. The
+            reference cannot then be offloaded.
     """
     for each in (reference, model):
         if not isinstance(each, nn.Module):
@@ -77,14 +83,16 @@ def compare(
         raise ValueError(f"activations must be 'dynamic', 'none' or None, not {activations!r}")
     check_batches(batches)
     reference, model = (each._modules.get("_orig_mod") or each for each in (reference, model))
-    totals = _Totals()
+    totals, harms = _Totals(), Harms(reference, model, activations) if layers else None
     with evaluating(reference), evaluating(model), _running_auto_as(model, activations):
-        harms = Harms(reference, model) if layers else None
+        for_reference, for_model = _copying_for(reference, model), _copying_for(model, reference)
         for batch in batches:
-            expected = Output.of(call(reference, own := _batch_for(reference, model, batch)), batch)
-            totals.add(expected, Output.of(call(model, _batch_for(model, reference, batch)), batch))
+            with _restoring_random_state():  # some models draw random numbers even in eval mode, as for a mask
+                expected = Output.of(call(reference, batch, for_reference), batch)
             if harms:
-                harms.add(own)
+                with _restoring_random_state():
+                    harms.add(batch, for_reference)
+            totals.add(expected, Output.of(call(model, batch, for_model), batch))
     return totals.result(harms.squares if harms else {})
 
 
@@ -128,39 +136,51 @@ class _Totals:
         return Comparison(kl, top1, relative(self.change_squared), tuple(layers))
 
 
-def _batch_for(model: nn.Module, other: nn.Module, batch: Any) -> Any:
-    """On the model's device. Inputs in the other model's dtype get this one's."""
+def _copying_for(model: nn.Module, other: nn.Module) -> Callable[[Tensor], Tensor]:
+    """What copies an input to the model's device. One in the other model's dtype gets this one's."""
     own, others = (next((p for p in each.parameters() if p.is_floating_point()), None) for each in (model, other))
-    if own is None or others is None or own.is_meta:  # an offloaded model moves its inputs itself
-        return batch
+    if own is None or others is None:
+        return torch.clone
+    device = None if own.is_meta else own.device  # an offloaded model moves its inputs itself
+    dtypes = {others.dtype: own.dtype}
+    return lambda tensor: tensor.to(device=device, dtype=dtypes.get(tensor.dtype), copy=True)
 
-    def move(tensor: Tensor) -> Tensor:
-        return tensor.to(own.device, own.dtype if tensor.dtype == others.dtype else tensor.dtype)
 
-    args, kwargs = tree_map_only(Tensor, move, arguments_of(batch))
-    return kwargs or args
+def _restoring_random_state() -> AbstractContextManager:
+    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ())
 
 
 @contextlib.contextmanager
 def _running_auto_as(model: nn.Module, activations: str | None) -> Iterator[None]:
-    """Puts weights with the same data and another recipe in place of the model's own."""
-    replaced = []
+    dispatched, store = Dispatched(model), WeightStore(model)
+    with contextlib.ExitStack() as stack:
+        for owner in itertools.chain.from_iterable(owners_by_parameter(model)) if activations else ():
+            if _is_auto(owner):
+                stand_in = functools.partial(_with_activations, owner, str(activations))
+                if (loader := dispatched.loader_of(owner)) is not None:
+                    stack.enter_context(_accelerate.while_loaded(loader, stand_in))
+                elif store.loader_of(owner) is not None:  # diffusers' hooks would not move a stand-in
+                    raise ValueError(
+                        f"{owner.name} is offloaded. Compare first, or load with activations={activations!r}"
+                    )
+                else:
+                    stack.enter_context(stand_in())
+        yield
+
+
+def _is_auto(owner: Owner) -> bool:
+    weight = owner.parameter
+    return isinstance(weight, Float8Tensor) and weight.recipe.activations == "auto" and not is_convolution(owner)
+
+
+@contextlib.contextmanager
+def _with_activations(owner: Owner, activations: str) -> Iterator[None]:
+    """Puts a weight with the same data and another recipe in the place of the owner's."""
+    weight: Any = owner.parameter
+    if isinstance(weight, Float8Tensor):  # what accelerate loads from files of its own is dense
+        recipe = dataclasses.replace(weight._layout.recipe, activations=activations)
+        owner.module._parameters[owner.attribute] = nn.Parameter(weight._with(recipe=recipe), requires_grad=False)
     try:
-        for owners in owners_by_parameter(model) if activations else ():
-            weight = owners[0].parameter
-            if (
-                isinstance(weight, Float8Tensor)
-                and weight.recipe.activations == "auto"
-                and not is_convolution(owners[0])
-            ):
-                if weight.is_meta:
-                    raise ValueError(f"{owners[0].name} is offloaded; load the model with activations={activations!r}")
-                recipe = dataclasses.replace(weight._layout.recipe, activations=str(activations))
-                stand_in = nn.Parameter(weight._with(recipe=recipe), requires_grad=False)
-                for owner in owners:
-                    replaced.append((owner, weight))
-                    owner.module._parameters[owner.attribute] = stand_in
         yield
     finally:
-        for owner, weight in replaced:
-            owner.module._parameters[owner.attribute] = weight  # type: ignore[assignment]
+        owner.module._parameters[owner.attribute] = weight

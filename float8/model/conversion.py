@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from float8 import _torch, ops, reference
 from float8.model import pipelines, selection
+from float8.model.dispatched import Dispatched
 from float8.model.fitting.driver import fit_weights
 from float8.model.offload import refuse_weights_kept_by_hooks
 from float8.model.overrides import Overrides
 from float8.model.progress import ProgressBar
 from float8.model.report import Report, WeightReport
-from float8.model.running import check_batches
+from float8.model.running import check_batches, copy_of
 from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed, local_part
 from float8.model.set_loras_state import refuse_set_loras
 from float8.recipe import Recipe
@@ -46,7 +47,7 @@ def quantize_(
 
     Args:
         model: a module, or a diffusers pipeline. Of that it takes the denoiser and the large text encoders, whose
-            names then begin with the component's.
+            names then begin with the component's. What a `device_map` has offloaded stays on the CPU or the disk.
         filter_fn: takes a module and its name, and says whether to quantize its weights. It replaces the default,
             which is to leave output heads, embeddings, MoE routers, LoRA adapters and a denoiser's sensitive layers
             alone.
@@ -68,9 +69,12 @@ def quantize_(
                 "batches are the inputs of one model: pass pipeline.transformer or pipeline.unet with them"
             )
         model = pipelines.worth_quantizing(model)
-    weights = selection.select_weights(model, recipe, filter_fn, convolutions, overrides)
+    dispatched = Dispatched(model)
+    ties = dispatched.ties()
+    weights = selection.select_weights(model, recipe, filter_fn, convolutions, overrides, ties)
     _refuse_fsdp(model, "quantize_ it before fully_shard, on the meta device if it does not fit")
     refuse_set_loras(model, "quantize_")
+    refuse_weights_kept_by_hooks(model, "quantize_")
     chosen = [weight for weight in weights if not weight.skipped]
     products = [weight for weight in chosen if not is_convolution(weight.owners[0])]
     if input_scales is not None and all(
@@ -78,19 +82,20 @@ def quantize_(
     ):
         raise ValueError("input_scales have no effect without activations='static'")
     scales = _input_scales_of(products, input_scales or {}, are_needed=batches is None)
-    _check_values(chosen)
+    _check_values(chosen, dispatched)
     if batches is not None:
-        batches = _checked_batches(batches, products, rounding)
+        batches = _checked_batches(batches, products, rounding, dispatched)
 
-    bytes_before = sum(storage_bytes(parameter) for parameter in model.parameters())
+    bytes_before = sum(storage_bytes(owners[0].parameter) for owners in selection.owners_by_parameter(model, ties))
     reports = {weight.name: _report_of_skipped(weight) for weight in weights if weight.skipped}
     try:
         if batches is not None and products:
-            reports |= _fit(model, products, batches, scales)
+            reports |= _fit(model, products, batches, scales, dispatched)
         for weight in chosen:
             if weight.name not in reports:
                 own_seed = None if seed is None else seed_for(weight.name, seed)
-                report = _convert(weight, input_scale=scales.get(weight.name), rounding=rounding, seed=own_seed)
+                options = {"input_scale": scales.get(weight.name), "rounding": rounding, "seed": own_seed}
+                report = _convert(weight, dispatched, None, **options)
                 fallback = None if batches is None else "convolutions are not fitted"
                 reports[weight.name] = dataclasses.replace(report, fallback=fallback)
     finally:
@@ -101,32 +106,33 @@ def quantize_(
 
 
 def _fit(
-    model: nn.Module, weights: list[Weight], batches: list[Any], input_scales: dict[str, Tensor]
+    model: nn.Module, weights: list[Weight], batches: list[Any], input_scales: dict[str, Tensor], dispatched: Dispatched
 ) -> dict[str, WeightReport]:
     reports, bar = {}, ProgressBar(lambda done, total: f"{done} of {total} weights fitted")
     try:
         for weight, stored, fallback in fit_weights(model, weights, batches, input_scales):
-            reports[weight.name] = dataclasses.replace(_convert(weight, stored), fitted=not fallback, fallback=fallback)
+            report = _convert(weight, dispatched, stored)
+            reports[weight.name] = dataclasses.replace(report, fitted=not fallback, fallback=fallback)
             bar.show(len(reports), len(weights))
     finally:
         bar.close()
     return reports
 
 
-def _convert(weight: Weight, stored: Float8Tensor | None = None, **options: Any) -> WeightReport:
+def _convert(weight: Weight, dispatched: Dispatched, stored: Float8Tensor | None, **options: Any) -> WeightReport:
     """Replaces the weight with `stored`, or else with what `quantize` makes of it."""
     owner = weight.owners[0]
     dense = owner.parameter
     shape, size = tuple(dense.shape), storage_bytes(dense)
     with torch.inference_mode(dense.is_inference()), torch.no_grad():
         # Blocks may span ranks. Gathering one weight at a time gives the bytes that a single process would get.
-        whole = dense.full_tensor() if _is_sharded(dense) else dense.detach()  # type: ignore[attr-defined]
+        whole = dense.full_tensor() if _is_sharded(dense) else dispatched.loaded(owner)  # type: ignore[attr-defined]
         stored = quantize_weight(owner, whole, weight.recipe, **options) if stored is None else stored
         error = None if whole.is_meta else _relative_error(as_matrices(owner, whole), stored)
         del whole
         placed = _sharded_like(dense, stored) if _is_sharded(dense) else stored
         size_after = storage_bytes(placed)
-        replace_parameter(weight.owners, placed, requires_grad=False)
+        _replace(weight.owners, placed, False, dispatched)
     return WeightReport(weight.name, shape, size, size_after, error, None)
 
 
@@ -139,22 +145,30 @@ def _report_of_skipped(weight: Weight) -> WeightReport:
 def dequantize_(model: Any) -> None:
     """Stores a model's or a pipeline's fp8 weights densely again, in their dtype. What rounding lost stays lost."""
     model = nn.ModuleDict(pipelines.models_of(model)) if pipelines.is_pipeline(model) else model
-    tied = selection.owners_by_parameter(model)
+    dispatched = Dispatched(model)
     _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
     refuse_set_loras(model, "dequantize_")
     refuse_weights_kept_by_hooks(model, "dequantize_")
-    for owners in tied:
-        weight: Any = owners[0].parameter
-        if isinstance(local := local_part(weight), Float8Tensor):
-            requires_grad = weight.requires_grad or weight.__dict__.pop("_was_trainable", False)
-            with torch.inference_mode(weight.is_inference()), torch.no_grad():
-                dense = local._dense_twin()
-                if _is_sharded(weight):
-                    placing = (weight.device_mesh, weight.placements)
-                    dense = type(weight).from_local(dense, *placing, shape=weight.shape, stride=weight.stride())
-                replace_parameter(owners, dense, requires_grad)
-    for listener in AFTER_QUANTIZING:
-        listener(model)
+    try:
+        for owners in selection.owners_by_parameter(model, dispatched.ties()):
+            weight: Any = owners[0].parameter
+            if isinstance(local_part(weight), Float8Tensor):
+                stays_frozen = not vars(weight).pop("_was_trainable", False)
+                with torch.inference_mode(weight.is_inference()), torch.no_grad():
+                    dense = _dense_twin(dispatched.stored(owners[0]))
+                    _replace(owners, dense, weight.requires_grad or not stays_frozen, dispatched)
+    finally:
+        for listener in AFTER_QUANTIZING:
+            listener(model)
+
+
+def _dense_twin(weight: Any) -> Tensor:
+    local = local_part(weight)
+    dense = local._dense_twin() if isinstance(local, Float8Tensor) else local  # accelerate's own files are dense
+    if not _is_sharded(weight):
+        return dense
+    placing = (weight.device_mesh, weight.placements)
+    return type(weight).from_local(dense, *placing, shape=weight.shape, stride=weight.stride())
 
 
 def quantize_weight(owner: Owner, values: Tensor, recipe: Recipe, **options: Any) -> Float8Tensor:
@@ -180,6 +194,12 @@ def storage_bytes(tensor: Tensor) -> int:
     return sum(part.numel() * part.itemsize for part in parts)
 
 
+def _replace(owners: list[Owner], value: Tensor, requires_grad: bool, dispatched: Dispatched) -> None:
+    if resident := dispatched.replace(owners, value, requires_grad):
+        is_in_place = len(resident) == len(owners)
+        replace_parameter(resident, value if is_in_place else value.to(resident[0].parameter.device), requires_grad)
+
+
 def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -> None:
     """Gives a parameter new storage, of any tensor type, everywhere that it is tied. It keeps its attributes."""
     old = owners[0].parameter
@@ -203,14 +223,19 @@ def _input_scales_of(weights: list[Weight], given: Mapping[str, float | Tensor],
     if are_needed and (missing := [owner.name for owner in static if owner.name not in given]):
         raise ValueError(f"activations='static' needs batches, or input_scales for {', '.join(missing)}")
     return {
-        owner.name: checked_input_scale(given[owner.name], owner.parameter, owner.name)
+        owner.name: checked_input_scale(given[owner.name], _on_cpu_if_meta(owner.parameter), owner.name)
         for owner in static
         if owner.name in given
     }
 
 
-def _check_values(weights: list[Weight]) -> None:
-    if broken := [weight.name for weight in weights if not _is_finite(weight.owners[0].parameter)]:
+def _on_cpu_if_meta(weight: Tensor) -> Tensor:
+    """An offloaded weight's input scale must keep its value."""
+    return torch.empty((), device="cpu").expand(weight.shape) if weight.is_meta else weight
+
+
+def _check_values(weights: list[Weight], dispatched: Dispatched) -> None:
+    if broken := [weight.name for weight in weights if not _is_finite(dispatched.stored(weight.owners[0]))]:
         raise ValueError(f"NaN or inf in {', '.join(broken)}, which fp8 weights cannot store; the model is unchanged")
     for weight in weights:
         owner = weight.owners[0]
@@ -220,15 +245,17 @@ def _check_values(weights: list[Weight]) -> None:
             _sharded_like(owner.parameter, quantize_weight(owner, blank, unscaled))
 
 
-def _checked_batches(batches: Iterable[Any], weights: list[Weight], rounding: str) -> list[Any]:
+def _checked_batches(batches: Iterable[Any], weights: list[Weight], rounding: str, dispatched: Dispatched) -> list[Any]:
     check_batches(batches)
     if rounding != "nearest":
         raise ValueError("batches choose the rounding, so they do not go with rounding='stochastic'")
     for weight in weights:
-        if (parameter := weight.owners[0].parameter).is_meta or _is_sharded(parameter):
-            state = "offloaded or on the meta device" if parameter.is_meta else "sharded"
-            raise ValueError(f"{weight.name} is {state}, and fitting to batches needs each weight whole in memory")
-    if not (listed := list(batches)):
+        owner = weight.owners[0]
+        if _is_sharded(owner.parameter):
+            raise ValueError(f"{weight.name} is sharded, and fitting needs each weight whole: fit before sharding")
+        if owner.parameter.is_meta and dispatched.loader_of(owner) is None:
+            raise ValueError(f"{weight.name} is on the meta device, and fitting needs its values: load them first")
+    if not (listed := [copy_of(batch) for batch in batches]):  # a loader may fill one buffer again and again
         raise ValueError("batches is empty, so there is nothing to fit to")
     return listed
 

@@ -6,16 +6,19 @@ tokens of its input, so each is squared by itself. One direction then gives thou
 """
 
 import contextlib
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from float8._torch import tree_map_only
+from float8.model.dispatched import Dispatched
+from float8.model.offload import WeightStore, loads_weights
 from float8.model.outputs import Output
-from float8.model.running import arguments_of
+from float8.model.running import arguments_of, copy_of
 from float8.model.selection import Owner, as_matrices, is_a, owners_by_parameter
 from float8.tensor import Float8Tensor
 
@@ -25,20 +28,24 @@ _WAY_OUT = "pass layers=False (--no-layers) to compare only the outputs"
 class Harms:
     """`squares` holds, for each fp8 weight of the model, twice the summed KL, or the output's summed squared change."""
 
-    def __init__(self, reference: nn.Module, model: nn.Module) -> None:
+    def __init__(self, reference: nn.Module, model: nn.Module, activations: str | None) -> None:
         self._reference, self._generator = reference, torch.Generator().manual_seed(0)
+        self._store, self._activations = WeightStore(model), activations
         # A tied weight goes by the name of its first owner.
         originals = {owner.name: owners[0] for owners in owners_by_parameter(reference) for owner in owners}
         self._pairs: list[tuple[Owner, Owner]] = []
-        for owner, *_ in owners_by_parameter(model):
+        for owner, *_ in owners_by_parameter(model, Dispatched(model).ties()):
             if isinstance(owner.parameter, Float8Tensor):
                 original = originals.get(owner.name)
                 if original is None or original.parameter.shape != owner.parameter.shape:
                     raise ValueError(f"the reference has no {owner.name} {list(owner.parameter.shape)}; {_WAY_OUT}")
                 self._pairs.append((original, owner))
+        if self._pairs and any(map(loads_weights, reference.modules())):
+            raise ValueError(f"the reference is offloaded, but ranking layers holds all of its weights; {_WAY_OUT}")
         self.squares = {owner.name: 0.0 for _, owner in self._pairs}
 
-    def add(self, batch: Any) -> None:
+    def add(self, batch: Any, convert: Callable[[Tensor], Tensor]) -> None:
+        """`convert` copies an input for the reference."""
         if not self._pairs:
             return
         with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as hooks:
@@ -53,11 +60,14 @@ class Harms:
                 if isinstance(original.module, nn.Linear) or is_a(original.module, "Conv1D"):
                     hooks.enter_context(original.module.register_forward_hook(functools.partial(self._watch, owner)))
                 leaves.append(leaf)
-            args, kwargs = tree_map_only(Tensor, _traceable, arguments_of(batch))
+            args, kwargs = arguments_of(copy_of(batch, convert))
             output = Output.of(torch.func.functional_call(self._reference, tensors, args, kwargs), batch)
             if not output.values.requires_grad:
                 raise ValueError(f"ranking layers needs gradients, and the reference's output has none; {_WAY_OUT}")
-            output.values.backward(self._direction(output), inputs=leaves)
+            try:
+                output.values.backward(self._direction(output), inputs=leaves)
+            except RuntimeError as error:  # as when the forward writes to a tensor that its gradient needs
+                raise type(error)(f"the backward pass that ranks the layers failed; {_WAY_OUT}. {error}") from error
 
     def _direction(self, output: Output) -> Tensor:
         """Random, with the identity as its covariance, or for logits the Fisher information of their softmax."""
@@ -72,7 +82,7 @@ class Harms:
 
     def _add_weight(self, owner: Owner, leaf: Any) -> None:
         gradient, leaf.grad = leaf.grad, None  # so that only one is held at a time
-        change = owner.parameter.dequantize(torch.float32).to(leaf.device).sub_(leaf)  # type: ignore[call-arg]
+        change = _in_float32(self._store.read(owner).to(leaf.device)).sub_(leaf)
         self._add(owner, as_matrices(owner, change.mul_(gradient)))
 
     def _watch(self, owner: Owner, module: nn.Module, args: tuple, output: Any) -> Any:
@@ -82,14 +92,24 @@ class Harms:
         return output.clone()  # a later write to the output itself would drop the hook
 
     def _add_activations(self, owner: Owner, x: Tensor, gradient: Tensor) -> None:
-        weight: Any = as_matrices(owner, owner.parameter)
+        weight: Any = as_matrices(owner, self._store.read(owner))
+        if not isinstance(weight, Float8Tensor):
+            return
+        if weight.recipe.activations == "auto" and self._activations:  # only a loaded weight has a stand-in
+            weight = weight._with(recipe=dataclasses.replace(weight._layout.recipe, activations=self._activations))
         if weight.recipe.activations in ("dynamic", "static"):
+            weight = weight.to(self._store.execution_device(owner))
             x = x.to(weight.device, weight.dtype)
             change = F.linear(x, weight).float() - F.linear(x.float(), weight.dequantize(torch.float32))
             self._add(owner, change.to(gradient.device).mul_(gradient))
 
     def _add(self, owner: Owner, terms: Tensor) -> None:
         self.squares[owner.name] += terms.sum(-1).square().sum().item()
+
+
+def _in_float32(weight: Tensor) -> Tensor:
+    """A copy. What accelerate keeps in files of its own is dense."""
+    return weight.dequantize(torch.float32) if isinstance(weight, Float8Tensor) else weight.to(torch.float32, copy=True)
 
 
 def _traceable(tensor: Tensor) -> Tensor:

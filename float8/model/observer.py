@@ -1,6 +1,7 @@
 """The inputs that weights meet while a model runs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from float8._torch import TorchDispatchMode, tree_leaves
-from float8.model.selection import Owner, is_transposed
+from float8.model import _accelerate
+from float8.model.dispatched import Dispatched
+from float8.model.selection import Owner, Weight
 
 aten = torch.ops.aten
 
@@ -25,12 +28,26 @@ Listener = Callable[[str, int | None, Tensor], None]
 
 
 @contextlib.contextmanager
-def observing(owners: Iterable[Owner], listener: Listener) -> Iterator[None]:
+def observing(weights: Iterable[Weight], dispatched: Dispatched, listener: Listener) -> Iterator[None]:
     """Watches products rather than modules: attention and experts use weights without calling a module of theirs."""
     torch.clear_autocast_cache()  # the observer has to see a weight's copy being made
-    # Any function mode keeps torch's attention layers off their fused path, which hides its products.
-    with BaseTorchFunctionMode(), _Observer(owners, listener):
+    observer = _Observer(listener)
+
+    @contextlib.contextmanager
+    def watching(weight: Weight, owner: Owner) -> Iterator[None]:
+        observer.watch(weight, owner.parameter)
         yield
+
+    with contextlib.ExitStack() as stack:
+        for weight in weights:
+            for owner in weight.owners:
+                if (loader := dispatched.loader_of(owner)) is None:
+                    observer.watch(weight, owner.parameter)
+                else:  # it is another tensor in each forward
+                    stack.enter_context(_accelerate.while_loaded(loader, functools.partial(watching, weight, owner)))
+        # Any function mode keeps torch's attention layers off their fused path, which hides its products.
+        with BaseTorchFunctionMode(), observer:
+            yield
 
 
 class _Origin(NamedTuple):
@@ -72,14 +89,14 @@ class _Origin(NamedTuple):
 
 
 class _Observer(TorchDispatchMode):
-    def __init__(self, owners: Iterable[Owner], listener: Listener) -> None:
+    def __init__(self, listener: Listener) -> None:
         super().__init__()
         self._listener = listener
         self._origins: Any = WeakIdKeyDictionary()  # of the weights, and of their views and copies
-        for owner in owners:
-            weight = owner.parameter
-            experts = list(range(len(weight) if weight.ndim == 3 else 1))
-            self._origins[weight] = _Origin.of(weight, owner.name, -2 if is_transposed(owner) else -1, experts)
+
+    def watch(self, weight: Weight, tensor: Tensor) -> None:
+        experts = list(range(len(tensor) if tensor.ndim == 3 else 1))
+        self._origins[tensor] = _Origin.of(tensor, weight.name, -2 if weight.transposed else -1, experts)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}

@@ -337,7 +337,7 @@ def test_bad_batches_change_nothing(arguments, message):
 
 
 def test_other_refusals():
-    with pytest.raises(ValueError, match="weight is offloaded or on the meta device"):
+    with pytest.raises(ValueError, match="weight is on the meta device"):
         float8.quantize_(nn.Linear(48, 48, device="meta"), batches=[X])
     with pytest.raises(ValueError, match="their squares overflow"):
         float8.quantize_(nn.Linear(48, 48), batches=[X * 1e30])

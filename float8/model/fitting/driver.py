@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from float8 import ops
 from float8.model.calibration import InputRanges
+from float8.model.dispatched import Dispatched
 from float8.model.fitting import gptq
 from float8.model.fitting.hessians import Hessians, Matrix
 from float8.model.fitting.replay import Replay, Span, can_skip, trace_blocks
@@ -53,18 +54,19 @@ def fit_weights(
         may_skip = can_skip(model, batches[0], samples, dict.fromkeys(span for span, _ in stages if span))
     if not may_skip:
         stages = _stages(weights, blocks, MOST_PASSES_WITHOUT_SKIPPING, MOST_HESSIAN_BYTES)
+    dispatched = Dispatched(model)
     replays = [Replay(model, batch, blocks, may_skip) for batch in batches]
     for stage in stages:
-        hessians, ranges = _gather(model, replays, stage)
+        hessians, ranges = _gather(model, replays, stage, dispatched)
         static = {each.name: each.recipe for each in stage.weights if each.recipe.activations == "static"}
         ranges.check(needed=[name for name in static if name not in input_scales])
         scales = {
             name: input_scales[name] if name in input_scales else ranges.input_scale(name, recipe)
             for name, recipe in static.items()
         }
-        fits = _fit_matrices(stage.weights, hessians)
+        fits = _fit_matrices(stage.weights, hessians, dispatched)
         for weight in stage.weights:
-            yield _assemble(weight, fits.pop(weight.name, {}), scales.get(weight.name))
+            yield _assemble(weight, fits.pop(weight.name, {}), scales.get(weight.name), dispatched)
 
 
 def _stages(weights: Sequence[Weight], blocks: Sequence[nn.Module], passes: int, shared_bytes: int) -> list[_Stage]:
@@ -117,7 +119,9 @@ def _stack_of(weight: Weight, values: Tensor) -> Tensor:
     return matrices if matrices.ndim == 3 else matrices[None]
 
 
-def _gather(model: nn.Module, replays: Sequence[Replay], stage: _Stage) -> tuple[Hessians, InputRanges]:
+def _gather(
+    model: nn.Module, replays: Sequence[Replay], stage: _Stage, dispatched: Dispatched
+) -> tuple[Hessians, InputRanges]:
     hessians, ranges = Hessians(), InputRanges()
 
     def record(replay: Replay, name: str, expert: int | None, rows: Tensor) -> None:
@@ -127,15 +131,17 @@ def _gather(model: nn.Module, replays: Sequence[Replay], stage: _Stage) -> tuple
 
     with evaluating(model):
         for replay in replays:
-            with observing([weight.owners[0] for weight in stage.weights], functools.partial(record, replay)):
+            with observing(stage.weights, dispatched, functools.partial(record, replay)):
                 replay.run(stage.span)
     return hessians, ranges
 
 
-def _fit_matrices(stage: Sequence[Weight], hessians: Hessians) -> dict[str, dict[int, tuple[Tensor, Tensor]]]:
+def _fit_matrices(
+    stage: Sequence[Weight], hessians: Hessians, dispatched: Dispatched
+) -> dict[str, dict[int, tuple[Tensor, Tensor]]]:
     """The data and scales of each matrix that enough inputs reached, by its weight's name and its expert."""
     weights = {weight.name: weight for weight in stage}
-    stacks = {weight.name: _stack_of(weight, weight.owners[0].parameter.detach()) for weight in stage}
+    stacks = {weight.name: _stack_of(weight, dispatched.stored(weight.owners[0])) for weight in stage}
     fits: dict[str, dict[int, tuple[Tensor, Tensor]]] = collections.defaultdict(dict)
     for matrices, hessian, samples in hessians.drain():
         largest = hessian.diagonal().max()
@@ -156,9 +162,11 @@ def _fit_matrices(stage: Sequence[Weight], hessians: Hessians) -> dict[str, dict
     return fits
 
 
-def _assemble(weight: Weight, fits: Mapping[int, tuple[Tensor, Tensor]], input_scale: Tensor | None) -> Fitted:
+def _assemble(
+    weight: Weight, fits: Mapping[int, tuple[Tensor, Tensor]], input_scale: Tensor | None, dispatched: Dispatched
+) -> Fitted:
     owner, recipe = weight.owners[0], weight.recipe
-    stack = _stack_of(weight, owner.parameter.detach())
+    stack = _stack_of(weight, dispatched.loaded(owner))
     with torch.inference_mode(owner.parameter.is_inference()), torch.no_grad():
         parts = [
             fits.get(expert) or ops.quantize(matrix, recipe.dtype, *block_of(recipe), None, None, None, None)
