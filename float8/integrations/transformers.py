@@ -2,8 +2,9 @@
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import safetensors
@@ -33,6 +34,7 @@ from float8.integrations.experts import update_implementations
 from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Owner, is_transposed, select_weights
+from float8.model.training import check_trainable
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor
 from float8.tensor.base import wrap
@@ -76,8 +78,9 @@ class _Step(ConversionOps):
 @register_quantizer("float8")
 class Float8Quantizer(HfQuantizer):
     quantization_config: Float8Config
-    is_trainable = True
     is_compileable = True
+    # The children of the model that it serves. To refer to the model itself would keep it alive in a cycle.
+    children: Mapping[str, nn.Module | None] = MappingProxyType({})
 
     def __init__(self, quantization_config: Float8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -97,6 +100,12 @@ class Float8Quantizer(HfQuantizer):
         self.scales: dict[str, Tensor] = {}
         self.sources: dict[tuple[str, str | None], list[str]] = collections.defaultdict(list)
 
+    @property
+    def is_trainable(self) -> bool:
+        """`Trainer` asks this of each model that it is given. Its own error for a no would name no way out."""
+        check_trainable(self.children)
+        return True
+
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         self.device_map = device_map
 
@@ -108,7 +117,7 @@ class Float8Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         config = self.quantization_config
-        model.is_quantized = False  # or transformers would refuse to cast it, and to train what is left dense
+        model.is_quantized = False  # or transformers would refuse to cast it, and to train only its head
         self.model, self.state = model, model.state_dict()
         self.missing = set(self.state)
         self.source_folder = Path(checkpoint_files[0]).parent if checkpoint_files else None
@@ -245,6 +254,7 @@ class Float8Quantizer(HfQuantizer):
         model.config.quantization_config = Float8Config(self.quantization_config.recipe)
         model.hf_quantizer = Float8Quantizer(model.config.quantization_config)
         model.hf_quantizer.source_folder = self.source_folder
+        model.hf_quantizer.children = model._modules
         update_implementations(model)
 
     def _check_shapes(self, model: Any) -> None:
@@ -292,6 +302,7 @@ def update_quantizer(model: Any) -> None:
     has_fp8 = any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
     if has_fp8 and getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Float8Quantizer(Float8Config())
+        model.hf_quantizer.children = model._modules
     elif not has_fp8 and isinstance(getattr(model, "hf_quantizer", None), Float8Quantizer):
         _detach(model)
     update_implementations(model)

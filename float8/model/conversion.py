@@ -21,6 +21,7 @@ from float8.model.report import Report, WeightReport
 from float8.model.running import check_batches, copy_of
 from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed, local_part
 from float8.model.set_loras_state import refuse_set_loras
+from float8.model.training import modules_under_adapters
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
@@ -29,6 +30,8 @@ from float8.tensor.strides import strides_of_copy
 
 # Called with each model that has gained or lost fp8 weights. Integrations, which this cannot import, add themselves.
 AFTER_QUANTIZING: list[Callable[[nn.Module], None]] = []
+# Marks an fp8 weight that the user had frozen while it was dense.
+_WAS_FROZEN = "_was_frozen"
 
 
 def quantize_(
@@ -143,17 +146,21 @@ def _report_of_skipped(weight: Weight) -> WeightReport:
 
 
 def dequantize_(model: Any) -> None:
-    """Stores a model's or a pipeline's fp8 weights densely again, in their dtype. What rounding lost stays lost."""
+    """Stores a model's or a pipeline's fp8 weights densely again, in their dtype. What rounding lost stays lost.
+
+    They become trainable, unless they were frozen before they were quantized, or are the base of a PEFT adapter.
+    """
     model = nn.ModuleDict(pipelines.models_of(model)) if pipelines.is_pipeline(model) else model
     dispatched = Dispatched(model)
     _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
     refuse_set_loras(model, "dequantize_")
     refuse_weights_kept_by_hooks(model, "dequantize_")
+    adapted = modules_under_adapters(model)
     try:
         for owners in selection.owners_by_parameter(model, dispatched.ties()):
             weight: Any = owners[0].parameter
             if isinstance(local_part(weight), Float8Tensor):
-                stays_frozen = not vars(weight).pop("_was_trainable", False)
+                stays_frozen = vars(weight).get(_WAS_FROZEN, False) or owners[0].module in adapted
                 with torch.inference_mode(weight.is_inference()), torch.no_grad():
                     dense = _dense_twin(dispatched.stored(owners[0]))
                     _replace(owners, dense, weight.requires_grad or not stays_frozen, dispatched)
@@ -207,8 +214,10 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
     new.__dict__.update(
         {key: item for key, item in old.__dict__.items() if key not in (*STORAGE_ATTRIBUTES, "_is_param")}
     )
-    if old.requires_grad and not requires_grad and isinstance(local_part(value), Float8Tensor):
-        new.__dict__["_was_trainable"] = True
+    if not isinstance(local_part(value), Float8Tensor):
+        new.__dict__.pop(_WAS_FROZEN, None)
+    elif not (old.requires_grad or isinstance(local_part(old), Float8Tensor)):
+        new.__dict__[_WAS_FROZEN] = True
     # A swap also reaches references from outside the model, but torch refuses one while a view, an autograd graph or
     # compiled code refers to the parameter.
     if _torch.use_count(old) == 1 and not weakref.getweakrefs(old):

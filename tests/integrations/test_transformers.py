@@ -291,6 +291,7 @@ def test_adapters_are_saved_and_loaded_beside_an_fp8_base(tmp_path):
 
 def test_trainer_resumes_with_the_fp8_weights_intact(tmp_path):
     float8.quantize_(model := build("llama"))
+    model.base_model.requires_grad_(False)
     original = copy.deepcopy(model)
     arguments = transformers.TrainingArguments(tmp_path, max_steps=2, save_steps=1, report_to=[], use_cpu=True)
     trainer = transformers.Trainer(
