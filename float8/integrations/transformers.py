@@ -34,6 +34,7 @@ from float8.integrations.experts import update_implementations
 from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Owner, is_transposed, select_weights
+from float8.model.set_loras_state import refuse_set_loras
 from float8.model.training import check_trainable
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor
@@ -274,6 +275,7 @@ class Float8Quantizer(HfQuantizer):
         fp8 = {name: w for name, w in state.items() if isinstance(w, Float8Tensor)}
         if getattr(model, internals.HAS_ADAPTER, False):
             return None, {}  # it saves only the adapter
+        refuse_set_loras(model, "save_pretrained")
         if not fp8:
             _detach(model)
             return None, {}

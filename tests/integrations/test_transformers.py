@@ -305,6 +305,18 @@ def test_trainer_resumes_with_the_fp8_weights_intact(tmp_path):
         assert_same_storage(w, original.get_parameter(name))
 
 
+def test_save_pretrained_does_not_bake_in_set_loras(tmp_path):
+    float8.quantize_(model := build("llama"))
+    model.save_pretrained(tmp_path)
+    saved, layer = {path: path.read_bytes() for path in tmp_path.iterdir()}, "model.layers.0.mlp.up_proj"
+    rows, columns = model.get_submodule(layer).weight.shape
+    lora = {f"{layer}.lora_A.weight": torch.randn(2, columns), f"{layer}.lora_B.weight": torch.randn(rows, 2)}
+    float8.set_loras(model, [(lora, 1.0)])
+    with pytest.raises(ValueError, match=r"has LoRAs set.*before save_pretrained"):
+        model.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == saved
+
+
 def test_save_pretrained_in_shards(tmp_path):
     float8.quantize_(model := build("mixtral"))
     model.save_pretrained(tmp_path, max_shard_size="30KB")
