@@ -54,7 +54,7 @@ class Pipeline:
             return
         for name in self.components:
             if name not in written:
-                with atomic.new_files(destination / name) as staged:
+                with atomic.locked(destination / name), atomic.new_files(destination / name) as staged:
                     hidden = shutil.ignore_patterns(".*")
                     source = current_folder(self.folder / name)
                     shutil.copytree(source, staged, ignore=hidden, copy_function=shutil.copyfile, dirs_exist_ok=True)

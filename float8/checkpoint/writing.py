@@ -96,7 +96,7 @@ def write_checkpoint(
         if len(shards) > 1:
             weight_map = {key: file for file, names in shards.items() for name in names for key in layouts[name]}
             texts[f"{stem}.safetensors{INDEX}"] = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    with atomic.new_files(folder) as staged:
+    with atomic.locked(folder), atomic.new_files(folder) as staged:
         for file, names in shards.items():
             write_file(staged / file, names)
         for file, value in texts.items():

@@ -113,7 +113,7 @@ def test_no_file_is_in_use_when_a_save_replaces_it(tmp_path, monkeypatch):
     in_use, unlink = [], Path.unlink
     monkeypatch.setattr(Path, "unlink", lambda *a, **k: (in_use.append(files_in_use(tmp_path)), unlink(*a, **k)))
     assert main(["convert", str(tmp_path), str(tmp_path)]) == 0
-    assert in_use and not any(in_use)
+    assert in_use and {Path(file).name for files in in_use for file in files} <= {".float8-lock"}
 
 
 @needs_proc
