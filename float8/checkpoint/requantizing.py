@@ -23,6 +23,10 @@ def quantized(name: str, entry: Entry, recipe: Recipe, transposed: bool) -> Entr
     return entry.then(convert, recipe=recipe, transposed=transposed)
 
 
+def dequantized(entry: Entry) -> Entry:
+    return entry.then(Float8Tensor.dequantize, recipe=None, transposed=False, columns=())
+
+
 def fitted(name: str, entry: Entry, writer: Writer, format: str, requantize: bool) -> Entry:
     """The entry as the format can hold it. Unless `requantize`, any change is an error."""
     if (recipe := entry.recipe) is None:
@@ -38,7 +42,7 @@ def fitted(name: str, entry: Entry, writer: Writer, format: str, requantize: boo
             f"{name}: the {format} format cannot hold {problem}. Pass requantize=True (--requantize) to {remedy}"
         )
     if obstacle:
-        return entry.then(Float8Tensor.dequantize, recipe=None, transposed=False, columns=())
+        return dequantized(entry)
     if (block_of(nearest), nearest.dtype) == (block_of(recipe), recipe.dtype):
         return entry.relabelled(nearest)
 

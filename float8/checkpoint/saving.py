@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from float8.checkpoint.hub import cached_folder
+from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, write_checkpoint
+from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
 from float8.model._transformers import COMMIT
 from float8.model.metadata import dtype_name
 from float8.model.offload import is_offloaded_to_disk
 from float8.model.pipelines import is_pipeline
+from float8.model.selection import is_a
 from float8.model.set_loras_state import merges_on_load
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
@@ -35,6 +37,7 @@ def save(
     *,
     requantize: bool = False,
     max_shard_size: int = MAX_SHARD_SIZE,
+    reader: str | None = None,
 ) -> None:
     """Saves a checkpoint. If that fails or is killed, what was at `path` stays whole.
 
@@ -45,30 +48,49 @@ def save(
         format: "native", "compressed-tensors", "fp8" or "comfy".
         requantize: lets weights that the format cannot hold be rounded again, or stored densely.
         max_shard_size: the most bytes of tensors in one file of a folder.
+        reader: the program that is to open it: "vllm", "sglang", "transformers" or "comfyui". What that one would
+            refuse or misread is an error. By default it is both servers for "compressed-tensors" and "fp8", and
+            ComfyUI for "comfy". With "float8" or "other", no other program's rules are checked.
     """
+    options = SaveOptions(format, requantize, max_shard_size, reader)
     if is_pipeline(model_or_state_dict):
-        _save_pipeline(model_or_state_dict, Path(path).expanduser(), format, requantize, max_shard_size)
+        _save_pipeline(model_or_state_dict, Path(path).expanduser(), options)
         return
     model = unwrap_compiled(model_or_state_dict)
     if isinstance(model, nn.Module) and is_offloaded_to_disk(model):
         raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
     if isinstance(model, nn.Module) and merges_on_load(model):
         raise ValueError(_LACKS_LORAS)
-    checkpoint = _in_memory(model.state_dict() if isinstance(model, nn.Module) else model)
     if not isinstance(model, nn.Module):
-        write_checkpoint(checkpoint, path, format, requantize, max_shard_size)
+        write_checkpoint(_in_memory(model), path, options)
         return
-    checkpoint.config, texts = _configs_of(model)
+    origin = None
     if not (Path(path).expanduser() / "tokenizer_config.json").exists():  # the user's own may have new tokens
-        checkpoint.folder = _origin_of(model)
-        name = getattr(model, "name_or_path", None)
-        if name and checkpoint.folder is None and Path(path).suffix not in FILE_SUFFIXES:
+        origin, name = _origin_of(model), getattr(model, "name_or_path", None)
+        if name and origin is None and Path(path).suffix not in FILE_SUFFIXES:
             message = f"the files that came with {name} cannot be found. Save its tokenizer to {path}"
             warnings.warn(message, stacklevel=2)
-    write_checkpoint(checkpoint, path, format, requantize, max_shard_size, texts=texts, model=model)
+    write_model(model, path, options, origin)
 
 
-def _save_pipeline(pipeline: Any, folder: Path, format: str, requantize: bool, max_shard_size: int) -> None:
+def write_model(
+    model: nn.Module,
+    path: str | os.PathLike,
+    options: SaveOptions,
+    origin: Path | None,
+) -> None:
+    """Writes a model with its config and the side files in `origin`."""
+    checkpoint = _in_memory(model.state_dict())
+    checkpoint.config, texts = _configs_of(model)
+    checkpoint.folder = origin
+    is_for_others = options.format != "native" or (checkpoint.config and Path(path).suffix not in FILE_SUFFIXES)
+    if options.is_checked and is_for_others and is_a(model, "PeftModel"):
+        refuse_wrappers(checkpoint.entries, ANOTHER_READER)
+        raise ValueError(f"the model has an adapter; save get_base_model() and the adapter apart. {ANOTHER_READER}")
+    write_checkpoint(checkpoint, path, options, texts=texts, model=model)
+
+
+def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
     if folder.suffix in FILE_SUFFIXES or folder.is_file():
         raise ValueError(f"a pipeline is saved as a folder, not as {folder}. For one file, pass one of its models")
     components = {name: unwrap_compiled(each) for name, each in pipeline.components.items() if each is not None}
@@ -77,9 +99,10 @@ def _save_pipeline(pipeline: Any, folder: Path, format: str, requantize: bool, m
         raise ValueError(f"the pipeline's {' and '.join(offloaded)} hold no values; save it before offloading")
     if any(map(merges_on_load, models.values())):
         raise ValueError(_LACKS_LORAS)
+    refuse_wrappers([f"{name}.{key}" for name, model in models.items() for key in model.state_dict()])
     for name, model in models.items():  # first, since only these can be refused
         if any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
-            save(components.pop(name), folder / name, format, requantize=requantize, max_shard_size=max_shard_size)
+            write_model(components.pop(name), folder / name, options, _origin_of(model))
     for name, component in components.items():
         component.save_pretrained(folder / name)
     pipeline.save_config(folder)

@@ -1,22 +1,31 @@
 """Writes a checkpoint tensor by tensor, as one file or as a folder."""
 
 import collections
+import contextlib
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from float8.checkpoint import atomic, safetensors_file
-from float8.checkpoint.config_writing import config_beside, config_for, config_of, stem_for
+from float8.checkpoint.config_writing import check_neighbours, config_beside, config_for, config_of, stem_for
 from float8.checkpoint.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Writer
+from float8.checkpoint.formats.vllm_rules import PLAIN_LAYER, SERVERS
+from float8.checkpoint.intended_readers import (
+    ANOTHER_READER,
+    UNCHECKED_READERS,
+    check_readers,
+    readers_of,
+    refuse_wrappers,
+)
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
-from float8.checkpoint.requantizing import fitted
+from float8.checkpoint.requantizing import dequantized, fitted
 from float8.checkpoint.side_files import copy_side_files
 from float8.model.metadata import CheckpointError, some
 from float8.recipe import FORMATS
@@ -28,83 +37,157 @@ MAX_SHARD_SIZE = 5 * 10**9
 Progress = Callable[[int, int], None]  # takes the bytes written, and the bytes in all
 
 
-def writer_for(format: str, checkpoint: Checkpoint, requantize: bool, model: nn.Module | None = None) -> Writer:
-    if format not in WRITERS:
-        raise ValueError(f"format must be one of {', '.join(map(repr, WRITERS))}, not {format!r}")
-    return WRITERS[format](WRITERS[format].arranged(checkpoint, model, requantize))
+class SaveOptions(NamedTuple):
+    """The options of `save`, which describes them."""
+
+    format: str = "native"
+    requantize: bool = False
+    max_shard_size: int = MAX_SHARD_SIZE
+    reader: str | None = None
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether other libraries have to be able to open what is written."""
+        return self.reader not in UNCHECKED_READERS
+
+
+def writer_for(checkpoint: Checkpoint, options: SaveOptions, model: nn.Module | None = None) -> Writer:
+    if options.format not in WRITERS:
+        raise ValueError(f"format must be one of {', '.join(map(repr, WRITERS))}, not {options.format!r}")
+    if type(options.max_shard_size) is not int or options.max_shard_size < 1:
+        raise ValueError(f"max_shard_size must be a positive number of bytes, not {options.max_shard_size!r}")
+    if options.is_checked and options.format != "native":
+        refuse_wrappers(checkpoint.entries, ANOTHER_READER)
+    writer = WRITERS[options.format]
+    return writer(writer.arranged(checkpoint, model, options.requantize))
+
+
+def has_to_be_dense(name: str, writer: Writer, options: SaveOptions) -> bool:
+    """Such layers are small, so they are widened rather than refused."""
+    return "vllm" in readers_of(options.format, writer, options.reader) and bool(PLAIN_LAYER.fullmatch(name))
+
+
+def entries_to_store(writer: Writer, options: SaveOptions) -> dict[str, Entry]:
+    """Raises if the format cannot hold them, or if its readers would not take them."""
+    checkpoint, entries = writer.checkpoint, {}
+    for name, entry in checkpoint.entries.items():
+        if (writer.keeps_ties and name in checkpoint.ties) or _is_tied_head(name, checkpoint, writer):
+            continue
+        if entry.recipe and has_to_be_dense(name, writer, options):
+            entry = dequantized(entry)
+        entries[name] = fitted(name, entry, writer, options.format, options.requantize)
+    check_readers(readers_of(options.format, writer, options.reader), writer, entries)
+    return entries
+
+
+class _Weights:
+    """Writes a checkpoint's entries to safetensors files, and holds one tensor at a time."""
+
+    def __init__(self, writer: Writer, options: SaveOptions, progress: Progress) -> None:
+        self.writer, self.progress = writer, progress
+        self.entries = entries_to_store(writer, options)
+        self.layouts = {name: writer.parts(name, entry.meta()) for name, entry in self.entries.items()}
+        _check_keys(self.layouts, writer.checkpoint.entries)
+        self.sizes = {name: sum(part.nbytes for part in parts.values()) for name, parts in self.layouts.items()}
+        self.bytes_written, self.total_bytes = 0, sum(self.sizes.values())
+
+    def write(self, file: Path, names: list[str]) -> None:
+        checkpoint, aliases = self.writer.checkpoint, collections.defaultdict(list)
+        for alias, name in checkpoint.ties.items() if self.writer.keeps_ties else ():
+            aliases[name].append(alias)
+        ties = {alias: name for name in names for alias in aliases[name]}
+        own_metadata = self.writer.metadata({name: self.entries[name] for name in names}, ties)
+        layout = {key: part for name in names for key, part in self.layouts[name].items()}
+        safetensors_file.write(file, layout, {"format": "pt"} | checkpoint.metadata | own_metadata, self._parts(names))
+
+    def _parts(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            yield from self.writer.parts(name, self.entries[name].read()).items()
+            self.bytes_written += self.sizes[name]
+            self.progress(self.bytes_written, self.total_bytes)
 
 
 def write_checkpoint(
     checkpoint: Checkpoint,
     path: str | os.PathLike,
-    format: str = "native",
-    requantize: bool = False,
-    max_shard_size: int = MAX_SHARD_SIZE,
+    options: SaveOptions,
     progress: Progress = lambda done, total: None,
     texts: Mapping[str, dict] = {},
     model: nn.Module | None = None,
 ) -> int:
-    """Holds one tensor at a time. Returns the bytes of tensors written. `texts` are more JSON files for a folder."""
-    path, writer = Path(path).expanduser(), writer_for(format, checkpoint, requantize, model)
-    checkpoint, is_file = writer.checkpoint, _is_file(path, format, writer)
-    if type(max_shard_size) is not int or max_shard_size < 1:
-        raise ValueError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}")
-    ties = checkpoint.ties if writer.keeps_ties else {}
-    entries = {
-        name: fitted(name, entry, writer, format, requantize)
-        for name, entry in checkpoint.entries.items()
-        if name not in ties and not _is_tied_head(name, checkpoint, writer)
-    }
-    layouts = {name: writer.parts(name, entry.meta()) for name, entry in entries.items()}
-    _check_keys(layouts, checkpoint.entries)
-    for message in writer.warnings(entries):
-        warnings.warn(message, stacklevel=3)
-    sizes = {name: sum(part.nbytes for part in parts.values()) for name, parts in layouts.items()}
-    done, total = 0, sum(sizes.values())
-    aliases = collections.defaultdict(list)
-    for alias, name in ties.items():
-        aliases[name].append(alias)
-
-    def stream(names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        nonlocal done
-        for name in names:
-            yield from writer.parts(name, entries[name].read()).items()
-            progress(done := done + sizes[name], total)
-
-    def write_file(file: Path, names: list[str]) -> None:
-        own_ties = {alias: name for name in names for alias in aliases[name]}
-        metadata = (
-            {"format": "pt"} | checkpoint.metadata | writer.metadata({name: entries[name] for name in names}, own_ties)
-        )
-        layout = {key: part for name in names for key, part in layouts[name].items()}
-        safetensors_file.write(file, layout, metadata, stream(names))
-
-    folder = path.parent if is_file else path
-    if is_file and not (texts := config_beside(path, writer, entries)):
-        with atomic.new_file(path) as staged:
-            write_file(staged, list(entries))
-            _check_opens(staged, path)
-        return total
-
-    if is_file:
-        shards = {path.name: list(entries)}
+    """Returns the bytes of tensors written. `texts` are more JSON files for a folder."""
+    path, writer = Path(path).expanduser(), writer_for(checkpoint, options, model)
+    is_file = _is_file(path, options.format, writer)
+    weights = _Weights(writer, options, progress)
+    if not is_file:
+        with atomic.locked(path):
+            _write_folder(weights, path, options, texts)
     else:
-        config = config_of(checkpoint, folder)
-        _check_stem(folder, stem := stem_for(config))
-        shards = _shards(stem, sizes, max_shard_size if writer.can_shard else total)
-        texts = dict(texts) | config_for(config, writer, entries)
-        if len(shards) > 1:
-            weight_map = {key: file for file, names in shards.items() for name in names for key in layouts[name]}
-            texts[f"{stem}.safetensors{INDEX}"] = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    with atomic.locked(folder), atomic.new_files(folder) as staged:
+        # Other files are nothing to the folder's checkpoint, so many can be saved side by side.
+        with atomic.locked(path.parent) if role_of(path.name) != Role.UNRELATED else contextlib.nullcontext():
+            _write_file(weights, path, options)
+    return weights.total_bytes
+
+
+def _write_file(weights: _Weights, path: Path, options: SaveOptions) -> None:
+    if texts := config_beside(path, weights.writer, weights.entries, options.is_checked):
+        _check_config(weights, path.parent, texts["config.json"], options)
+        _publish(weights, path.parent, {path.name: list(weights.entries)}, texts, None)
+    else:
+        with atomic.new_file(path) as staged:
+            weights.write(staged, list(weights.entries))
+            _check_opens(staged, path)
+
+
+def _write_folder(weights: _Weights, folder: Path, options: SaveOptions, texts: Mapping[str, dict]) -> None:
+    writer, checkpoint = weights.writer, weights.writer.checkpoint
+    config = config_of(checkpoint, folder)
+    _check_stem(folder, stem := stem_for(config))
+    if config is not None:
+        _check_config(weights, folder, config_for(config, writer, weights.entries)["config.json"], options)
+    texts = dict(texts) | config_for(config, writer, weights.entries)
+    shards = _shards(stem, weights.sizes, options.max_shard_size if writer.can_shard else weights.total_bytes)
+    if len(shards) > 1:
+        weight_map = {key: file for file, names in shards.items() for name in names for key in weights.layouts[name]}
+        metadata = {"total_size": weights.total_bytes}
+        texts[f"{stem}.safetensors{INDEX}"] = {"metadata": metadata, "weight_map": weight_map}
+    elif SERVERS.keys() & readers_of(options.format, writer, options.reader):
+        _refuse_other_weights(folder)
+    _publish(weights, folder, shards, texts, checkpoint.folder if checkpoint.config is not None else None)
+
+
+def _publish(
+    weights: _Weights, folder: Path, shards: dict[str, list[str]], texts: Mapping[str, dict], source: Path | None
+) -> None:
+    with atomic.new_files(folder) as staged:
         for file, names in shards.items():
-            write_file(staged / file, names)
+            weights.write(staged / file, names)
         for file, value in texts.items():
             (staged / file).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-        if checkpoint.folder is not None and checkpoint.config is not None and not is_file:
-            copy_side_files(checkpoint.folder, staged, folder)
+        if source is not None:
+            copy_side_files(source, staged, folder)
         _check_opens(staged, folder)
-    return total
+
+
+def _check_config(weights: _Weights, folder: Path, config: dict, options: SaveOptions) -> None:
+    """Beside a config.json, the weights will be opened as the plain model that it describes."""
+    if not options.is_checked or config.keys().isdisjoint(("model_type", "_class_name")):
+        return
+    refuse_wrappers(weights.entries, ANOTHER_READER)
+    check_neighbours(folder, config)
+    source = weights.writer.checkpoint.folder
+    if weights.writer.checkpoint.format != "memory" and source and (source / "adapter_config.json").is_file():
+        raise ValueError(
+            f"{source} also holds an adapter, which would be left behind. Merge it, or move it. {ANOTHER_READER}"
+        )
+
+
+def _refuse_other_weights(folder: Path) -> None:
+    """Without an index, servers load every safetensors file in the folder, one over the other."""
+    if others := sorted(file.name for file in folder.glob("*.safetensors") if role_of(file.name) == Role.UNRELATED):
+        raise ValueError(
+            f"servers would also load {some(others)} in {folder}. Save to another folder. {ANOTHER_READER}"
+        )
 
 
 def _check_opens(staged: Path, path: Path) -> None:
@@ -146,7 +229,7 @@ def _check_keys(layouts: dict[str, dict[str, Tensor]], entries: dict[str, Entry]
 
 def _check_stem(folder: Path, stem: str) -> None:
     entry_points = [file.name for file in folder.glob("*") if role_of(file.name) == Role.ENTRY_POINT]
-    if others := [name for name in entry_points if not name.startswith(stem)]:
+    if others := [name for name in entry_points if not name.startswith(f"{stem}.")]:
         raise ValueError(f"{folder} holds another kind of model's {some(others)}; choose another folder")
 
 

@@ -21,6 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.source} has no fp8 weights; use `float8 quantize`")
     for name, checkpoint in checkpoints.items():
         own = output.for_component(arguments, name) if name else arguments
-        print(f"{checkpoint.format} -> {own.format}: {format_bytes(output.write(checkpoint, own))} in {own.out}")
+        size = format_bytes(output.write(checkpoint, own.out, own))
+        print(f"{checkpoint.format} -> {own.format}: {size} in {own.out}")
     if isinstance(source, Pipeline):
         source.copy_rest(arguments.out, written=checkpoints)

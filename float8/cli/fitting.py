@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection
 
 from float8.checkpoint import Checkpoint, save
-from float8.cli import language_model
+from float8.cli import language_model, output
 from float8.model import quantize_
 from float8.model._transformers import destinations
 from float8.model.metadata import some
@@ -36,7 +36,5 @@ def fit_and_save(
     for weight in report.weights:
         if weight.fallback:
             print(f"{weight.name} is rounded to nearest: {weight.fallback}")
-    save(
-        model, arguments.out, arguments.format, requantize=arguments.requantize, max_shard_size=arguments.max_shard_size
-    )
+    save(model, arguments.out, **output.save_options(arguments)._asdict())
     return report

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from float8.checkpoint import Checkpoint, open_checkpoint
 from float8.checkpoint.hub import HubOptions
+from float8.checkpoint.intended_readers import READERS
 from float8.checkpoint.pipelines import Pipeline, open_checkpoint_or_pipeline
-from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, WRITERS, write_checkpoint
+from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, WRITERS, SaveOptions, write_checkpoint
 from float8.model.progress import ProgressBar
 from float8.model.report import format_bytes
 
@@ -42,6 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--requantize", action="store_true", help="round fp8 weights again if the format cannot hold them as they are"
     )
+    parser.add_argument(
+        "--reader", choices=READERS, help="the program that is to open it; default: those that the format is for"
+    )
+
+
+def save_options(arguments: argparse.Namespace) -> SaveOptions:
+    return SaveOptions(arguments.format, arguments.requantize, arguments.max_shard_size, arguments.reader)
 
 
 def size(text: str) -> int:
@@ -51,12 +59,10 @@ def size(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def write(checkpoint: Checkpoint, arguments: argparse.Namespace) -> int:
+def write(checkpoint: Checkpoint, path: str | Path, arguments: argparse.Namespace) -> int:
     bar = ProgressBar(lambda done, total: f"{format_bytes(done):>8} of {format_bytes(total)}")
     try:
-        return write_checkpoint(
-            checkpoint, arguments.out, arguments.format, arguments.requantize, arguments.max_shard_size, bar.show
-        )
+        return write_checkpoint(checkpoint, path, save_options(arguments), bar.show)
     except OSError as error:
         raise OSError(f"{arguments.out} was not written: {error}") from None
     finally:

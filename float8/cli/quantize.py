@@ -8,12 +8,13 @@ Of a diffusers pipeline it takes the denoiser and the large text encoders, and c
 import argparse
 import dataclasses
 import math
+from pathlib import Path
 
 from float8.checkpoint import Checkpoint
 from float8.checkpoint.pipelines import Pipeline
 from float8.checkpoint.requantizing import differences, quantized
 from float8.checkpoint.weight_selection import choose
-from float8.checkpoint.writing import WRITERS, writer_for
+from float8.checkpoint.writing import WRITERS, entries_to_store, has_to_be_dense, writer_for
 from float8.cli import language_model, output
 from float8.cli.fitting import fit_and_save
 from float8.model.conversion import storage_bytes
@@ -60,12 +61,13 @@ def run(arguments: argparse.Namespace) -> None:
         if unmatched := [glob for glob in globs if not any(covers(glob, key) for key in keys)]:
             raise ValueError(f"{flag} {unmatched[0]} matches no key of {arguments.source}; * stands for any text")
     if not isinstance(source, Pipeline):
-        _quantize(source, "", text, arguments)
+        _quantize(source, "", arguments.out, text, arguments)
         return
     wanted = {key.partition(".")[0] for key in keys if not any(covers(glob, key) for glob in arguments.exclude)}
     written = [name for name in checkpoints if name in wanted]
     for name in written:
-        _quantize(checkpoints[name], f"{name}.", None, output.for_component(arguments, name))
+        own = output.for_component(arguments, name)
+        _quantize(checkpoints[name], f"{name}.", own.out, None, own)
     source.copy_rest(arguments.out, written)
 
 
@@ -83,7 +85,9 @@ def _worth_quantizing(pipeline: Pipeline, arguments: argparse.Namespace) -> dict
     return chosen
 
 
-def _quantize(checkpoint: Checkpoint, prefix: str, text: str | None, arguments: argparse.Namespace) -> None:
+def _quantize(
+    checkpoint: Checkpoint, prefix: str, path: str | Path, text: str | None, arguments: argparse.Namespace
+) -> None:
     """Globs see `prefix` before each key."""
     entries, ties = checkpoint.entries, checkpoint.ties
     recipe = Recipe(
@@ -95,7 +99,8 @@ def _quantize(checkpoint: Checkpoint, prefix: str, text: str | None, arguments: 
     chosen, method = _choose(checkpoint, prefix, recipe, arguments)
 
     new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
-    writer = writer_for(arguments.format, dataclasses.replace(checkpoint, entries=entries | new), arguments.requantize)
+    options = output.save_options(arguments)
+    writer = writer_for(dataclasses.replace(checkpoint, entries=entries | new), options)
     found = {key: writer.obstacle(key, entry) for key, entry in writer.checkpoint.entries.items() if entry.recipe}
     obstacles = {
         name: why for key, why in found.items() if why and (name := writer.checkpoint.origins.get(key, key)) in new
@@ -103,17 +108,23 @@ def _quantize(checkpoint: Checkpoint, prefix: str, text: str | None, arguments: 
     if obstacles and not arguments.requantize:
         name, why = next(iter(obstacles.items()))
         raise ValueError(f"{name}: the {arguments.format} format cannot hold {why}; --exclude it, or use native")
-    new = {name: entry for name, entry in new.items() if name not in obstacles}
+    new = {
+        name: entry
+        for name, entry in new.items()
+        if name not in obstacles and not has_to_be_dense(name, writer, options)
+    }
     if not new:
-        advice = "; it is fp8 already, so use `float8 convert`" * any(entry.recipe for entry in entries.values())
+        is_fp8 = any(entry.recipe for entry in entries.values())
+        advice = "; it is fp8 already, so use `float8 convert`" if is_fp8 else ""
         raise ValueError(f"{arguments.source} has no weights to quantize{advice}")
     entries.update(new)
     if (nearest := type(writer)(checkpoint).nearest(recipe)) != recipe:
         raise ValueError(f"the {arguments.format} format cannot hold {'; '.join(differences(recipe, nearest))}")
     print(f"Weights are chosen {method}.", flush=True)
     if text is None:
-        count, after = len(new.keys() - ties.keys()), output.write(checkpoint, arguments)
+        count, after = len(new.keys() - ties.keys()), output.write(checkpoint, path, arguments)
     else:
+        entries_to_store(writer_for(checkpoint, options), options)  # a refusal should not wait for the fitting
         report = fit_and_save(checkpoint, new, recipe, text, arguments)
         count = sum(not weight.skipped for weight in report.weights)
         before, after = report.bytes_before, report.bytes_after

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.formats.native import Native
+from float8.checkpoint.intended_readers import refuse_wrappers
 from float8.integrations.config import Float8Config
 from float8.model._diffusers import register_quantizer, remove_from_config
 from float8.model.conversion import dequantize_, quantize_weight
@@ -98,6 +99,7 @@ class Float8Quantizer(DiffusersQuantizer):
         entries = {name: Entry.of(w, name) for name, w in state_dict.items() if isinstance(w, Float8Tensor)}
         if any(state_dict[name].is_meta for name in entries):
             raise ValueError("the model's weights are offloaded, and hold no values; save it before offloading")
+        refuse_wrappers(state_dict)
         if not (entries and safe_serialization):
             return state_dict, {}
         writer = Native(Checkpoint("memory", {}))

@@ -27,6 +27,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.config import GUARD, set_guard
 from float8.checkpoint.formats.native import Native
+from float8.checkpoint.intended_readers import refuse_wrappers
 from float8.checkpoint.lazy_tensors import stored_the_other_way
 from float8.integrations.completeness import check_complete
 from float8.integrations.config import Float8Config
@@ -279,6 +280,7 @@ class Float8Quantizer(HfQuantizer):
         if not fp8:
             _detach(model)
             return None, {}
+        refuse_wrappers(state)
         set_guard(vars(model.config), GUARD)
         model.config.quantization_config = self.quantization_config
         setattr(model, internals.CONVERSIONS, [])  # undoing them would rename weights, but not their descriptions

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from checkpoint_support import assert_same_state, raw
+from denoisers import DENOISERS
 from support import assert_equal, relative_error, weight
 
 import float8
@@ -26,10 +27,9 @@ def test_activations_without_a_scale_are_left_in_full_precision(activations, tmp
     assert float8.load(tmp_path)["a.weight"].recipe.activations == activations.replace("dynamic", "auto")
 
 
-def test_flux_gets_its_original_names(tmp_path, recwarn):
+def test_flux_gets_its_original_names(tmp_path):
     float8.quantize_(model := flux(), Recipe("tensor"), lambda *_: True)
     float8.save(model, tmp_path, "comfy", requantize=True)
-    assert not [each for each in recwarn if "ComfyUI" in str(each.message)]
     state, convert = float8.load(tmp_path), diffusers.loaders.single_file_utils.convert_flux_transformer_checkpoint_to_diffusers  # fmt: skip
     assert state["single_blocks.1.linear1.weight"].recipe == Recipe("tensor")
     loaded = float8.from_pretrained(tmp_path).state_dict()
@@ -62,8 +62,15 @@ def clip():
 )
 def test_what_comfyui_would_misread_is_marked_for_it_to_refuse(build, advice, tmp_path):
     float8.quantize_(model := build(), Recipe("tensor"))
-    with pytest.warns(UserWarning, match=f"ComfyUI drops the scales .* refuse.*{advice}"):
-        float8.save(model, file := tmp_path / "model.safetensors", "comfy")
+    with pytest.raises(ValueError, match=f"ComfyUI drops the scales .*{advice}"):
+        float8.save(model, tmp_path / "model.safetensors", "comfy")
+    float8.save(model, file := tmp_path / "model.safetensors", "comfy", reader="float8")
     assert "layers" not in json.loads(raw(file)[1]["_quantization_metadata"])
     float8.load_(loaded := build(), file)
     assert_same_state(loaded.state_dict(), model.state_dict())
+
+
+def test_a_model_that_comfyui_would_not_detect(tmp_path):
+    float8.quantize_(model := DENOISERS["wan"](), Recipe("tensor"))
+    with pytest.raises(ValueError, match="does not know this model under diffusers' names"):
+        float8.save(model, tmp_path, "comfy")

@@ -97,7 +97,7 @@ def test_a_pickled_tie_to_an_embedding_stays(run, tmp_path):
     ("format", "granularity"), [("compressed-tensors", "row"), ("fp8", "block"), ("comfy", "tensor")]
 )
 def test_each_format_has_a_default_recipe(format, granularity, run, tmp_path):
-    (model := tiny("llama")).save_pretrained(tmp_path / "dense")
+    (model := tiny("llama", hidden_size=128, intermediate_size=128)).save_pretrained(tmp_path / "dense")
     run("quantize", tmp_path / "dense", tmp_path / "out", "--format", format, "--max-shard-size", "30KB")
     float8.quantize_(model, Recipe(granularity))
     assert_same_state(float8.load(tmp_path / "out"), model.state_dict())

@@ -10,11 +10,9 @@ from support import assert_equal, weight
 import float8
 from float8.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:vLLM")
-
 
 def convert(source, out, format):
-    assert main(["convert", str(source), str(out), "--format", format]) == 0
+    assert main(["convert", str(source), str(out), "--format", format, "--reader", "float8"]) == 0
     return out
 
 
@@ -64,6 +62,6 @@ def test_mxfp8_comes_out_as_its_own_tool_wrote_it(name, format, tmp_path):
 def test_only_powers_of_two_are_mxfp8(tmp_path):
     assert quantization_config(convert(FOREIGN / "ct_mxfp8", tmp_path, "fp8"))["quant_method"] == "mxfp8"
     assert {t.dtype for key, t in raw(tmp_path / "model.safetensors")[0].items() if "scale" in key} == {torch.uint8}
-    float8.save(state := {"a.weight": weight(32, 64, granularity=(1, 32))}, tmp_path, "fp8")
+    float8.save(state := {"a.weight": weight(32, 64, granularity=(1, 32))}, tmp_path, "fp8", reader="float8")
     assert quantization_config(tmp_path)["quant_method"] == "fp8"
     assert_same_state(float8.load(tmp_path), state)

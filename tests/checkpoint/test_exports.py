@@ -16,8 +16,6 @@ from float8 import Float8Tensor, Recipe
 from float8.checkpoint.data_file import DataFile
 from float8.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:vLLM", "ignore:config.json tells transformers")
-
 GRANULARITIES = {"compressed-tensors": "row", "fp8": "block"}
 # transformers has no way to load these experts in fp8.
 REFUSED = {(family, format) for family in ("qwen3_vl_moe", "granite_hybrid") for format in GRANULARITIES}
@@ -57,18 +55,21 @@ def test_transformers_alone_gives_our_logits_or_refuses(family, format, experts,
     for w in (w for w in model.parameters() if isinstance(w, Float8Tensor)):
         # With four bits in each scale, bfloat16 holds every value. Older releases widen experts to it.
         w.scale.view(torch.int32).bitwise_and_(-(1 << 20))
-    float8.save(model, tmp_path, format)
     if experts and (family, format) in REFUSED:
+        with pytest.raises(ValueError, match=r"transformers .*experts.*Leave those layers dense"):
+            float8.save(model, tmp_path, format, reader="transformers")
+        float8.save(model, tmp_path, format, reader="float8")
         with pytest.raises(ValueError, match=r"experts.*Open this checkpoint with float8\.from_pretrained"):
             alone(model, tmp_path)
     else:
+        float8.save(model, tmp_path, format, reader="transformers")
         assert relative_error(logits(alone(model, tmp_path)), logits(model)) < 1e-4
         assert relative_error(logits(build(family)), logits(model)) > 3e-3
 
 
 @every_export
 def test_an_export_comes_back_with_every_byte(family, format, tmp_path):
-    float8.save(model := quantized(family, format), tmp_path, format)
+    float8.save(model := quantized(family, format), tmp_path, format, reader="float8")
     with torch.device("meta"):
         empty = type(model)(copy.deepcopy(model.config))
     float8.load_(empty, tmp_path)
@@ -80,10 +81,11 @@ def test_an_export_comes_back_with_every_byte(family, format, tmp_path):
 def test_the_api_and_the_command_line_write_the_same_folder(family, format, tmp_path):
     (model := build(family)).save_pretrained(tmp_path / "dense")
     float8.quantize_(model, Recipe(GRANULARITIES[format]), _without_experts if family == "gpt_oss" else None)
-    float8.save(model, tmp_path / "api", format)
+    float8.save(model, tmp_path / "api", format, reader="float8")
     float8.save(model, tmp_path / "native")
-    assert main(["convert", str(tmp_path / "native"), str(tmp_path / "converted"), "--format", format]) == 0
-    assert main(["quantize", str(tmp_path / "dense"), str(tmp_path / "cli"), "--format", format, "--requantize"]) == 0
+    options = ["--format", format, "--reader", "float8"]
+    assert main(["convert", str(tmp_path / "native"), str(tmp_path / "converted"), *options]) == 0
+    assert main(["quantize", str(tmp_path / "dense"), str(tmp_path / "cli"), *options, "--requantize"]) == 0
     for other in ("cli", "converted"):
         files, wanted = contents(tmp_path / other), contents(tmp_path / "api")
         assert [name for name in {*files, *wanted} if files.get(name) != wanted.get(name)] == []
@@ -123,7 +125,7 @@ def test_a_stack_is_read_once(tmp_path, monkeypatch):
 )
 def test_scales_that_gate_and_up_share_keep_their_values(format, recipe, tmp_path):
     float8.quantize_(model := build("qwen3_moe", moe_intermediate_size=192), recipe)
-    float8.save(model, tmp_path, format)
+    float8.save(model, tmp_path, format, reader="float8")
     loaded = float8.from_pretrained(tmp_path)
     for name, w in model.named_parameters():
         assert_equal(loaded.get_parameter(name).data + 0, w.data + 0)
@@ -166,7 +168,7 @@ def test_only_the_model_knows_what_is_no_linear_layer(tmp_path):
 
 def test_stacked_experts_in_an_fp8_folder_still_open(tmp_path):
     (model := quantized("mixtral", "fp8")).save_pretrained(tmp_path)
-    float8.save(model.state_dict(), tmp_path, "fp8")
+    float8.save(model.state_dict(), tmp_path, "fp8", reader="float8")
     assert "model.layers.0.mlp.experts.down_proj_scale_inv" in raw(tmp_path / "model.safetensors")[0]
     float8.load_(other := build("mixtral"), tmp_path)
     for loaded in (other, float8.from_pretrained(tmp_path)):
@@ -178,8 +180,8 @@ def test_stacked_experts_in_an_fp8_folder_still_open(tmp_path):
 def test_qwen3_vls_own_release_has_its_experts_stacked_and_transposed(tmp_path):
     (model := quantized("qwen3_vl_moe", "fp8")).save_pretrained(tmp_path)
     turned = {k: Float8Tensor(w.qdata.mT, w.scale.mT, w.recipe, w.dtype) for k, w in model.state_dict().items() if "experts" in k}  # fmt: skip
-    float8.save(model.state_dict() | turned, tmp_path, "fp8")
-    assert main(["convert", str(tmp_path), str(tmp_path / "out"), "--format", "fp8"]) == 0
+    float8.save(model.state_dict() | turned, tmp_path, "fp8", reader="float8")
+    assert main(["convert", str(tmp_path), str(tmp_path / "out"), "--format", "fp8", "--reader", "float8"]) == 0
     for folder in (tmp_path, tmp_path / "out"):
         float8.load_(other := build("qwen3_vl_moe"), folder)
         for loaded in (other, float8.from_pretrained(folder)):

@@ -78,8 +78,9 @@ def test_diffusers_reads_a_format_rightly_or_refuses(format, tmp_path):
 
 def test_short_blocks_that_transformers_misreads_stop_it(tmp_path):
     float8.quantize_(model := tiny("llama", intermediate_size=192), Recipe("block"))
-    with pytest.warns(UserWarning, match="transformers to refuse .* short last blocks of .*down_proj"):
-        float8.save(model, tmp_path, "fp8")
+    with pytest.raises(ValueError, match=r"transformers misreads the short last blocks of .*down_proj"):
+        float8.save(model, tmp_path, "fp8", reader="transformers")
+    float8.save(model, tmp_path, "fp8", reader="float8")
     with pytest.raises(ValueError, match="short last blocks"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same_state(float8.from_pretrained(tmp_path).state_dict(), model.state_dict())
@@ -91,8 +92,10 @@ def test_a_file_that_the_config_cannot_describe(tmp_path):
     float8.quantize_(model)
     with pytest.raises(ValueError, match=r"cannot describe both model\.safetensors and model\.safetensors\.index"):
         float8.save(model, tmp_path / "model.safetensors")
-    with pytest.warns(UserWarning, match=r"does not describe model\.fp8\.safetensors"):
+    with pytest.raises(ValueError, match=r"does not describe model\.fp8\.safetensors"):
         float8.save(model, tmp_path / "model.fp8.safetensors")
+    assert before == contents(tmp_path)
+    float8.save(model, tmp_path / "model.fp8.safetensors", reader="float8")
     assert before.items() < contents(tmp_path).items()
 
 

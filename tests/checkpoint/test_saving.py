@@ -245,7 +245,7 @@ def test_a_transformers_model_brings_its_config_and_tokenizer(tmp_path):
     ],
 )
 def test_foreign_formats_keep_every_bit(name, format, tmp_path):
-    float8.save(state := float8.load(FOREIGN / name), tmp_path, format, max_shard_size=3000)
+    float8.save(state := float8.load(FOREIGN / name), tmp_path, format, max_shard_size=3000, reader="float8")
     assert (len(list(tmp_path.glob("*.safetensors"))) == 1) == (format == "comfy")
     assert_same_state(loaded := float8.load(tmp_path), state)
     for key, values in expected(name).items():
@@ -277,7 +277,7 @@ def test_what_a_format_cannot_hold_needs_requantize(format, name, make, message,
     with pytest.raises(ValueError, match=f"{name}: the {format} format cannot hold {message}.*requantize=True"):
         float8.save({name: (w := make())}, tmp_path, format)
     assert not list(tmp_path.iterdir())
-    float8.save({name: w}, tmp_path, format, requantize=True)
+    float8.save({name: w}, tmp_path, format, requantize=True, reader="float8")
     loaded = float8.load(tmp_path)[name]
     assert (loaded.recipe if isinstance(loaded, Float8Tensor) else None) == result
     is_rounded = result is not None and (result.granularity, result.dtype) != (w.recipe.granularity, w.recipe.dtype)
@@ -307,9 +307,8 @@ def test_other_readers_give_the_same_logits_without_this_package(tmp_path):
         float8.quantize_(model, recipe, input_scales=float8.calibrate(model, [ids]) if name == "static" else None)
         float8.save(model, tmp_path / "native")
         format = "fp8" if name == "fp8" else "compressed-tensors"
-        main(
-            ["convert", str(tmp_path / "native"), str(tmp_path / name), "--format", format, "--max-shard-size", "100KB"]
-        )
+        options = ["--format", format, "--max-shard-size", "100KB", "--reader", "transformers"]
+        assert main(["convert", str(tmp_path / "native"), str(tmp_path / name), *options]) == 0
         wanted[name] = model(ids).logits
     run_python(
         """

@@ -1,4 +1,4 @@
-"""An export that vLLM does not support gets a warning that names the layer and the way out."""
+"""An export that vLLM does not support is refused with an error that names the layer and the way out."""
 
 import re
 
@@ -17,9 +17,13 @@ def projections(*but):
     return lambda module, name: name.endswith("_proj") and not name.endswith(but)
 
 
-def warnings_of(model, format, tmp_path, recwarn):
-    float8.save(model, tmp_path, format)
-    return [str(each.message) for each in recwarn if "vLLM" in str(each.message)]
+def objections_to(model, format, tmp_path):
+    try:
+        float8.save(model, tmp_path, format, reader="vllm")
+    except ValueError as error:
+        assert not list(tmp_path.iterdir())
+        return str(error).split("vLLM does not support")[1:] or [str(error)]
+    return []
 
 
 @pytest.mark.parametrize(
@@ -44,22 +48,22 @@ def warnings_of(model, format, tmp_path, recwarn):
         *((family, {}, "fp8", Recipe("block"), None, None) for family in ("deepseek_v3", "qwen3_next", "llama4")),
     ],
 )  # fmt: skip
-def test_each_rule(family, changes, format, recipe, filter_fn, message, tmp_path, recwarn):
+def test_each_rule(family, changes, format, recipe, filter_fn, message, tmp_path):
     model = build(family, **changes)
     scales = dict.fromkeys(model.state_dict(), 0.1) if recipe.activations == "static" else None
     float8.quantize_(model, recipe, filter_fn, input_scales=scales)
-    told = warnings_of(model, format, tmp_path, recwarn)
+    told = objections_to(model, format, tmp_path)
     assert [bool(re.search(message, each)) for each in told] == [True] * (message is not None), told
 
 
-def test_a_layers_experts_must_agree(tmp_path, recwarn):
+def test_a_layers_experts_must_agree(tmp_path):
     stack = (model := build("mixtral")).model.layers[0].mlp.experts
     stack.down_proj = torch.nn.Parameter(float8.quantize(stack.down_proj), requires_grad=False)
-    (told,) = warnings_of(model, CT, tmp_path, recwarn)
+    (told,) = objections_to(model, CT, tmp_path)
     assert "block_sparse_moe.experts: it joins them" in told
 
 
 @pytest.mark.parametrize("format", [CT, "fp8"])
-def test_mxfp8(format, tmp_path, recwarn):
-    told = warnings_of(float8.load(FOREIGN / "ct_mxfp8"), format, tmp_path, recwarn)
+def test_mxfp8(format, tmp_path):
+    told = objections_to(float8.load(FOREIGN / "ct_mxfp8"), format, tmp_path)
     assert ["it takes MXFP8 as compressed-tensors" in each for each in told] == [True] * (format != CT)

@@ -14,8 +14,7 @@ from float8.tensor import eager
 
 def test_a_file_with_one_scale_for_each_weight_goes_to_disk(tmp_path):
     model, file = fp8_flux(float8.Recipe("tensor", activations="none")), tmp_path / "flux.safetensors"
-    with pytest.warns(UserWarning, match="ComfyUI"):
-        float8.save(model, file, format="comfy")
+    float8.save(model, file, format="comfy", reader="float8")
     loaded = float8.from_pretrained(file, model_class=type(model), config=dict(model.config))
     expected = run_flux(loaded)
     OFFLOADS["disk"](loaded, "cpu", tmp_path / "offload")

@@ -49,6 +49,8 @@ class Writer:
     needs_config = False  # and so a folder
     can_shard = True
     keeps_ties = False
+    readers: tuple[str, ...] = ()  # the other programs whose rules are known
+    default_readers: tuple[str, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -79,8 +81,8 @@ class Writer:
     def parts(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         return self.split(name, tensor) if isinstance(tensor, Float8Tensor) else {name: tensor}
 
-    def warnings(self, entries: dict[str, Entry]) -> list[str]:
-        """About what the format holds, but its readers do not take."""
+    def objections(self, entries: dict[str, Entry], readers: Collection[str]) -> list[str]:
+        """Says why these readers would refuse or misread what the format can hold, and names the way out."""
         return []
 
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:

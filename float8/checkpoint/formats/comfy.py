@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -25,6 +26,12 @@ _FULL_PRECISION = "full_precision_matrix_mult"
 _WAS_DYNAMIC, _REFUSAL = "float8_dynamic_activations", "float8_refusal"  # this package's own
 _CLIP_LAYER = re.compile(r"(^|\.)(text_model\.encoder\.layers|transformer\.resblocks)\.\d")
 _USUAL_PREFIX = re.compile(r"^(model\.diffusion_model|model\.model|net|model)\.")
+# A key of each diffusers model that ComfyUI detects only under its original names.
+_UNKNOWN_TO_COMFY = (
+    "condition_embedder.time_proj.weight",  # Wan
+    "time_embed.emb.timestep_embedder.linear_1.weight",  # LTX-Video
+    "context_embedder.token_refiner.refiner_blocks.0.attn.to_q.weight",  # HunyuanVideo
+)
 # Keys by which ComfyUI knows a diffusers model. It then renames the weights, but not their scales.
 _RENAMED_BY_COMFY = (
     ("joint_transformer_blocks.0.attn.add_k_proj.weight",),  # AuraFlow
@@ -129,6 +136,7 @@ def _typed(data: Entry, format: str) -> Entry:
 class Comfy(Writer):
     default_granularity = "tensor"
     can_shard = False
+    readers = default_readers = ("comfyui",)
 
     @classmethod
     def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
@@ -164,13 +172,17 @@ class Comfy(Writer):
         }
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale}
 
-    def warnings(self, entries: dict[str, Entry]) -> list[str]:
+    def objections(self, entries: dict[str, Entry], readers: Collection[str]) -> list[str]:
+        if "comfyui" not in readers:
+            return []
+        if any(key.endswith(_UNKNOWN_TO_COMFY) for key in entries):
+            return ["ComfyUI does not know this model under diffusers' names. Quantize its original checkpoint instead"]
         if (model := _misread_model(entries)) is None:
             return []
         advice = "Quantize the model's original checkpoint instead, or give ComfyUI this part in a dense file"
         if flux.is_diffusers_flux(entries):
             advice = "Pass requantize=True (--requantize) to write it under its original names"
-        return [f"ComfyUI drops the scales of {model}, so the file is marked for it to refuse. {advice}"]
+        return [f"ComfyUI drops the scales of {model}. {advice}"]
 
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
         """A header without `layers` stops ComfyUI's loaders."""

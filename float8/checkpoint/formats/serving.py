@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from float8.checkpoint.experts import ONE_EXPERT, unconverted_architecture
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linear
-from float8.checkpoint.formats.vllm_rules import vllm_warnings
+from float8.checkpoint.formats.vllm_rules import SERVERS, broken_rules, names_in_sglang
 from float8.checkpoint.hub_layout import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.kernels.gemm import mxfp8
@@ -18,10 +19,13 @@ from float8.recipe import block_of
 from float8.tensor import Float8Tensor
 
 _EXPERTS = re.compile(r".+\.experts(?=\.|$)")
+_STACK = re.compile(r".+\.experts\.(gate_up_proj|down_proj)")
 
 
 class ServingWriter(Writer):
     needs_config = True
+    readers = (*SERVERS, "transformers")
+    default_readers = tuple(SERVERS)
     has_config_groups = False
     unstacked_by_transformers: tuple[str, ...] = ()  # architectures whose experts it then takes only one by one
 
@@ -43,14 +47,23 @@ class ServingWriter(Writer):
     def holds_stack(self, name: str) -> bool:
         return is_weight(name)  # as in Granite's checkpoints
 
-    def warnings(self, entries: dict[str, Entry]) -> list[str]:
-        return vllm_warnings(entries, self.is_mxfp8, self.has_config_groups)
+    def objections(self, entries: dict[str, Entry], readers: Collection[str]) -> list[str]:
+        servers = [reader for reader in readers if reader in SERVERS]
+        objections = broken_rules(entries, servers, self.is_mxfp8, self.has_config_groups)
+        stacks = [key for key, entry in entries.items() if _STACK.fullmatch(key) and not entry.recipe]
+        if servers and stacks and not self.checkpoint.layers and self.checkpoint.format == "memory":
+            objections.append(f"Servers may skip {stacks[0]}, which is transformers' own name. Save the model itself")
+        if "transformers" in readers and (fault := self._first_misreading(entries)):
+            objections.append(f"transformers {fault}. Leave those layers dense with filter_fn (--exclude)")
+        return objections
 
     def guard(self, entries: dict[str, Entry]) -> str | None:
-        for name, entry in entries.items():
-            if entry.recipe and (fault := self.misreading(name, entry)):
-                return f"float8. transformers {fault}. Open this checkpoint with float8.from_pretrained"
-        return None
+        fault = self._first_misreading(entries)
+        return fault and f"float8. transformers {fault}. Open this checkpoint with float8.from_pretrained"
+
+    def _first_misreading(self, entries: dict[str, Entry]) -> str | None:
+        faults = (self.misreading(name, entry) for name, entry in entries.items() if entry.recipe)
+        return next(filter(None, faults), None)
 
     def misreading(self, name: str, entry: Entry) -> str | None:
         """What transformers would get wrong about an fp8 weight, without an error."""
@@ -62,7 +75,12 @@ class ServingWriter(Writer):
         return None
 
     def names_of(self, key: str) -> list[str]:
-        """Of a weight's layer. Servers go by the checkpoint's name for it, and transformers by the model's."""
+        """Returns the names by which a group of the config has to target a weight."""
+        aliases = [name for name in names_in_sglang(key) if f"{name}.weight" not in self.checkpoint.entries]
+        return [*self._layer_names(key), *aliases]
+
+    def _layer_names(self, key: str) -> list[str]:
+        """Servers go by the checkpoint's name for a weight's layer, and transformers by the model's."""
         own = layer_of(key) if is_weight(key) else key.rpartition(".")[0]
         return list(dict.fromkeys([own, *(layer.name for layer in self.checkpoint.layers.get(key, ()))]))
 
@@ -74,9 +92,9 @@ class ServingWriter(Writer):
             for key, entry in entries.items()
             if len(entry.shape) > 1 and (is_weight(key) or (len(entry.shape) == 3 and "expert" in key))
         ]
-        fp8 = {name for key in weights if entries[key].recipe for name in self.names_of(key)}
+        fp8 = {name for key in weights if entries[key].recipe for name in self._layer_names(key)}
         fp8 |= {_experts_or(name) for name in fp8}
-        dense = (name for key in (*unstored, *weights) for name in self.names_of(key) if name not in fp8)
+        dense = (name for key in (*unstored, *weights) for name in self._layer_names(key) if name not in fp8)
         return sorted({name if _experts_or(name) in fp8 else _experts_or(name) for name in dense})
 
 

@@ -1,7 +1,8 @@
-"""What the serving formats can hold, but vLLM does not support."""
+"""What the serving formats can hold, but vLLM or SGLang do not support."""
 
 import collections
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from float8.checkpoint.experts import ONE_EXPERT
@@ -11,16 +12,22 @@ from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import some
 from float8.recipe import WHOLE, Block, block_of
 
-# Siblings that vLLM joins into one layer, in its order.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
+SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
+# vLLM builds these parts of an encoder's or a classifier's head as plain layers, and refuses a scale for them.
+PLAIN_LAYER = re.compile(
+    r"(.+\.)?(pooler\.dense|classifier(\.dense|\.out_proj)?|score"
+    r"|(lm_)?head\.dense|predictions\.transform\.dense)\.weight"
 )
+# Siblings that servers join into one layer, in their order, and SGLang's name for that layer.
+_FUSED = {
+    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
+    ("query", "key", "value"): "qkv_proj",
+    ("gate_proj", "up_proj"): "gate_up_proj",
+    ("w1", "w3"): "gate_up_proj",
+    ("q_a_proj", "kv_a_proj_with_mqa"): "fused_qkv_a_proj_with_mqa",
+    ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
+    ("in_proj_b", "in_proj_a"): "in_proj_ba",
+}
 _EXPERT_SCHEMES = {(scales.ROW, "dynamic"), (scales.TENSOR, "static"), ((128, 128), "dynamic"), (scales.MX, "dynamic")}
 _LEAVE_DENSE = "Leave them dense with filter_fn (--exclude)"
 # Each rule, with the way out.
@@ -36,6 +43,8 @@ _MAMBA_1 = f"its Mamba-1 layers are always dense. {_LEAVE_DENSE}"
 _HEAD = f"only compressed-tensors gives it an fp8 head. {_LEAVE_DENSE}"
 _MIXED = "it joins them into one layer. Give them all one recipe, or leave them all dense"
 _PARTS = f"it loads them as parts of one layer, which must be whole blocks. {_LEAVE_DENSE}, or use granularity='row'"
+_WEIGHT_ONLY_BLOCKS = "its blocks and MXFP8 need dynamic activations. Use activations='dynamic', or granularity='row'"
+_ONLY_IN = {_MXFP8: "vllm", _WEIGHT_ONLY_BLOCKS: "sglang"}  # the other rules hold for both
 
 
 class _Scheme(NamedTuple):
@@ -43,13 +52,28 @@ class _Scheme(NamedTuple):
     activations: str
 
 
-def vllm_warnings(entries: dict[str, Entry], is_mxfp8: bool, is_compressed_tensors: bool) -> list[str]:
-    """One for each rule that is broken."""
+def broken_rules(
+    entries: dict[str, Entry], servers: Collection[str], is_mxfp8: bool, is_compressed_tensors: bool
+) -> list[str]:
+    """Returns a message for each rule that is broken."""
     layers: dict[str, set[str]] = collections.defaultdict(set)
     for key, rule in (*_alone(entries, is_mxfp8, is_compressed_tensors), *_together(entries)):
         expert = ONE_EXPERT.fullmatch(key)
         layers[rule].add(expert["experts"] if expert else layer_of(key))
-    return [f"vLLM does not support {some(sorted(names))}: {rule}" for rule, names in layers.items()]
+    messages = []
+    for rule, names in layers.items():
+        if refusing := [SERVERS[server] for server in servers if _ONLY_IN.get(rule, server) == server]:
+            messages.append(f"{refusing[0]} does not support {some(sorted(names))}: {rule}")
+    return messages
+
+
+def names_in_sglang(key: str) -> list[str]:
+    """Names the fused layer that a weight joins. Unless a group targets that, SGLang uses the group of `Linear`."""
+    if expert := ONE_EXPERT.fullmatch(key):
+        is_first = expert["index"] == "0"
+        return [f"{expert['experts']}.0.{leaf}" for leaf in ("gate_proj", "up_proj", "down_proj") if is_first]
+    parent, _, leaf = layer_of(key).rpartition(".")
+    return [f"{parent}.{fused}" for leaves, fused in _FUSED.items() if leaf == leaves[0]]
 
 
 def _scheme(entry: Entry) -> _Scheme | None:
@@ -68,6 +92,8 @@ def _alone(entries: dict[str, Entry], is_mxfp8: bool, is_compressed_tensors: boo
             _GROUPS: rows == 1 and columns != WHOLE and not (is_mxfp8 and scheme.block == scales.MX),
             _MXFP8: is_mxfp8 and scheme.block == scales.MX and not is_compressed_tensors,
             _STATIC_BLOCKS: rows > 1 and scheme.activations == "static",
+            _WEIGHT_ONLY_BLOCKS: scheme.activations == "none"
+            and (rows > 1 or (is_mxfp8 and scheme.block == scales.MX)),
             _EXPERTS: (is_stack or ONE_EXPERT.fullmatch(key)) and scheme not in _EXPERT_SCHEMES,
             _STACKED: is_stack and not (is_weight(key) and is_compressed_tensors),
             _MAMBA_1: f"{parent}.dt_proj.weight" in entries and f"{parent}.x_proj.weight" in entries,
