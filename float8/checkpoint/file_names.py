@@ -23,8 +23,12 @@ ENTRY_POINTS = [
 ]
 SHARD = re.compile(r"(?P<stem>.+)-\d+-of-0*(?P<count>\d+)(?P<suffix>\.safetensors|\.bin)")
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-# Configs, tokenizers, a model's own code, and its licence.
-SIDE_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
+GENERATION_CONFIG = "generation_config.json"
+# What is downloaded with the weights. Of these, a save copies only those that side_files.py knows to be the model's.
+SIDE_FILES = (
+    *("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md"),
+    *("bpe.codes", "prophetnet.tokenizer", "LICENSE*", "NOTICE*"),
+)
 SIDE_FOLDERS = ("[0-9]_*/*", "additional_chat_templates/*")  # the first is sentence-transformers'
 OTHER_CONFIGS = {each.config_file for each in FAMILIES if each.config_file}  # which describe the weights
 
@@ -42,9 +46,10 @@ def is_index(name: str) -> bool:
 def indices_of(shard: re.Match) -> list[str]:
     """What the index of a SHARD may be called."""
     stem, dot, variant = shard["stem"].rpartition(".")
-    return [shard["stem"] + shard["suffix"] + INDEX] + [with_variant(stem + shard["suffix"] + INDEX, variant)] * len(
-        dot
-    )
+    names = [shard["stem"] + shard["suffix"] + INDEX]
+    if dot:
+        names.append(with_variant(stem + shard["suffix"] + INDEX, variant))
+    return names
 
 
 class Role(enum.IntEnum):
@@ -57,6 +62,8 @@ class Role(enum.IntEnum):
 
 def role_of(name: str) -> Role:
     """Pickled weights are left alone, since readers prefer safetensors."""
+    if name == PIPELINE_INDEX:
+        return Role.ENTRY_POINT
     shard = SHARD.fullmatch(name)
     whole = shard["stem"] + shard["suffix"] if shard else name
     if whole in ENTRY_POINTS and ".safetensors" in whole:
@@ -70,7 +77,7 @@ def holds_own_checkpoint(folder: Path) -> bool:
         committed_at = (folder / COMMITTED).stat().st_mtime_ns
     except (FileNotFoundError, NotADirectoryError):
         return True
-    present = [folder / name for name in ENTRY_POINTS if (folder / name).is_file()]
+    present = [folder / name for name in (*ENTRY_POINTS, PIPELINE_INDEX) if (folder / name).is_file()]
     return any(role_of(file.name) == Role.ENTRY_POINT or file.stat().st_mtime_ns >= committed_at for file in present)
 
 

@@ -2,8 +2,6 @@
 
 import json
 import os
-import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8.checkpoint.hub import cached_folder
+from float8.checkpoint.file_names import GENERATION_CONFIG
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
+from float8.checkpoint.origin import origin_of
+from float8.checkpoint.side_files import PROCESSOR, TOKENIZER
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
-from float8.model._transformers import COMMIT
 from float8.model.metadata import dtype_name
 from float8.model.offload import is_offloaded_to_disk
 from float8.model.pipelines import is_pipeline
@@ -64,12 +63,9 @@ def save(
     if not isinstance(model, nn.Module):
         write_checkpoint(_in_memory(model), path, options)
         return
-    origin = None
-    if not (Path(path).expanduser() / "tokenizer_config.json").exists():  # the user's own may have new tokens
-        origin, name = _origin_of(model), getattr(model, "name_or_path", None)
-        if name and origin is None and Path(path).suffix not in FILE_SUFFIXES:
-            message = f"the files that came with {name} cannot be found. Save its tokenizer to {path}"
-            warnings.warn(message, stacklevel=2)
+    origin = None if Path(path).suffix in FILE_SUFFIXES else origin_of(model)
+    if origin is None and options.is_checked:
+        _require_tokenizer(model, Path(path).expanduser())
     write_model(model, path, options, origin)
 
 
@@ -90,6 +86,17 @@ def write_model(
     write_checkpoint(checkpoint, path, options, texts=texts, model=model)
 
 
+def _require_tokenizer(model: nn.Module, path: Path) -> None:
+    """Where a folder has no tokenizer, transformers makes an empty one without a word."""
+    if path.suffix in FILE_SUFFIXES or not (name := getattr(model, "name_or_path", None)):
+        return
+    if not any(TOKENIZER.fullmatch(file.name) or PROCESSOR.fullmatch(file.name) for file in path.glob("*")):
+        raise ValueError(
+            f"the files that came with {name} cannot be found. Save its tokenizer or processor to {path} first, "
+            "or pass reader='other' to do without"
+        )
+
+
 def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
     if folder.suffix in FILE_SUFFIXES or folder.is_file():
         raise ValueError(f"a pipeline is saved as a folder, not as {folder}. For one file, pass one of its models")
@@ -102,7 +109,7 @@ def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
     refuse_wrappers([f"{name}.{key}" for name, model in models.items() for key in model.state_dict()])
     for name, model in models.items():  # first, since only these can be refused
         if any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
-            write_model(components.pop(name), folder / name, options, _origin_of(model))
+            write_model(components.pop(name), folder / name, options, origin_of(model))
     for name, component in components.items():
         component.save_pretrained(folder / name)
     pipeline.save_config(folder)
@@ -155,15 +162,4 @@ def _configs_of(model: Any) -> tuple[dict | None, dict[str, dict]]:
         known = next((cls for cls in classes if cls.__module__.startswith("transformers.models.")), classes[0])
         fields |= {"architectures": [known.__name__], "dtype": dtype_name(model.dtype)}
     generation = getattr(model, "generation_config", None)
-    return fields, {} if generation is None else {"generation_config.json": json.loads(generation.to_json_string())}
-
-
-def _origin_of(model: Any) -> Path | None:
-    """The folder that a transformers model was loaded from."""
-    if not isinstance(name := getattr(model, "name_or_path", None), str) or not name:
-        return None
-    for folder in (getattr(getattr(model, "hf_quantizer", None), "source_folder", None), Path(name)):
-        if folder is not None and (folder / "config.json").is_file():
-            return folder
-    commit = getattr(getattr(model, "config", None), COMMIT, None)
-    return cached_folder(name, commit) if "huggingface_hub" in sys.modules else None
+    return fields, {} if generation is None else {GENERATION_CONFIG: json.loads(generation.to_json_string())}

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from float8.checkpoint import atomic, safetensors_file
 from float8.checkpoint.config_writing import check_neighbours, config_beside, config_for, config_of, stem_for
+from float8.checkpoint.destination import RECORD, plan_side_files
 from float8.checkpoint.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Writer
@@ -26,7 +26,7 @@ from float8.checkpoint.intended_readers import (
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.requantizing import dequantized, fitted
-from float8.checkpoint.side_files import copy_side_files
+from float8.checkpoint.side_files import json_bytes, without_local_paths, write_files
 from float8.model.metadata import CheckpointError, some
 from float8.recipe import FORMATS
 
@@ -121,7 +121,7 @@ def write_checkpoint(
     weights = _Weights(writer, options, progress)
     if not is_file:
         with atomic.locked(path):
-            _write_folder(weights, path, options, texts)
+            _write_folder(weights, path, options, texts, is_in_memory=model is not None)
     else:
         # Other files are nothing to the folder's checkpoint, so many can be saved side by side.
         with atomic.locked(path.parent) if role_of(path.name) != Role.UNRELATED else contextlib.nullcontext():
@@ -132,19 +132,27 @@ def write_checkpoint(
 def _write_file(weights: _Weights, path: Path, options: SaveOptions) -> None:
     if texts := config_beside(path, weights.writer, weights.entries, options.is_checked):
         _check_config(weights, path.parent, texts["config.json"], options)
-        _publish(weights, path.parent, {path.name: list(weights.entries)}, texts, None)
+        _publish(weights, path.parent, {path.name: list(weights.entries)}, _encoded(texts), [])
     else:
         with atomic.new_file(path) as staged:
             weights.write(staged, list(weights.entries))
             _check_opens(staged, path)
 
 
-def _write_folder(weights: _Weights, folder: Path, options: SaveOptions, texts: Mapping[str, dict]) -> None:
+def _write_folder(
+    weights: _Weights, folder: Path, options: SaveOptions, texts: Mapping[str, dict], is_in_memory: bool
+) -> None:
     writer, checkpoint = weights.writer, weights.writer.checkpoint
     config = config_of(checkpoint, folder)
     _check_stem(folder, stem := stem_for(config))
     if config is not None:
         _check_config(weights, folder, config_for(config, writer, weights.entries)["config.json"], options)
+    side_files = plan_side_files(checkpoint, folder, is_in_memory)
+    if config is not None:
+        config = {key: value for key, value in config.items() if key != RECORD}
+        if side_files.record:
+            config[RECORD] = side_files.record
+
     texts = dict(texts) | config_for(config, writer, weights.entries)
     shards = _shards(stem, weights.sizes, options.max_shard_size if writer.can_shard else weights.total_bytes)
     if len(shards) > 1:
@@ -153,19 +161,20 @@ def _write_folder(weights: _Weights, folder: Path, options: SaveOptions, texts: 
         texts[f"{stem}.safetensors{INDEX}"] = {"metadata": metadata, "weight_map": weight_map}
     elif SERVERS.keys() & readers_of(options.format, writer, options.reader):
         _refuse_other_weights(folder)
-    _publish(weights, folder, shards, texts, checkpoint.folder if checkpoint.config is not None else None)
+    _publish(weights, folder, shards, side_files.new | _encoded(texts), side_files.obsolete)
+
+
+def _encoded(texts: Mapping[str, dict]) -> dict[str, bytes]:
+    return {name: json_bytes(without_local_paths(value)) for name, value in texts.items()}
 
 
 def _publish(
-    weights: _Weights, folder: Path, shards: dict[str, list[str]], texts: Mapping[str, dict], source: Path | None
+    weights: _Weights, folder: Path, shards: dict[str, list[str]], files: dict[str, bytes], obsolete: list[str]
 ) -> None:
-    with atomic.new_files(folder) as staged:
+    with atomic.new_files(folder, obsolete) as staged:
         for file, names in shards.items():
             weights.write(staged / file, names)
-        for file, value in texts.items():
-            (staged / file).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-        if source is not None:
-            copy_side_files(source, staged, folder)
+        write_files(staged, files)
         _check_opens(staged, folder)
 
 

@@ -84,11 +84,20 @@ def test_save_finds_the_tokenizer_of_that_revision_in_that_cache(route, default_
 def test_a_dense_model_from_transformers_has_only_its_name(default_cache, tmp_path):
     add_revision(tmp_path / "own", "old")
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, revision="old", cache_dir=tmp_path / "own")
-    with pytest.warns(UserWarning, match="cannot be found. Save its tokenizer"):
+    with pytest.raises(ValueError, match=r"cannot be found\. Save its tokenizer"):
         float8.save(model, tmp_path / "out")
     add_revision(default_cache, "old")
     float8.save(model, tmp_path / "out")
     assert (tmp_path / "out" / "tokenizer.json").read_text() == "old"
+
+
+@pytest.mark.parametrize("revision", COMMITS)
+def test_the_weights_tell_which_cached_revision_a_model_is(revision, default_cache, tmp_path):
+    for each in COMMITS:
+        add_revision(default_cache, each)
+    float8.quantize_(model := transformers.AutoModelForCausalLM.from_pretrained(NAME, revision=revision))
+    float8.save(model, tmp_path / "out")
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == revision
 
 
 @pytest.mark.hub

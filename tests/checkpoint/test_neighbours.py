@@ -26,18 +26,17 @@ def source(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("has_weights", [False, True])
-def test_the_users_files_stay(has_weights, source, tmp_path, capsys):
+def test_the_users_files_stay(source, tmp_path, capsys):
     (out := tmp_path / "out").mkdir()
-    if has_weights:
-        tiny("gpt2").save_pretrained(out)
-    for name in (*OWN_FILES[1:], "tokenizer.json"):
+    for name in (*OWN_FILES, "tokenizer.json"):
         (out / name).write_text("mine")
+    assert main(["quantize", str(source), str(out)]) == 1
+    assert "tokenizer.json, which may be another model's" in capsys.readouterr().err
+    tiny("gpt2").save_pretrained(out)
     assert main(["quantize", str(source), str(out)]) == 0
     files = contents(out)
-    assert [files[name] for name in OWN_FILES] == [b"theirs"] + [b"mine"] * 4
-    assert files["tokenizer.json"] == (b"theirs" if has_weights else b"mine")  # it goes with the weights
-    assert ("keeps its own tokenizer.json" in capsys.readouterr().err) != has_weights
+    assert {files[name] for name in OWN_FILES} == {b"mine"}
+    assert files["tokenizer.json"] == b"theirs"  # it goes with the weights
 
 
 def test_a_config_that_is_not_a_models_is_not_overwritten(tmp_path):
