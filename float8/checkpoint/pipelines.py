@@ -1,22 +1,37 @@
 """A diffusers pipeline on disk: model_index.json, and a folder for each component."""
 
+import contextlib
 import os
+import re
 import shutil
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from float8.checkpoint import atomic
 from float8.checkpoint.config import read_config
-from float8.checkpoint.file_names import PIPELINE_INDEX, current_folder
+from float8.checkpoint.data_file import DataFile
+from float8.checkpoint.file_names import ENTRY_POINTS, OTHER_CONFIGS, PIPELINE_INDEX, current_folder
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.hub import HubOptions, PipelineOnHub
 from float8.checkpoint.lazy_tensors import Checkpoint
 from float8.checkpoint.reading import open_checkpoint
+from float8.checkpoint.side_files import (
+    CARD_OR_LICENCE,
+    checked_source,
+    contents_to_save,
+    read_side_files,
+    side_files_in,
+    write_files,
+)
 from float8.checkpoint.sources import variant_in
-from float8.model.metadata import read_json
+from float8.model.metadata import read_json, some
 
 _READABLE_METHODS = (None, "float8", *(family.name for family in FAMILIES))
+_WEIGHTS = re.compile(
+    r"((diffusion_)?pytorch_)?model([.-][\w.-]+)?\.(safetensors|bin|flashpack|onnx|onnx_data)(\.index(\.\w+)?\.json)?"
+    r"|weights\.pb"
+)
 
 
 @dataclass
@@ -26,12 +41,23 @@ class Pipeline:
     activations: str | None
     mapped: bool
     plain_cast: bool
+    _index_file: DataFile = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._index_file = DataFile(self.folder / PIPELINE_INDEX)
+
+    def check_unchanged(self) -> None:
+        """A save replaces the index, so if that is still the same, all that was read belongs together."""
+        self._index_file.check_unchanged()
+
+    @property
+    def index(self) -> dict:
+        return read_json(self.folder / PIPELINE_INDEX)
 
     @property
     def components(self) -> list[str]:
-        """Those that have a folder."""
-        index = read_json(self.folder / PIPELINE_INDEX)
-        named = {name for name, value in index.items() if isinstance(value, list) and None not in value}
+        """The names of the components that have a folder."""
+        named = {name for name, value in self.index.items() if isinstance(value, list) and None not in value}
         return sorted(path.name for path in self.folder.iterdir() if path.name in named and path.is_dir())
 
     @property
@@ -48,27 +74,52 @@ class Pipeline:
             self.folder / model, self.activations, options, plain_cast=self.plain_cast, mapped=self.mapped
         )
 
-    def copy_rest(self, destination: str | os.PathLike, written: Collection[str]) -> None:
-        """The index comes last, so that a new folder is no pipeline until it is whole."""
-        if (destination := Path(destination).expanduser()).resolve() == self.folder.resolve():
-            return
+    def copy_rest(self, staged: Path, written: Collection[str]) -> None:
+        """Copies the components that were not `written`, the code that the index names, the licence and the card."""
+        index = self.index
         for name in self.components:
+            source = current_folder(self.folder / name)
+            files = side_files_in(source, read_config(source).fields, _module_of(index[name]))
             if name not in written:
-                with atomic.locked(destination / name), atomic.new_files(destination / name) as staged:
-                    hidden = shutil.ignore_patterns(".*")
-                    source = current_folder(self.folder / name)
-                    shutil.copytree(source, staged, ignore=hidden, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        for file in (*self.folder.glob("LICENSE*"), *self.folder.glob("NOTICE*")):
-            if file.is_file() and not (destination / file.name).exists():
-                shutil.copyfile(file, destination / file.name)
-        with atomic.new_file(destination / PIPELINE_INDEX) as staged:
-            shutil.copyfile(self.folder / PIPELINE_INDEX, staged)
+                files += [file for file in ("config.json", *OTHER_CONFIGS) if (source / file).is_file()]
+                (staged / name).mkdir()
+                for file in filter(_WEIGHTS.fullmatch, os.listdir(source)):
+                    shutil.copyfile(checked_source(source, file), staged / name / file)
+            write_files(staged / name, read_side_files(source, files))
+        files = side_files_in(self.folder, None, _module_of(index.get("_class_name")))
+        write_files(staged, read_side_files(self.folder, [*files, PIPELINE_INDEX]))
+        self.check_unchanged()
+
+
+def _module_of(index_value: object) -> list[str]:
+    """The index gives a class as [library, name], where the library may be a file that came with the pipeline."""
+    return [str(index_value[0])] if isinstance(index_value, list) and index_value else []
+
+
+@contextlib.contextmanager
+def new_pipeline(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write a pipeline to, which then replaces the one in `folder` as a whole."""
+    with atomic.locked(folder):
+        if weights := [name for name in ENTRY_POINTS if (folder / name).exists()]:
+            raise ValueError(f"{folder} holds one model's {some(weights)}, not a pipeline; choose another folder")
+        obsolete: list[str] = []
+        with atomic.new_files(folder, obsolete) as staged:
+            yield staged
+            for file in [*staged.glob("*/*config.json"), staged / PIPELINE_INDEX]:
+                file.write_bytes(contents_to_save(file))
+            for file in [*staged.glob("*"), *staged.glob("*/*")]:  # the folder's own card and licence stay
+                if CARD_OR_LICENCE.fullmatch(file.name) and (folder / file.relative_to(staged)).exists():
+                    file.unlink()
+            for name in (path.name for path in staged.iterdir() if path.is_dir()):
+                old = side_files_in(folder / name, None)
+                obsolete += [f"{name}/{file}" for file in old if not CARD_OR_LICENCE.fullmatch(file)]
 
 
 def open_checkpoint_or_pipeline(
     name: str | os.PathLike, activations: str | None, hub: HubOptions, *, plain_cast: bool = False, mapped: bool = False
 ) -> Checkpoint | Pipeline:
-    if not ((folder := Path(name, hub.subfolder or "").expanduser()) / PIPELINE_INDEX).is_file():
+    folder = current_folder(Path(name, hub.subfolder or "").expanduser())
+    if not (folder / PIPELINE_INDEX).is_file():
         try:
             return open_checkpoint(name, activations, hub, plain_cast=plain_cast, mapped=mapped)
         except PipelineOnHub:

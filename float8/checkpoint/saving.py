@@ -13,6 +13,7 @@ from float8.checkpoint.file_names import GENERATION_CONFIG
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.origin import origin_of
+from float8.checkpoint.pipelines import new_pipeline
 from float8.checkpoint.side_files import PROCESSOR, TOKENIZER
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
 from float8.model.metadata import dtype_name
@@ -107,12 +108,13 @@ def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
     if any(map(merges_on_load, models.values())):
         raise ValueError(_LACKS_LORAS)
     refuse_wrappers([f"{name}.{key}" for name, model in models.items() for key in model.state_dict()])
-    for name, model in models.items():  # first, since only these can be refused
-        if any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
-            write_model(components.pop(name), folder / name, options, origin_of(model))
-    for name, component in components.items():
-        component.save_pretrained(folder / name)
-    pipeline.save_config(folder)
+    with new_pipeline(folder) as staged:
+        for name, model in models.items():  # first, since only these can be refused
+            if any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
+                write_model(components.pop(name), staged / name, options, origin_of(model))
+        for name, component in components.items():
+            component.save_pretrained(staged / name)
+        pipeline.save_config(staged)
 
 
 def _has_meta(model: nn.Module) -> bool:

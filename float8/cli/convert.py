@@ -1,7 +1,9 @@
 """Write a checkpoint in another format, one tensor at a time. The fp8 data does not change."""
 
 import argparse
+from pathlib import Path
 
+from float8.checkpoint import Checkpoint
 from float8.checkpoint.pipelines import Pipeline
 from float8.cli import output
 from float8.model.report import format_bytes
@@ -15,13 +17,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     source = output.open_source(arguments, arguments.activations)
-    checkpoints = {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
-    checkpoints = {name: each for name, each in checkpoints.items() if any(e.recipe for e in each.entries.values())}
-    if not checkpoints:
+    if not (checkpoints := _with_fp8_weights(source)):
         raise ValueError(f"{arguments.source} has no fp8 weights; use `float8 quantize`")
-    for name, checkpoint in checkpoints.items():
-        own = output.for_component(arguments, name) if name else arguments
-        size = format_bytes(output.write(checkpoint, own.out, own))
-        print(f"{checkpoint.format} -> {own.format}: {size} in {own.out}")
-    if isinstance(source, Pipeline):
-        source.copy_rest(arguments.out, written=checkpoints)
+    if not isinstance(source, Pipeline):
+        _convert(source, arguments.out, arguments)
+        return
+    with output.pipeline_output(source, checkpoints, arguments) as staged:
+        for name, checkpoint in checkpoints.items():
+            _convert(checkpoint, staged / name, output.for_component(arguments, name))
+
+
+def _with_fp8_weights(source: Checkpoint | Pipeline) -> dict[str, Checkpoint]:
+    checkpoints = {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
+    return {name: each for name, each in checkpoints.items() if any(entry.recipe for entry in each.entries.values())}
+
+
+def _convert(checkpoint: Checkpoint, path: str | Path, arguments: argparse.Namespace) -> None:
+    size = format_bytes(output.write(checkpoint, path, arguments))
+    print(f"{checkpoint.format} -> {arguments.format}: {size} in {arguments.out}")

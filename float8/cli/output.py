@@ -1,13 +1,15 @@
 """What the subcommands for checkpoints share: their arguments, and a progress bar."""
 
 import argparse
+import contextlib
 import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from float8.checkpoint import Checkpoint, open_checkpoint
 from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.intended_readers import READERS
-from float8.checkpoint.pipelines import Pipeline, open_checkpoint_or_pipeline
+from float8.checkpoint.pipelines import Pipeline, new_pipeline, open_checkpoint_or_pipeline
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, WRITERS, SaveOptions, write_checkpoint
 from float8.model.progress import ProgressBar
 from float8.model.report import format_bytes
@@ -50,6 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def save_options(arguments: argparse.Namespace) -> SaveOptions:
     return SaveOptions(arguments.format, arguments.requantize, arguments.max_shard_size, arguments.reader)
+
+
+@contextlib.contextmanager
+def pipeline_output(source: Pipeline, written: Collection[str], arguments: argparse.Namespace) -> Iterator[Path]:
+    """Gives a folder for the models that are `written`. With the rest of the source, it then replaces OUT."""
+    with new_pipeline(Path(arguments.out).expanduser()) as staged:
+        yield staged
+        source.copy_rest(staged, written)
 
 
 def size(text: str) -> int:

@@ -65,10 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
         return
     wanted = {key.partition(".")[0] for key in keys if not any(covers(glob, key) for glob in arguments.exclude)}
     written = [name for name in checkpoints if name in wanted]
-    for name in written:
-        own = output.for_component(arguments, name)
-        _quantize(checkpoints[name], f"{name}.", own.out, None, own)
-    source.copy_rest(arguments.out, written)
+    with output.pipeline_output(source, written, arguments) as staged:
+        for name in written:
+            _quantize(checkpoints[name], f"{name}.", staged / name, None, output.for_component(arguments, name))
 
 
 def _worth_quantizing(pipeline: Pipeline, arguments: argparse.Namespace) -> dict[str, Checkpoint]:
