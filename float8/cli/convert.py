@@ -19,6 +19,11 @@ def run(arguments: argparse.Namespace) -> None:
     source = output.open_source(arguments, arguments.activations)
     if not (checkpoints := _with_fp8_weights(source)):
         raise ValueError(f"{arguments.source} has no fp8 weights; use `float8 quantize`")
+    originals = _with_fp8_weights(output.open_source(arguments)) if arguments.activations else checkpoints
+    for name, original in originals.items():
+        is_static = any(entry.recipe and entry.recipe.activations == "static" for entry in original.entries.values())
+        if arguments.requantize or (is_static and arguments.activations not in (None, "static")):
+            output.protect_source(original, output.for_component(arguments, name) if name else arguments)
     if not isinstance(source, Pipeline):
         _convert(source, arguments.out, arguments)
         return

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from float8.checkpoint import Checkpoint, open_checkpoint
+from float8.checkpoint.file_names import COMMITTED, Role, role_of
 from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.intended_readers import READERS
 from float8.checkpoint.pipelines import Pipeline, new_pipeline, open_checkpoint_or_pipeline
@@ -48,10 +49,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reader", choices=READERS, help="the program that is to open it; default: those that the format is for"
     )
+    parser.add_argument("--overwrite-source", action="store_true", help="let lossy weights replace those of SOURCE")
 
 
 def save_options(arguments: argparse.Namespace) -> SaveOptions:
     return SaveOptions(arguments.format, arguments.requantize, arguments.max_shard_size, arguments.reader)
+
+
+def protect_source(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
+    """Refuses an OUT that would replace the source, under its own name or through a link."""
+    out = Path(arguments.out).expanduser()
+    if arguments.overwrite_source or not out.exists():
+        return
+    sources = {entry.file for entry in checkpoint.entries.values() if isinstance(entry.file, Path)}
+    if (folder := checkpoint.folder) is not None:
+        sources.add(folder)
+    sources |= {Path(*(part for part in path.parts if part != COMMITTED)) for path in sources}
+    replaced = [out, *(path for path in out.glob("*") if role_of(path.name) != Role.UNRELATED)]
+    if any(old.samefile(source) for old in filter(Path.exists, replaced) for source in filter(Path.exists, sources)):
+        raise ValueError(
+            f"{arguments.out} holds the weights of {arguments.source}, which could not be got back. "
+            "Choose another OUT, or pass --overwrite-source"
+        )
 
 
 @contextlib.contextmanager

@@ -61,10 +61,13 @@ def run(arguments: argparse.Namespace) -> None:
         if unmatched := [glob for glob in globs if not any(covers(glob, key) for key in keys)]:
             raise ValueError(f"{flag} {unmatched[0]} matches no key of {arguments.source}; * stands for any text")
     if not isinstance(source, Pipeline):
+        output.protect_source(source, arguments)
         _quantize(source, "", arguments.out, text, arguments)
         return
     wanted = {key.partition(".")[0] for key in keys if not any(covers(glob, key) for glob in arguments.exclude)}
     written = [name for name in checkpoints if name in wanted]
+    for name in written:
+        output.protect_source(checkpoints[name], output.for_component(arguments, name))
     with output.pipeline_output(source, written, arguments) as staged:
         for name in written:
             _quantize(checkpoints[name], f"{name}.", staged / name, None, output.for_component(arguments, name))

@@ -76,6 +76,9 @@ def test_the_command_line_copies_only_the_pipelines_files(tmp_path):
         (dense / name).write_text("secret")
     assert main(["quantize", str(dense), str(tmp_path / "out")]) == 0
     assert contents(tmp_path / "out").keys() == own.keys()
+    before = contents(dense)
+    assert main(["quantize", str(dense), str(dense)]) == 1
+    assert contents(dense) == before
 
 
 def test_a_pipeline_and_a_model_do_not_share_a_folder(tmp_path):
