@@ -32,6 +32,8 @@ _WEIGHTS = re.compile(
     r"((diffusion_)?pytorch_)?model([.-][\w.-]+)?\.(safetensors|bin|flashpack|onnx|onnx_data)(\.index(\.\w+)?\.json)?"
     r"|weights\.pb"
 )
+# In the index, this says that the models ran together in the dtypes that they are stored in.
+KEEPS_DTYPES = "_float8_keeps_dtypes"
 
 
 @dataclass

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8.checkpoint.file_names import GENERATION_CONFIG
+from float8.checkpoint.file_names import GENERATION_CONFIG, PIPELINE_INDEX
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.origin import origin_of
-from float8.checkpoint.pipelines import new_pipeline
-from float8.checkpoint.side_files import PROCESSOR, TOKENIZER
+from float8.checkpoint.pipelines import KEEPS_DTYPES, new_pipeline
+from float8.checkpoint.side_files import PROCESSOR, TOKENIZER, json_bytes
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
-from float8.model.metadata import dtype_name
+from float8.model.metadata import dtype_name, read_json
 from float8.model.offload import is_offloaded_to_disk
 from float8.model.pipelines import is_pipeline
 from float8.model.selection import is_a
@@ -115,6 +115,7 @@ def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
         for name, component in components.items():
             component.save_pretrained(staged / name)
         pipeline.save_config(staged)
+        (staged / PIPELINE_INDEX).write_bytes(json_bytes(read_json(staged / PIPELINE_INDEX) | {KEEPS_DTYPES: True}))
 
 
 def _has_meta(model: nn.Module) -> bool:

@@ -1,5 +1,7 @@
 """`from_pretrained`: the model or pipeline that a checkpoint's config describes, with its weights kept in fp8."""
 
+import collections
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from torch import Tensor
 from float8.checkpoint import Checkpoint, Entry, experts
 from float8.checkpoint.architecture import named_class, transformers_config
 from float8.checkpoint.hub import HubOptions
-from float8.checkpoint.pipelines import Pipeline, open_checkpoint_or_pipeline
+from float8.checkpoint.pipelines import KEEPS_DTYPES, Pipeline, open_checkpoint_or_pipeline
 from float8.integrations.completeness import check_complete
 from float8.integrations.diffusers_models import diffusers_model, dtype_option, is_diffusers_class
 from float8.integrations.given_config import given_config
@@ -75,16 +77,41 @@ def _pipeline(pipeline: Pipeline, pipeline_class: Any, options: dict[str, Any]) 
     if options.get("device_map") is not None:
         raise TypeError("a pipeline takes no device_map; move the result with .to(), or offload it")
     checkpoints = {name: pipeline.open(name) for name in pipeline.models if name not in options}
-    weights = {name: [e for e in each.entries.values() if e.recipe] for name, each in checkpoints.items()}
-    fp8 = sorted(filter(weights.get, checkpoints), key=is_denoiser, reverse=True)
-    # diffusers would make the others float32, which the denoiser cannot take.
-    dtype = dtype_option(options) or (weights[fp8[0]][0].dtype if fp8 else None)
+    fp8 = [name for name, each in checkpoints.items() if any(entry.recipe for entry in each.entries.values())]
+    fp8.sort(key=is_denoiser, reverse=True)
+    dtype = dtype_option(options) or _default_dtypes(pipeline, checkpoints, fp8)
     for name in fp8:
         own_dtype = dtype.get(name, dtype.get("default", torch.float32)) if isinstance(dtype, dict) else dtype
         options[name] = _model(checkpoints[name], pipeline.folder / name, None, {"dtype": own_dtype})
-    return (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(
+    result = (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(
         str(pipeline.folder), dtype=dtype, variant=pipeline.variant, trust_remote_code=False, **options
     )
+    pipeline.check_unchanged()
+    return result
+
+
+def _default_dtypes(pipeline: Pipeline, checkpoints: dict[str, Checkpoint], fp8: list[str]) -> dict[str, torch.dtype]:
+    """The models of a pipeline that `save` wrote keep their dtypes.
+
+    Published pipelines store theirs in dtypes that do not run together, so there they get the denoiser's. The exception
+    is Wan's VAE, which is meant to run in float32, and whose pipelines cast what they give it.
+    """
+    stored = {name: _main_dtype(checkpoint) for name, checkpoint in checkpoints.items()}
+    index = pipeline.index
+    own = stored if index.get(KEEPS_DTYPES) else {}
+    if fp8 and "AutoencoderKLWan" in index.get("vae", ()) and stored.get("vae") == torch.float32:
+        own = own | {"vae": torch.float32}
+    return own | {"default": stored[fp8[0]] if fp8 else torch.float32}
+
+
+def _main_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """That of the fp8 weights, or else of most values. Libraries keep some small layers in float32."""
+    entries = checkpoint.entries.values()
+    counts: collections.Counter[torch.dtype] = collections.Counter()
+    for entry in [entry for entry in entries if entry.recipe] or entries:
+        if entry.dtype.is_floating_point:
+            counts[entry.dtype] += math.prod(entry.shape)
+    return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
 class _Unread:

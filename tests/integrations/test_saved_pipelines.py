@@ -5,7 +5,8 @@ import shutil
 
 import diffusers
 import pytest
-from denoisers import flux_pipeline, random_lora
+import torch
+from denoisers import DENOISERS, flux_pipeline, random_lora
 
 import float8
 from float8.checkpoint import atomic
@@ -95,3 +96,25 @@ def test_unmerged_adapters_are_refused(tmp_path):
         with pytest.raises(ValueError, match=r"has adapters in it.*fuse_lora"):
             save()
         assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_each_model_opens_in_the_dtype_that_it_ran_in(tmp_path):
+    (pipeline := fp8_pipeline().to(torch.bfloat16)).vae.float()
+    float8.save(pipeline, tmp_path)
+    for dtype, of_vae in ((None, torch.float32), (torch.bfloat16, torch.bfloat16)):
+        loaded = float8.from_pretrained(tmp_path, dtype=dtype, **NO_TOKENIZERS)
+        assert [getattr(loaded, name).dtype for name in MODELS] == [torch.bfloat16] * 3 + [of_vae]
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("wan", torch.float32), ("flux", torch.bfloat16)])
+def test_a_published_float32_vae_stays_only_where_the_pipeline_casts_for_it(family, dtype, tmp_path):
+    pipeline, absent = flux_pipeline(), NO_TOKENIZERS
+    if family == "wan":
+        vae = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+        pipeline = diffusers.WanPipeline(None, None, vae, pipeline.scheduler, DENOISERS["wan"]())
+        absent = {"tokenizer": None, "text_encoder": None}
+    pipeline.transformer.bfloat16()
+    pipeline.save_pretrained(tmp_path / "dense")
+    assert main(["quantize", str(tmp_path / "dense"), str(tmp_path / "out")]) == 0
+    loaded = float8.from_pretrained(tmp_path / "out", **absent)
+    assert (loaded.transformer.dtype, loaded.vae.dtype) == (torch.bfloat16, dtype)
