@@ -75,9 +75,11 @@ def write_model(
     path: str | os.PathLike,
     options: SaveOptions,
     origin: Path | None,
+    more_entries: Mapping[str, Entry] = {},
 ) -> None:
-    """Writes a model with its config and the side files in `origin`."""
+    """Writes a model with its config, the side files in `origin`, and any more tensors that are to go with it."""
     checkpoint = _in_memory(model.state_dict())
+    checkpoint.entries.update(more_entries)
     checkpoint.config, texts = _configs_of(model)
     checkpoint.folder = origin
     is_for_others = options.format != "native" or (checkpoint.config and Path(path).suffix not in FILE_SUFFIXES)

@@ -2,14 +2,13 @@
 
 import argparse
 import glob
-import warnings
 from collections.abc import Collection
 
-from float8.checkpoint import Checkpoint, save
+from float8.checkpoint import Checkpoint
+from float8.checkpoint.saving import write_model
 from float8.cli import language_model, output
 from float8.model import quantize_
 from float8.model._transformers import destinations
-from float8.model.metadata import some
 from float8.model.report import Report
 from float8.recipe import Recipe
 
@@ -23,8 +22,8 @@ def fit_and_save(
     )
     batches = language_model.batches(text, model, arguments)
     found, loaded = destinations(checkpoint.entries, model), set(model.state_dict())
-    if unused := [key for key, destination in found.items() if destination.parameter not in loaded]:
-        warnings.warn(f"{type(model).__name__} has no use for {some(unused)}, which are not written", stacklevel=1)
+    # Servers have a use for some of these, such as the layers that predict further tokens.
+    unused = {key: checkpoint.entries[key] for key, to in found.items() if to.parameter not in loaded}
     chosen, dense = (
         {name for key, destination in found.items() if (key in keys) == side for name in destination.parameters}
         for side in (True, False)
@@ -36,5 +35,5 @@ def fit_and_save(
     for weight in report.weights:
         if weight.fallback:
             print(f"{weight.name} is rounded to nearest: {weight.fallback}")
-    save(model, arguments.out, **output.save_options(arguments)._asdict())
+    write_model(model, arguments.out, output.save_options(arguments), checkpoint.folder, unused)
     return report

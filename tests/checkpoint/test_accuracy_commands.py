@@ -6,6 +6,7 @@ import unicodedata
 import pytest
 import torch
 from architectures import build, transformers
+from checkpoint_support import edit_tensors
 from support import ROOT, assert_same_storage
 
 import float8
@@ -80,6 +81,13 @@ def test_calibration_gives_the_bytes_of_the_function(text, tmp_path, run):
     for name, w in stored.items():
         assert_same_storage(w, expected.get_parameter(name))
         assert w.input_scale == expected.get_parameter(name).input_scale
+
+
+@pytest.mark.parametrize("format", ["native", "compressed-tensors"])
+def test_calibration_keeps_tensors_that_transformers_has_no_use_for(format, text, tmp_path, run):
+    dense = edit_tensors(dense_folder(tmp_path / "dense", "llama"), {"mtp.fc.weight": (w := torch.randn(8, 8))})
+    run("quantize", dense, tmp_path / "out", "--format", format, "--calibration", text, "--windows", 1, *SMALL)
+    assert torch.equal(float8.load(tmp_path / "out")["mtp.fc.weight"], w)
 
 
 @pytest.mark.parametrize("has_config", [True, False])
