@@ -16,6 +16,7 @@ from float8.checkpoint.origin import origin_of
 from float8.checkpoint.pipelines import KEEPS_DTYPES, new_pipeline
 from float8.checkpoint.side_files import PROCESSOR, TOKENIZER, json_bytes
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
+from float8.model.dispatched import Dispatched
 from float8.model.metadata import dtype_name, read_json
 from float8.model.offload import is_offloaded_to_disk
 from float8.model.pipelines import is_pipeline
@@ -78,7 +79,7 @@ def write_model(
     more_entries: Mapping[str, Entry] = {},
 ) -> None:
     """Writes a model with its config, the side files in `origin`, and any more tensors that are to go with it."""
-    checkpoint = _in_memory(model.state_dict())
+    checkpoint = _in_memory(Dispatched(model).state_dict())
     checkpoint.entries.update(more_entries)
     checkpoint.config, texts = _configs_of(model)
     checkpoint.folder = origin

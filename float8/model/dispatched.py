@@ -99,6 +99,20 @@ class Dispatched:
                 owner.module._parameters[owner.attribute] = placeholder
         return [owner for owner in owners if owner not in places]
 
+    def state_dict(self) -> dict[str, Any]:
+        """The model's state dict, with what is offloaded in the place of its placeholders."""
+        state = self._model.state_dict()
+        for module_name, module in self._model.named_modules(remove_duplicate=False):
+            for attribute in (*module._parameters, *module._buffers):
+                owner = Owner(module, module_name, attribute)
+                place, placeholder = self._place_of(owner), state.get(owner.name)
+                if place and isinstance(placeholder, Tensor) and placeholder.is_meta:
+                    state[owner.name] = _accelerate.read_offloaded(place.hook, place.name).to("cpu", placeholder.dtype)
+        for name, source in self.ties().items():
+            if name in state and source in state:
+                state[name] = state[source]
+        return state
+
 
 def _representatives(pairs: list[tuple[str, str]]) -> dict[str, str]:
     """Maps names that the pairs connect, however indirectly, to one of them."""

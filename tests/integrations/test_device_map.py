@@ -13,7 +13,6 @@ from torch import nn
 import float8
 from float8 import Float8Tensor, Recipe
 from float8.model.dispatched import Dispatched
-from float8.model.selection import owners_by_parameter
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -42,13 +41,8 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def parameters_with_values(model):
-    dispatched = Dispatched(model)
-    return {owner.name: dispatched.stored(owner) for owners in owners_by_parameter(model) for owner in owners}
-
-
 def assert_same_state(model, expected):
-    state = parameters_with_values(model)
+    state = Dispatched(model).state_dict()
     for name, wanted in expected.state_dict().items():
         assert type(state[name]) is type(wanted), name
         (assert_same_storage if isinstance(wanted, Float8Tensor) else assert_equal)(state[name].cpu(), wanted.cpu())
@@ -103,6 +97,20 @@ def test_it_is_saved_and_opened_on_disk_and_dequantized(tmp_path, name):
     torch.testing.assert_close(logits(model), logits(expected))
 
 
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [("tied_llama", "disk"), ("tied_llama", "all on disk"), ("llama", "preloaded"), ("mixtral", "disk")],
+)
+def test_save_writes_what_it_writes_of_the_model_in_memory(tmp_path, name, way):
+    expected = build(name, num_hidden_layers=2)
+    model = offloaded(expected, way, tmp_path)
+    for each, folder in ((model, "offloaded"), (expected, "expected")):
+        float8.quantize_(each)
+        logits(each)
+        float8.save(each, tmp_path / folder)
+    assert len({(tmp_path / folder / "model.safetensors").read_bytes() for folder in ("offloaded", "expected")}) == 1
+
+
 def test_dense_copies_are_freed_but_a_state_dict_of_the_users_is_kept():
     model = nn.Sequential(nn.Linear(64, 64))
     state = model.state_dict()
@@ -118,7 +126,7 @@ def test_dense_copies_are_freed_but_a_state_dict_of_the_users_is_kept():
 def test_what_was_on_disk_is_mapped_from_the_offload_folder(tmp_path):
     model = offloaded(build("llama", num_hidden_layers=2), "disk", tmp_path)
     float8.quantize_(model)
-    address = parameters_with_values(model)[f"{UP}.weight"].qdata.data_ptr()
+    address = Dispatched(model).state_dict()[f"{UP}.weight"].qdata.data_ptr()
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(tmp_path / "offload") in line]
     assert any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
@@ -154,7 +162,7 @@ def test_fitting_and_comparing_give_what_they_give_in_memory(device, tmp_path, n
 def test_given_input_scales_keep_their_values():
     model = accelerate.cpu_offload(nn.Sequential(nn.Linear(64, 64)), torch.device("cpu"))
     float8.quantize_(model, Recipe(activations="static"), input_scales={"0.weight": 0.25})
-    assert parameters_with_values(model)["0.weight"].input_scale == 0.25
+    assert Dispatched(model).state_dict()["0.weight"].input_scale == 0.25
 
 
 def test_a_denoiser_under_sequential_offload():
