@@ -8,6 +8,7 @@ from float8.model import calibrate, compare, dequantize_, quantize_
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
 from float8.tensor.base import _rebuild as _rebuild
+from float8.tensor.loading import _quantize_loaded as _quantize_loaded
 
 __all__ = [
     "Float8Tensor",

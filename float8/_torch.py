@@ -54,6 +54,11 @@ throw_on_mutable_data_ptr = torch._C._set_throw_on_mutable_data_ptr
 forbid_memory_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # CUDA builds only
 storage_handle, use_count = operator.attrgetter("_cdata"), operator.methodcaller("_use_count")
 
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 EXTENSION_PATH = torch._C.__file__
 
 # All that follows only buys speed. Without one of these names, float8 takes a slower way to the same result.

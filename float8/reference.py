@@ -100,10 +100,14 @@ def grown_scale(scale: Tensor, amax: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def refitted_scale(scale: Tensor, amax: Tensor, dtype: torch.dtype) -> Tensor:
-    """`grown_scale`, except that a far too large scale shrinks by a power of two, which rounds nothing again."""
-    binade_above = (scale_for(amax, dtype).view(torch.int32) & 0x7F800000) + (1 << 23)
-    shrunk = (scale.view(torch.int32) & 0x7FFFFF | binade_above).view(torch.float32)  # the same mantissa
-    return grown_scale(torch.where((amax > 0) & (shrunk < scale), shrunk, scale), amax, dtype)
+    """Moves each scale that is too small or far too large by a power of two, which rounds nothing again."""
+    tight, largest = scale_for(amax, dtype), FORMATS[dtype].largest
+    near_tight = (scale.view(torch.int32) & 0x7FFFFF | tight.view(torch.int32) & 0x7F800000).view(torch.float32)
+    shrunk = torch.where(amax > 0, torch.minimum(scale, 2 * near_tight), scale)
+    grown = torch.where(amax <= near_tight * largest, near_tight, 2 * near_tight)
+    refitted = torch.where(amax <= scale * largest, shrunk, grown)
+    # A block of zeros has no values to keep.
+    return torch.where((scale > SMALLEST_SCALE) & amax.isfinite(), refitted, tight)
 
 
 def encode(

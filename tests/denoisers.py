@@ -123,12 +123,26 @@ def streams_on_the_cpu():
 
 
 def _groups(model, device, use_stream=False, **options):
-    options = {"offload_type": "block_level", "num_blocks_per_group": 1} | options
+    options = {"offload_type": "block_level", "num_blocks_per_group": 1, "low_cpu_mem_usage": False} | options
     if not (use_stream and device == "cpu"):
         return model.enable_group_offload(torch.device(device), use_stream=use_stream, **options)
-    kind, cpu = group_offloading.GroupOffloadingType(options.pop("offload_type")), torch.device("cpu")
-    config = group_offloading.GroupOffloadingConfig(cpu, cpu, kind, False, False, False, stream=mock.Mock(), **options)
+    options["offload_type"], cpu = group_offloading.GroupOffloadingType(options["offload_type"]), torch.device("cpu")
+    config = group_offloading.GroupOffloadingConfig(
+        cpu, cpu, non_blocking=False, record_stream=False, stream=mock.Mock(), **options
+    )
     return group_offloading._apply_group_offloading(model, config)
+
+
+def _mapped(model, folder):
+    """The same model, with weights that are mapped from a file."""
+    float8.save(model.state_dict(), folder)
+    model.load_state_dict(float8.load(folder, mmap=True), assign=True)
+    return model
+
+
+def offload_dense_to_disk(model, device, folder, use_stream=False):
+    """diffusers' own way, which takes no fp8 weights."""
+    return _groups(model, device, use_stream, offload_to_disk_path=str(folder))
 
 
 # Each takes a model, a device and a folder. On the CPU, those with a stream need `streams_on_the_cpu`.
@@ -138,8 +152,10 @@ OFFLOADS = {
     "sequential": lambda model, device, folder: accelerate.cpu_offload(model, torch.device(device)),
     "blocks": lambda model, device, folder: _groups(model, device, num_blocks_per_group=2),
     "leaves": lambda model, device, folder: _groups(model, device, offload_type="leaf_level"),
-    "streamed blocks": lambda model, device, folder: _groups(model, device, True),
+    "streamed blocks": lambda model, device, folder, **options: _groups(model, device, True, **options),
     "streamed leaves": lambda model, device, folder: _groups(model, device, True, offload_type="leaf_level"),
-    "disk": lambda model, device, folder: _groups(model, device, offload_to_disk_path=str(folder)),
-    "streamed disk": lambda model, device, folder: _groups(model, device, True, offload_to_disk_path=str(folder)),
+    "disk": lambda model, device, folder: accelerate.cpu_offload(_mapped(model, folder), torch.device(device)),
+    "streamed disk": lambda model, device, folder: _groups(
+        _mapped(model, folder), device, True, low_cpu_mem_usage=True
+    ),
 }

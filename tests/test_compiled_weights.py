@@ -105,9 +105,13 @@ def test_calls_follow_a_change_and_recompile_only_if_they_must(device, name):
     assert counter.frame_count == (1 if still_fits else 2)
 
 
-def test_a_model_that_has_run_compiled_can_still_be_moved(device):
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("is_custom_backend", [False, True])
+def test_a_model_that_has_run_compiled_can_still_be_moved(device, dynamic, is_custom_backend):
     model, x = network(device), activations(device)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    model.append(nn.RMSNorm(WIDTH, eps=1e-6, elementwise_affine=False))  # a dynamic float makes Dynamo start again
+    backend = CompileCounterWithBackend("aot_eager") if is_custom_backend else "aot_eager"
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
     expected = compiled(x)
     model.to("cpu", torch.float32).to(device, torch.bfloat16)
     assert_equal(compiled(x), expected)

@@ -21,14 +21,9 @@ from float8.model.metadata import dtype_name, read_json
 from float8.model.offload import is_offloaded_to_disk
 from float8.model.pipelines import is_pipeline
 from float8.model.selection import is_a
-from float8.model.set_loras_state import merges_on_load
+from float8.model.set_loras_state import refuse_set_loras
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
-
-_LACKS_LORAS = (
-    "offloaded weights get their LoRAs as they are loaded, so a save would lose them. "
-    "Take them off with set_loras(model, []) first, and use apply_lora_ to merge them for good"
-)
 
 
 def save(
@@ -60,8 +55,8 @@ def save(
     model = unwrap_compiled(model_or_state_dict)
     if isinstance(model, nn.Module) and is_offloaded_to_disk(model):
         raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
-    if isinstance(model, nn.Module) and merges_on_load(model):
-        raise ValueError(_LACKS_LORAS)
+    if isinstance(model, nn.Module):
+        refuse_set_loras(model, "float8.save")
     if not isinstance(model, nn.Module):
         write_checkpoint(_in_memory(model), path, options)
         return
@@ -108,8 +103,8 @@ def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
     models = {name: each for name, each in components.items() if isinstance(each, nn.Module)}
     if offloaded := [name for name, model in models.items() if is_offloaded_to_disk(model) or _has_meta(model)]:
         raise ValueError(f"the pipeline's {' and '.join(offloaded)} hold no values; save it before offloading")
-    if any(map(merges_on_load, models.values())):
-        raise ValueError(_LACKS_LORAS)
+    for model in models.values():
+        refuse_set_loras(model, "float8.save")
     refuse_wrappers([f"{name}.{key}" for name, model in models.items() for key in model.state_dict()])
     with new_pipeline(folder) as staged:
         for name, model in models.items():  # first, since only these can be refused

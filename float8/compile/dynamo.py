@@ -21,6 +21,7 @@ from float8._torch import (
     SubclassAttrListSource,
     add_python_guard,
     dynamo_thread_state,
+    is_fake,
     tree_leaves,
 )
 from float8.recipe import Recipe
@@ -30,13 +31,29 @@ from float8.tensor.wrapper import FINGERPRINT, Wrapper
 Source = Any  # Dynamo's path to a value, such as L['self']._parameters['weight']
 
 
-def unwrap_weights_after_tracing() -> None:
+def on_meeting_a_weight() -> None:
     """Has the graph that Dynamo is tracing edited, if there is one. An exported graph keeps its signature."""
     with contextlib.suppress(AttributeError):
         tracer = dynamo_thread_state.current_tx
-        is_possible = all((AttrSource, GraphArg, SubclassAttrListSource, add_python_guard)) and not tracer.export
-        if is_possible and _unwrap_weights not in tracer.output.register_finalizer_fns:
-            tracer.output.add_graph_finalizer(_unwrap_weights)
+        output = tracer.output
+        if not tracer.export and _unwrap_weights not in output.register_finalizer_fns:
+            output.add_graph_finalizer(_unwrap_weights)
+            output.add_cleanup_hook(functools.partial(_forget_weights, output))
+
+
+def _forget_weights(output: Any) -> None:
+    """A tensor subclass moves by `swap_tensors`, which any weak reference stops.
+
+    Dynamo drops its own only after its last attempt at a frame, and only for the backends that it knows.
+    """
+    context = output.tracing_context
+    arguments = [node.meta["grapharg"] for node in output.placeholders if "grapharg" in node.meta]
+    needed_by_backend = {id(argument.example) for argument in arguments} if output.should_exit else set()
+    describer = context.fake_mode.fake_tensor_converter.meta_converter.describer
+    for table in (context.tensor_to_context, describer.lookup_tensor):
+        for tensor in list(table):
+            if isinstance(tensor, Float8Tensor) and not is_fake(tensor) and id(tensor) not in needed_by_backend:
+                del table[tensor]
 
 
 def assemble(
@@ -55,6 +72,8 @@ def assemble(
 
 def _unwrap_weights(module: GraphModule) -> None:
     """Each step leaves a graph that is right, so a Dynamo that differs from the ones we know costs only speed."""
+    if not all((AttrSource, GraphArg, SubclassAttrListSource, add_python_guard)):
+        return
     with contextlib.suppress(AttributeError, KeyError):
         inputs = {node.meta["grapharg"].source: node for node in module.graph.find_nodes(op="placeholder")}
         weights = {source: node.meta["grapharg"].example for source, node in inputs.items() if _can_unwrap(node)}

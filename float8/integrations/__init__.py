@@ -5,13 +5,14 @@ import importlib.util
 
 from torch import nn
 
-from float8.integrations import diffusers_calls, peft  # noqa: F401  # these register handlers
+from float8.integrations import diffusers_saving, fused_projections, peft  # noqa: F401  # these register hooks
 from float8.integrations.pretrained import from_pretrained
 from float8.model._diffusers import has_diffusers
 from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 from float8.model.conversion import AFTER_QUANTIZING
 from float8.model.selection import is_a
 from float8.model.sensitive_layers import outermost_diffusers_models
+from float8.tensor.loading import add_load_hooks
 
 __all__ = ["from_pretrained", "registered_config"]
 
@@ -41,4 +42,4 @@ def _enable_save_pretrained(model: nn.Module) -> None:
             diffusers.update_quantizer(module)
 
 
-AFTER_QUANTIZING.append(_enable_save_pretrained)
+AFTER_QUANTIZING.extend([add_load_hooks, _enable_save_pretrained])

@@ -33,7 +33,7 @@ class Float8Quantizer(DiffusersQuantizer):
         if isinstance(device_map, dict) and "disk" in device_map.values() and self.fp8_names:
             warnings.warn(
                 "with a device_map that names the disk, diffusers stores offloaded weights densely. To keep them in "
-                "fp8, use enable_group_offload(offload_to_disk_path=...)",
+                "fp8, open the model with float8.from_pretrained(..., mmap=True) and offload it",
                 stacklevel=1,
             )
 
@@ -84,7 +84,7 @@ class Float8Quantizer(DiffusersQuantizer):
         if not isinstance(value, Float8Tensor):
             value = quantize_weight(self.chosen[name].owners[0], value, self.chosen[name].recipe)
         module_name, attribute = name.rpartition(".")[::2]
-        model.get_submodule(module_name)._parameters[attribute] = nn.Parameter(value, requires_grad=False)
+        model.get_submodule(module_name).register_parameter(attribute, nn.Parameter(value, requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # What loading needed would keep the model from being copied and pickled.

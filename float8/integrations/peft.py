@@ -1,32 +1,36 @@
 """PEFT trains the layers in `modules_to_save` in full, on copies. Those must be dense.
 
-PEFT has no hook for this, and none of its functions is replaced. But having made a copy, it freezes the original,
-and that call reaches the fp8 weight.
+Its wrapper keeps the copies in a ModuleDict, and torch has a hook for each module that is added to another.
 """
 
-import sys
-from typing import Any
+from torch import nn
 
-import torch
-from torch import Tensor
+from float8.model.conversion import AFTER_QUANTIZING, dequantize_
+from float8.model.selection import is_a, local_part
+from float8.tensor import Float8Tensor
 
-from float8.model.conversion import dequantize_
-from float8.model.selection import is_a
-from float8.tensor.wrapper import FUNCTIONS, handles
-
-# What lies between PEFT's wrapper and the handler: nn.Module.requires_grad_, and the way through __torch_function__.
-_FRAMES_SEARCHED = 5
+_HOLDS_COPIES = "_float8_holds_trained_copies"  # an attribute of that ModuleDict
 
 
-@handles(FUNCTIONS, Tensor.requires_grad_)
-def _make_copies_dense(*args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and "peft" in sys.modules:
-        frame: Any = sys._getframe()
-        for _ in range(_FRAMES_SEARCHED):
-            if (frame := frame.f_back) is None:
-                break
-            is_peft = frame.f_globals.get("__name__", "").startswith("peft.")
-            if is_peft and is_a(wrapper := frame.f_locals.get("self"), "ModulesToSaveWrapper"):
-                dequantize_(wrapper.modules_to_save)
-                break
-    return NotImplemented  # the call itself goes its usual way
+def _on_registering(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    if module is None:
+        return
+    if name == "modules_to_save" and is_a(parent, "ModulesToSaveWrapper"):
+        vars(module)[_HOLDS_COPIES] = True
+    elif _HOLDS_COPIES in vars(parent) and _has_fp8_weights(module):
+        dequantize_(module)
+
+
+def _has_fp8_weights(module: nn.Module) -> bool:
+    return any(isinstance(local_part(parameter), Float8Tensor) for parameter in module.parameters())
+
+
+def _mark_earlier_wrappers(model: nn.Module) -> None:
+    """A wrapper that was made before float8 was imported may still gain adapters."""
+    for module in model.modules():
+        if (copies := module._modules.get("modules_to_save")) is not None:
+            _on_registering(module, "modules_to_save", copies)
+
+
+nn.modules.module.register_module_module_registration_hook(_on_registering)
+AFTER_QUANTIZING.append(_mark_earlier_wrappers)

@@ -1,21 +1,35 @@
 """Merges into offloaded weights each time that they are loaded, so that the host or the disk holds only the base."""
 
 import functools
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from float8._torch import DisableTorchFunctionSubclass
 from float8.lora.weight_merge import WeightMerge
 from float8.model import _diffusers
 from float8.model.offload import loads_weights, wrap_loaded_forward
 from float8.model.selection import Owner
-from float8.model.set_loras_state import MERGING_FORWARD
 from float8.tensor import Float8Tensor
 from float8.tensor.base import UNCUT
+
+MERGING_FORWARD = "_float8_merging_forward"  # an attribute of a module whose forward loads offloaded weights
+
+
+class MergedOnLoad:
+    """The LoRAs of a weight whose parameter holds the base, except during the forward of the module that loads it."""
+
+    def __init__(self, name: str, merge: WeightMerge, owners: list[Owner], loaders: list[nn.Module]) -> None:
+        self.name = name  # as the call that set the LoRAs knew the weight
+        self._forwards = {owner: MergingForward.of(loader) for owner, loader in zip(owners, loaders, strict=True)}
+        for owner, forward in self._forwards.items():
+            forward.merges[owner] = merge
+
+    def stop(self) -> None:
+        for owner, forward in self._forwards.items():
+            forward.merges.pop(owner, None)
+            forward.early.pop(owner, None)
 
 
 class EarlyMerge(NamedTuple):
@@ -48,17 +62,12 @@ class MergingForward:
         if MERGING_FORWARD not in vars(module):
             vars(module)[MERGING_FORWARD] = forward = cls(module)
             wrap_loaded_forward(module, forward._around)
-            module.register_state_dict_pre_hook(_warn_of_base)
         forward = vars(module)[MERGING_FORWARD]
         forward.watch_for_prefetch()
         return forward
 
     def watch_for_prefetch(self) -> None:
         _diffusers.call_before_hook(self.module, functools.partial(self._merge_early, self))
-
-    def clear(self) -> None:
-        self.merges.clear()
-        self.early.clear()
 
     def _around(self, forward: Callable[..., Any]) -> "MergingForward":
         functools.update_wrapper(self, forward, updated=())  # callers look at a forward's signature
@@ -90,13 +99,12 @@ def _merge_early(forward: MergingForward, group: Any) -> None:
 
 
 def _revision(base: Float8Tensor, group: Any) -> Hashable:
-    """Changes when the group's copy on the host is written to. None if there is none, or it counts no writes."""
+    """A value that changes when the group's copy on the host is written to, or None if that cannot be told."""
     source = _diffusers.host_copies(group).get(base)
     if not isinstance(source, Float8Tensor):
         return None
     try:
-        with DisableTorchFunctionSubclass():
-            return group, base._version, source._qdata._version, source._scale._version
+        return group, source._qdata._version, source._scale._version
     except RuntimeError:  # they were made in inference mode
         return None
 
@@ -126,9 +134,3 @@ def _restore(forward: MergingForward) -> None:
     while forward.bases:
         owner, base = forward.bases.popitem()
         owner.module._parameters[owner.attribute] = base
-
-
-def _warn_of_base(module: nn.Module, *args: Any) -> None:
-    if vars(module)[MERGING_FORWARD].merges:
-        message = "offloaded weights get their LoRAs as they are loaded, so this state dict lacks them. See apply_lora_"
-        warnings.warn(message, stacklevel=1)

@@ -61,7 +61,7 @@ def plan_merges(model_or_pipeline: Any, loras: Loras, strict: bool) -> list[Plan
     models = models_of(model_or_pipeline) if is_pipeline(model_or_pipeline) else {"": model_or_pipeline}
     names = Names(models)
     found: dict[tuple[nn.Module, int], Target] = {}
-    for source, strength in _pairs(loras):
+    for source, strength in lora_pairs(loras):
         lora = Lora(source)
         if is_pipeline(model_or_pipeline):
             lora = in_diffusers_names(lora, model_or_pipeline, names)
@@ -80,14 +80,16 @@ def plan_merges(model_or_pipeline: Any, loras: Loras, strict: bool) -> list[Plan
     return plans
 
 
-def _pairs(loras: Loras) -> Iterator[tuple[Source, float]]:
+def lora_pairs(loras: Loras) -> list[tuple[Source, float]]:
+    pairs = []
     for pair in [(loras, 1.0)] if isinstance(loras, str | os.PathLike | Mapping) else loras:
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], numbers.Real | Tensor)
         if not is_pair:
             raise TypeError(f"loras must be one source or a list of (source, strength), but holds {repr(pair)[:80]}")
         if not math.isfinite(pair[1]):
             raise ValueError(f"the strength {pair[1]} is not finite")
-        yield pair[0], float(pair[1])
+        pairs.append((pair[0], float(pair[1])))
+    return pairs
 
 
 def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list[Owner], Update]]:
@@ -169,6 +171,17 @@ def _check(plan: Plan) -> None:
         limit = min(torch.finfo(parameter.dtype).max, torch.finfo(torch.float32).max)
         if not sum(update.bound() for update in updates) < limit / 2:
             raise ValueError(f"the update of {name} is not finite, or so large that {parameter.dtype} may overflow")
-        if others := [each.name for each in owners if type(each.module) is not type(owners[0].module)]:
-            message = f"{name} is tied to {some(others)}, so both change, though an unmerged adapter changes only one"
-            warnings.warn(message, stacklevel=4)
+        _check_ties(name, owners, updates)
+    if plan.targets:
+        plan.store.refuse_unseen_offloading([target.owners[0] for target in plan.targets.values()])
+
+
+def _check_ties(name: str, owners: list[Owner], updates: list[Update]) -> None:
+    """An adapter acts on one layer, but a merge reaches all that share the weight, as only a `diff` is meant to."""
+    others = [owner for owner in owners if owner.module is not owners[0].module]
+    is_one_kind = all(type(owner.module) is type(owners[0].module) for owner in others)
+    if others and not (is_one_kind and all(isinstance(update.change, Difference) for update in updates)):
+        raise ValueError(
+            f"{name} is tied to {some([owner.name for owner in others])}, so a merge would change all of them, where "
+            "the adapter changes only one. Run it unmerged with PEFT, or first give that layer a weight of its own"
+        )

@@ -1,126 +1,116 @@
 """`set_loras`: LoRAs that can be changed and taken off again, because the base is kept."""
 
-import itertools
-import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from float8.lora.on_load import MergingForward
-from float8.lora.plan import Loras, Plan, Target, plan_merges
-from float8.lora.weight_merge import WeightMerge, checksum
-from float8.model._diffusers import FUSED_PROJECTIONS
+from float8.lora.kept_base import KeptBase, fingerprint, protect, record_loras, written_while_set
+from float8.lora.names import plain_name
+from float8.lora.on_load import MergedOnLoad
+from float8.lora.plan import Loras, Plan, Target, lora_pairs, plan_merges
+from float8.lora.weight_merge import WeightMerge
 from float8.model.metadata import some
 from float8.model.offload import WeightStore
 from float8.model.selection import Owner, owners_by_parameter
-from float8.model.set_loras_state import BASES, MERGING_FORWARD
+from float8.model.set_loras_state import loras_of
 from float8.tensor import Float8Tensor
+from float8.tensor.writes import read_only_reason
 
 
-class Base(NamedTuple):
-    values: Tensor  # on the host
-    merged_checksum: Tensor  # shows whether anything has written to the parameter since
+class _Switch(NamedTuple):
+    """A weight that has LoRAs, or is to get some."""
+
+    owners: list[Owner]
+    name: str  # from the model or pipeline that the call is for
+    target: Target | None
+    record: KeptBase | MergedOnLoad | None
+    base: Tensor | None  # if the parameter holds a merge
 
 
 def set_loras(model_or_pipeline: Any, loras: Loras, *, seed: int = 0, strict: bool = True) -> list[str]:
     """Makes these the LoRAs of a model or a diffusers pipeline. Returns the names of the parameters that they change.
 
     The weights that run have the bytes that `apply_lora_` would give, but the base is kept on the host. Each call
-    starts from it, and `[]` restores it. Offloaded fp8 weights are merged on each load, and all others now. The
-    arguments are those of `apply_lora_`, and a fault leaves the earlier LoRAs in place.
+    starts from it, `[]` restores it, and a state dict holds it. LoRAs that were set on a part stay until `[]`.
+    The arguments are those of `apply_lora_`, and a fault leaves the earlier LoRAs in place.
     """
-    plans = plan_merges(model_or_pipeline, loras, strict)
-    for plan in plans:
-        with torch.inference_mode(False), torch.no_grad(), plan.store:
-            _set(plan, seed)
+    pairs = lora_pairs(loras)
+    plans = plan_merges(model_or_pipeline, pairs, strict)
+    with torch.inference_mode(False), torch.no_grad():
+        switches = [list(_switches(plan, takes_all_off=not pairs)) for plan in plans]
+        _refuse_written(plans, switches)
+        for plan, own_switches in zip(plans, switches, strict=True):
+            with plan.store:
+                for switch in own_switches:
+                    _apply(switch, plan.store, seed)
     return [name for plan in plans for name in plan.names]
 
 
-def _set(plan: Plan, seed: int) -> None:
-    store, tied = plan.store, owners_by_parameter(plan.model)
-    _find_bases_of_fused(plan.model, store)
-    if overwritten := [owners[0] for owners in tied if _is_overwritten(owners[0], store)]:
-        warnings.warn(
-            f"{some([owner.name for owner in overwritten])} changed while LoRAs were set. What they hold now is their "
-            "base, with whatever is left of those LoRAs",
-            stacklevel=3,
-        )
-        for owner in overwritten:
-            del _bases(owner)[owner.attribute]
-    for module in plan.model.modules():
-        if (forward := vars(module).get(MERGING_FORWARD)) is not None:
-            forward.clear()
-
-    for owners in tied:
-        target = plan.targets.get(id(owners[0].parameter))
-        if target is None or not any(update.strength for update in target.updates):
-            _restore(owners, store)
-            continue
-        merge = WeightMerge(target, seed, store.execution_device(owners[0]))
-        loaders = [store.loader_of(owner) for owner in owners]
-        # Only this kind has a kernel that is fast enough for every load.
-        if merge.is_low_rank and isinstance(owners[0].parameter, Float8Tensor) and None not in loaders:
-            _restore(owners, store)
-            for owner, loader in zip(owners, loaders, strict=True):
-                MergingForward.of(loader).merges[owner] = merge  # type: ignore[arg-type]
-        else:
-            _merge_now(target, merge, store)
-
-
-def _bases(owner: Owner) -> dict[str, Base]:
-    return vars(owner.module).get(BASES, {})
-
-
-def _find_bases_of_fused(model: nn.Module, store: WeightStore) -> None:
-    """Projections that were fused while LoRAs were set are copies of merged weights."""
-    for name, attention in model.named_modules():
-        layers = dict(attention.named_children())
-        for (fused, parts), attribute in itertools.product(FUSED_PROJECTIONS.items(), ("weight", "bias")):
-            if not layers.keys() >= {fused, *parts}:
+def _switches(plan: Plan, takes_all_off: bool) -> Iterator[_Switch]:
+    for owners in owners_by_parameter(plan.model):
+        owner, parameter = owners[0], owners[0].parameter
+        name = f"{plan.component}.{plain_name(owner.name).removeprefix('base_model.model.')}".lstrip(".")
+        target, record = plan.targets.get(id(parameter)), loras_of(owner.module).get(owner.attribute)
+        if record is None:
+            if target is None:
                 continue
-            whole, *owners = (Owner(layers[each], f"{name}.{each}".lstrip("."), attribute) for each in (fused, *parts))
-            if attribute not in _bases(whole) and any(attribute in _bases(owner) for owner in owners):
-                values = torch.cat([_base_of(owner, store).cpu() for owner in owners])
-                _keep(whole, Base(values, _checksum(store.read(whole))))
+            if isinstance(parameter, Float8Tensor) and read_only_reason(parameter):
+                raise ValueError(f"{name} is shared with another model, whose LoRAs it holds. Take those off first")
+        elif name.endswith(f".{record.name}") and not takes_all_off:
+            if target is None:
+                continue
+            part = name.removesuffix(f".{record.name}")
+            raise ValueError(
+                f"{part} has LoRAs from a call of its own, which this one would replace. "
+                "Set these on that part too, or first take all off with []"
+            )
+        base = record.latest(plan.store.read(owner)) if isinstance(record, KeptBase) else None
+        yield _Switch(owners, name, target, record, base)
 
 
-def _base_of(owner: Owner, store: WeightStore) -> Tensor:
-    kept = _bases(owner).get(owner.attribute)
-    return store.read(owner) if kept is None else kept.values.to(owner.parameter.dtype)
+def _refuse_written(plans: list[Plan], switches: list[list[_Switch]]) -> None:
+    written = []
+    for plan, own_switches in zip(plans, switches, strict=True):
+        for switch in own_switches:
+            if isinstance(switch.record, KeptBase) and switch.base is None:
+                switch.record.merged_fingerprint = fingerprint(plan.store.read(switch.owners[0]))
+                written.append(switch.name)
+    if written:
+        raise ValueError(
+            f"{written_while_set(some(written))}. Nothing was changed. Load the values that you want with "
+            "load_state_dict, or call set_loras again to go back to the kept base and drop that change"
+        )
 
 
-def _keep(owner: Owner, base: Base) -> None:
-    vars(owner.module).setdefault(BASES, {})[owner.attribute] = base
+def _apply(switch: _Switch, store: WeightStore, seed: int) -> None:
+    owners, target = switch.owners, switch.target
+    if isinstance(switch.record, MergedOnLoad):
+        switch.record.stop()
+    record: KeptBase | MergedOnLoad | None = None
+    values = switch.base
+    if target is not None and any(update.strength for update in target.updates):
+        device = store.execution_device(owners[0])
+        merge = WeightMerge(target, seed, device)
+        loaders = [loader for owner in owners if (loader := store.loader_of(owner)) is not None]
+        # Only this kind has a kernel that is fast enough for every load.
+        if merge.is_low_rank and isinstance(owners[0].parameter, Float8Tensor) and len(loaders) == len(owners):
+            record = MergedOnLoad(switch.name, merge, owners, loaders)
+        else:
+            record, values = _merge_now(switch, merge, store, device)
+    if values is not None:
+        protect(owners[0].parameter, False)
+        store.write(owners, values, in_place=True)
+        protect(owners[0].parameter, isinstance(record, KeptBase))
+    for owner in owners:
+        record_loras(owner.module, owner.attribute, record)
 
 
-def _checksum(values: Tensor) -> Tensor:
-    """Of the scales too, since `mul_` changes only those."""
-    scales = values.scale.view(torch.int32).sum() if isinstance(values, Float8Tensor) else 0
-    return checksum(values) + scales
-
-
-def _is_overwritten(owner: Owner, store: WeightStore) -> bool:
-    if (base := _bases(owner).get(owner.attribute)) is None:
-        return False
-    current = store.read(owner)
-    if (type(current), current.shape) != (type(base.values), base.values.shape):
-        return True
-    is_comparable = isinstance(current, Float8Tensor) or current.dtype == base.values.dtype  # a cast is no new weight
-    return is_comparable and _checksum(current).item() != base.merged_checksum.item()
-
-
-def _merge_now(target: Target, merge: WeightMerge, store: WeightStore) -> None:
-    owner = target.owners[0]
-    source = _base_of(owner, store)
-    merged = merge(source.to(store.execution_device(owner)))
-    base = Base(source.cpu(), _checksum(merged))
-    store.write(target.owners, merged, in_place=True)
-    _keep(owner, base)
-
-
-def _restore(owners: list[Owner], store: WeightStore) -> None:
-    owner = owners[0]
-    if owner.attribute in _bases(owner):
-        store.write(owners, _base_of(owner, store), in_place=True)
-        del _bases(owner)[owner.attribute]
+def _merge_now(
+    switch: _Switch, merge: WeightMerge, store: WeightStore, device: torch.device
+) -> tuple[KeptBase, Tensor]:
+    owner = switch.owners[0]
+    base = store.read(owner) if switch.base is None else switch.base
+    merged = merge(base.to(device))
+    return KeptBase(switch.name, merge, base, merged, store.is_on_disk(owner)), merged

@@ -20,16 +20,9 @@ from float8.model.selection import is_transposed
 from float8.recipe import FORMATS
 from float8.reference import Adapter
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
+from float8.tensor.requantizing import as_words
 from float8.tensor.strides import strides_of_copy
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """Of the bytes, as an int64 on their device. Sums of integers come out the same everywhere."""
-    data = tensor._shown(tensor._qdata) if isinstance(tensor, Float8Tensor) else tensor
-    codes = data.contiguous().view(-1).view(torch.uint8)
-    if codes.storage_offset() % 8 or len(codes) % 8:
-        codes = torch.nn.functional.pad(codes, (0, 8 - len(codes) % 8))
-    return codes.view(torch.int64).sum()
+from float8.tensor.writes import write_count
 
 
 class WeightMerge:
@@ -42,23 +35,35 @@ class WeightMerge:
         self._shape, self._is_transposed = matrix_shape(owner), is_transposed(owner)
         self._name, self._parameter_shape = owner.name, owner.parameter.shape
         self._seed = seed_for(plain_name(owner.name), seed)
-        self._key: Tensor | None = None
         self._revision: Hashable = None
         self.is_low_rank = all(update.is_low_rank for update in updates)
-        self._updates = [_padded(each, self._shape[-2]) for each in updates] if self.is_low_rank else updates
+        self.updates = [_padded(each, self._shape[-2]) for each in updates] if self.is_low_rank else updates
         self._move_to(device)
+
+    def rest_on_host(self) -> None:
+        """Frees the device's memory. The next call may be for another base."""
+        if self._device.type != "cpu":
+            self._move_to(torch.device("cpu"))
+        self._forget_base()
 
     def _move_to(self, device: torch.device) -> None:
         def moved(tensor: Tensor) -> Tensor:
             return tensor.to(device, memory_format=torch.contiguous_format, copy=True)
 
-        self._updates, self._key = tree_map_only(Tensor, moved, self._updates), None
+        self.updates = tree_map_only(Tensor, moved, self.updates)
+        self._device = torch.empty(0, device=device).device  # with its index
+        self._forget_base()
+
+    def _forget_base(self) -> None:
+        self._key: Tensor | None = None
         self._prepared: dict[tuple, cuda_merge_lora.PreparedMerge] = {}  # by the kind of base
         self._grown_scale: Tensor | None = None  # of the last revision
-        self._device = torch.empty(0, device=device).device  # with its index
+        self._write_count = write_count()
 
     def __call__(self, base: Tensor) -> Tensor:
-        if not self._updates:
+        if self._write_count != write_count():
+            self._forget_base()
+        if not self.updates:
             return base
         if isinstance(base, Float8Tensor) and (prepared := self._prepared.get(_kind(base))):
             return wrap(*prepared(base._qdata, base._scale), base._input_scale, base._layout)
@@ -67,8 +72,9 @@ class WeightMerge:
 
     def data_and_scale(self, base: Float8Tensor, revision: Hashable) -> tuple[Tensor, Tensor]:
         """For a base with no window. Those of one `revision` hold the same bytes, so scales are grown only once."""
-        if revision is not None and revision != self._revision:
-            self._revision, self._key, self._prepared, self._grown_scale = revision, None, {}, None
+        if self._write_count != write_count() or revision not in (None, self._revision):
+            self._revision = revision
+            self._forget_base()
         if revision is not None and self._grown_scale is not None and (prepared := self._prepared.get(_kind(base))):
             return prepared(base._qdata, base._scale, self._grown_scale)
         merged = cast(Float8Tensor, self(base))
@@ -78,7 +84,7 @@ class WeightMerge:
 
     def _keep_if_small(self, grown_scale: Tensor) -> None:
         """It stays on the GPU, as the factors do."""
-        factors = (factor for update in self._updates for factor in cast(LowRank, update.change))
+        factors = (factor for update in self.updates for factor in cast(LowRank, update.change))
         if grown_scale.nbytes <= sum(factor.nbytes for factor in factors):
             with torch.inference_mode(False):  # a later forward may save it for a gradient
                 self._grown_scale = grown_scale.clone()
@@ -98,14 +104,15 @@ class WeightMerge:
     def _key_for(self, base: Tensor) -> Tensor:
         """It depends on the base, so that a merge on top of another, even after a save, gets random bits of its own."""
         if self._key is None:
-            self._key = ops.seed_tensor(self._seed, base.device) + checksum(base)
+            data = base._shown(base._qdata) if isinstance(base, Float8Tensor) else base
+            self._key = ops.seed_tensor(self._seed, base.device) + as_words(data).sum()
         return self._key
 
     def _sum(self, values: Tensor) -> Tensor:
         """Takes and gives the parameter's shape."""
         if self._is_transposed:
-            return add_updates(values.mT, self._updates).mT
-        return add_updates(values.reshape(self._shape), self._updates).view(values.shape)
+            return add_updates(values.mT, self.updates).mT
+        return add_updates(values.reshape(self._shape), self.updates).view(values.shape)
 
     def _fp8(self, base: Float8Tensor) -> Float8Tensor:
         w, key = base._without_window(), self._key_for(base)
@@ -117,7 +124,7 @@ class WeightMerge:
         def one_matrix(index: int, qdata: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
             if self.is_low_rank:
                 is_turned = w._layout.transposed != self._is_transposed
-                adapters = [_adapter(update, index if is_stack else None, is_turned) for update in self._updates]
+                adapters = [_adapter(update, index if is_stack else None, is_turned) for update in self.updates]
                 arguments = qdata, scale, block, adapters, key, index * qdata.numel()
                 kernel = proof.first_able(casts.BY_JOB["merge_lora"], (qdata, adapters), arguments)
                 if kernel is cuda_merge_lora.KERNEL and _is_plain_matrix(base):

@@ -1,12 +1,14 @@
 """The internals of diffusers that this package relies on. Nothing of it is imported until it is used."""
 
 import contextlib
+import gc
 import importlib.metadata
 import importlib.util
 import os
+import sys
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,11 +27,7 @@ FUSED_PROJECTIONS = {
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
 
-# Functions that hand a Float8Tensor to code for plain tensors, by their module and name.
-OFFLOAD_TO_DISK = ("diffusers.hooks.group_offloading", "_offload_to_disk")
-ONLOAD_FROM_DISK = ("diffusers.hooks.group_offloading", "_onload_from_disk")
-FUSE_PROJECTIONS = ("diffusers.models.", "fuse_projections")
-FUSE_ALL_PROJECTIONS = ("diffusers.models.", "fuse_qkv_projections")
+# The module and the name of the function that saves a model.
 SAVE_PRETRAINED = ("diffusers.models.modeling_utils", "save_pretrained")
 
 _OWN_FILE = "_float8_offload_file"
@@ -116,6 +114,21 @@ def wrap_innermost_forward(module: nn.Module, wrap: Callable[[Any], Any]) -> Non
 def host_copies(group: Any) -> dict[Tensor, Tensor]:
     """With a stream, each load starts from these, whatever the parameters hold."""
     return group.cpu_param_dict
+
+
+def kept_by_any_group(parameter_ids: Iterable[int]) -> set[int]:
+    """Those of the parameters that some group keeps a copy of. Nothing leads from a parameter to its group."""
+    group_class = getattr(sys.modules.get("diffusers.hooks.group_offloading"), "ModuleGroup", None)
+
+    def kept() -> set[int]:
+        groups = [each for each in gc.get_referrers(group_class) if type(each) is group_class]
+        keeping = [group for group in groups if host_copies(group) or is_on_disk(group)]
+        return {id(parameter) for group in keeping for parameter in parameters_of(group)} & set(parameter_ids)
+
+    if group_class is None or not kept():
+        return set()
+    gc.collect()  # groups whose hooks were removed do not count
+    return kept()
 
 
 def is_on_disk(group: Any) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8 import _torch
 from float8.model import _accelerate, _diffusers
 from float8.model.selection import Owner
 from float8.tensor import Float8Tensor
-from float8.tensor.packing import pack, unpack
+from float8.tensor.writes import has_same_storage
 
 
 def loads_weights(module: nn.Module) -> bool:
@@ -76,14 +77,26 @@ class WeightStore:
         devices = (_accelerate.execution_device(module) for module, _ in self._enclosing(owner))
         return next(filter(None, devices), owner.parameter.device)
 
+    def is_on_disk(self, owner: Owner) -> bool:
+        """Whether diffusers keeps the parameter on disk, which it does only with dense ones."""
+        return any(map(_diffusers.is_on_disk, self._groups.get(id(owner.parameter), ())))
+
+    def refuse_unseen_offloading(self, owners: list[Owner]) -> None:
+        """The hooks of a module around this model would go on loading the old values of these parameters."""
+        unhooked = {id(owner.parameter): owner for owner in owners if id(owner.parameter) not in self._groups}
+        if not any(owner.parameter.is_cpu for owner in unhooked.values()):
+            return
+        if kept := _diffusers.kept_by_any_group(unhooked.keys()):
+            name = unhooked[kept.pop()].name
+            raise ValueError(f"{name} is offloaded by a module around this one. Pass that module, not a part of it")
+
     def read(self, owner: Owner) -> Tensor:
         parameter = owner.parameter
         if found := self._accelerate_hook(owner):
             return _accelerate.read_offloaded(*found).detach().to(parameter.dtype)
         for group in self._groups.get(id(parameter), ()):
             if _diffusers.is_on_disk(group):
-                stored = (self._unsaved.get(group) or _diffusers.read_from_disk(group))[parameter]
-                return unpack(stored, parameter) if isinstance(parameter, Float8Tensor) else stored
+                return (self._unsaved.get(group) or _diffusers.read_from_disk(group))[parameter]
             return _diffusers.host_copies(group).get(parameter, parameter).detach()
         return parameter.detach()
 
@@ -92,6 +105,7 @@ class WeightStore:
 
         Args:
             in_place: keeps the addresses of what is on an accelerator, which a CUDA graph may have recorded.
+                Memory that other tensors use too is left to them.
         """
         for owner in owners:
             if found := self._accelerate_hook(owner):
@@ -103,15 +117,14 @@ class WeightStore:
                 if group not in self._unsaved:
                     self._save()  # one group at a time is held, and its file is written once
                     self._unsaved[group] = _diffusers.read_from_disk(group)
-                on_host = value.cpu()
-                self._unsaved[group][parameter] = pack(on_host) if isinstance(on_host, Float8Tensor) else on_host
+                self._unsaved[group][parameter] = value.cpu()
                 if parameter.device == group.offload_device != group.onload_device:
                     return  # it is a placeholder
             elif (old := _diffusers.host_copies(group).get(parameter)) is not None:
                 value = value.cpu().pin_memory() if old.is_pinned() else value.cpu()
                 _diffusers.host_copies(group)[parameter] = value
         with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-            if in_place and not parameter.is_cpu and _is_whole(parameter):
+            if in_place and not parameter.is_cpu and _can_be_overwritten(parameter, value):
                 parameter.copy_(value)
             else:
                 parameter.data = value.to(parameter.device, copy=value.is_inference() != parameter.is_inference())
@@ -122,6 +135,12 @@ class WeightStore:
             _diffusers.write_to_disk(group, {tensor: value.contiguous() for tensor, value in values.items()})
 
 
-def _is_whole(parameter: Tensor) -> bool:
-    """A slice through blocks shares its scales with its neighbours."""
-    return not isinstance(parameter, Float8Tensor) or parameter._without_window() is parameter
+def _can_be_overwritten(parameter: Tensor, value: Tensor) -> bool:
+    if isinstance(parameter, Float8Tensor):
+        return has_same_storage(parameter, value) and not any(map(_is_shared, (parameter._qdata, parameter._scale)))
+    return not _is_shared(parameter)
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    """Whether anything uses its memory besides the tensor, the base that it keeps alive, and the asking."""
+    return _torch.storage_use_count(tensor.untyped_storage()) > 2 + (tensor._base is not None)

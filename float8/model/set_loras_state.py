@@ -1,17 +1,21 @@
 """What `set_loras` leaves on a model's modules. It goes along when the model is copied, moved or wrapped."""
 
+from typing import Any
+
 from torch import nn
 
-BASES = "_float8_bases"  # by attribute, what a module's parameters were before their merge
-MERGING_FORWARD = "_float8_merging_forward"  # on a module whose forward loads offloaded weights
+SET_LORAS = "_float8_set_loras"
 
 
-def merges_on_load(model: nn.Module) -> bool:
-    forwards = (vars(module).get(MERGING_FORWARD) for module in model.modules())
-    return any(forward.merges for forward in forwards if forward is not None)
+def loras_of(module: nn.Module) -> dict[str, Any]:
+    """For each of the module's own parameters that has LoRAs, the record of how they are applied."""
+    return vars(module).get(SET_LORAS, {})
 
 
 def refuse_set_loras(model: nn.Module, action: str) -> None:
-    """For what replaces weights. The next `set_loras` would undo it, or take old LoRAs for a part of the base."""
-    if merges_on_load(model) or any(vars(module).get(BASES) for module in model.modules()):
-        raise ValueError(f"the model has LoRAs set. Take them off with set_loras(model, []) before {action}")
+    """For what replaces or saves weights, which would take the LoRAs for a part of the base, or lose them."""
+    if any(loras_of(module) for module in model.modules()):
+        raise ValueError(
+            f"the model has LoRAs set. Take them off with set_loras(model, []) before {action}. "
+            "apply_lora_ then merges them for good"
+        )

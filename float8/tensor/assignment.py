@@ -1,34 +1,43 @@
-"""`w.data = value` takes over a Float8Tensor's storage, and quantizes anything else with w's recipe."""
+"""`w.data = value` takes over a Float8Tensor's storage, and writes anything else to a copy of w."""
 
+from typing import cast
+
+import torch
 from torch import Tensor
 
 from float8 import _torch
+from float8.recipe import DENSE_DTYPES
 from float8.tensor.base import STORAGE_ATTRIBUTES, Float8Tensor
 from float8.tensor.quantization import quantize
-from float8.tensor.small_updates import small_update
 from float8.tensor.strides import strides_of_copy
 from float8.tensor.wrapper import FUNCTIONS, handles
+from float8.tensor.writes import refuse_if_read_only
 
 
 @handles(FUNCTIONS, Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(w: Float8Tensor, value: Tensor) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"a tensor's data has to be a tensor, not {type(value).__name__}")
-    if not isinstance(value, Float8Tensor):
-        value = _quantized_like(w, value)
+    if isinstance(value, Float8Tensor):
+        # A parameter is detached so that the two count as sharing their memory.
+        new = cast(Float8Tensor, value.detach()) if value._is_param else value
+    else:
+        refuse_if_read_only(w)
+        new = _quantized_like(w, value)
     with _torch.DisableTorchFunctionSubclass():
-        w.data = value
-    w.__class__ = type(value)
-    storage = {name: item for name, item in value.__dict__.items() if name in STORAGE_ATTRIBUTES}
-    if w._last_product is not None and value._layout == w._layout:  # as when it is offloaded or loaded
+        w.data = new
+    w.__class__ = type(new)
+    storage = {name: item for name, item in new.__dict__.items() if name in STORAGE_ATTRIBUTES}
+    if w._last_product is not None and new._layout == w._layout:  # as when it is offloaded or loaded
         storage["_last_product"] = w._last_product
     w.__dict__ = w._user_attributes() | storage
 
 
 def _quantized_like(w: Float8Tensor, value: Tensor) -> Float8Tensor:
-    if (update := small_update(w, value)) is not None:
-        updated: Float8Tensor = w.detach().clone().add_(update)  # type: ignore[assignment]
-        return updated._with(strides_of_copy(value), dtype=value.dtype)
+    if value.shape == w.shape and value.dtype in DENSE_DTYPES and not (w.is_meta or value.is_meta):
+        with torch.no_grad():
+            written: Float8Tensor = w.detach().to(value.device, copy=True).copy_(value)  # type: ignore[assignment]
+        return written._with(strides_of_copy(value), dtype=value.dtype)
     input_scale = None if w._input_scale is None else w._input_scale.flatten()
     columns = tuple(value.shape[1:]) if w._layout.columns and value.ndim > 2 else ()
     matrix = value.flatten(1) if columns else w._oriented(value) if value.ndim > 1 else value

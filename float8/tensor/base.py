@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -14,11 +15,11 @@ from torch import Tensor
 
 from float8 import _torch, ops
 from float8._torch import is_fake
-from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of
+from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of, grid_shape
 from float8.tensor.block_slicing import Span, as_slice, indices, refined_size, regrid
-from float8.tensor.callers import RUNNING_FUNCTION
+from float8.tensor.scratch import RUNNING_FUNCTION, is_scratch
 from float8.tensor.strides import Strides
-from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, is_tracing, make_wrapper
+from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, is_tracing, make_wrapper, views_tracked
 
 UNCUT = (None, None)
 
@@ -57,6 +58,7 @@ class Float8Tensor(Wrapper):
     _input_scale: Tensor | None  # [..., 1, 1]
     _layout: Layout
     _inner_names = ("_qdata", "_scale", "_input_scale")
+    _is_param = False  # nn.Parameter sets it
     _last_product: Any = None  # kept by eager.py, since a layer usually meets the same shape again
 
     def __new__(
@@ -111,7 +113,11 @@ class Float8Tensor(Wrapper):
         return self._recipe_with(self._block)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain, contiguous tensor of these values, in `dtype` or else in this tensor's own."""
+        """A plain, contiguous tensor of these values, in `dtype` or else in this tensor's own. It has derivatives."""
+        may_need_derivative = (torch.is_grad_enabled() and self.requires_grad) or _torch.may_transform()
+        if may_need_derivative and not is_scratch():
+            require_dense_dtype(dtype := dtype or self.dtype)
+            return torch.empty(self.shape, dtype=dtype, device=self.device).copy_(self.to(dtype))
         return super().dequantize(dtype)
 
     def _values(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -129,6 +135,17 @@ class Float8Tensor(Wrapper):
     def element_size(self) -> int:
         """Libraries add up a model's memory by it. That leaves out the scales."""
         return 1
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The size of the data and the scales. ComfyUI plans its offloading by it."""
+        scales = math.prod(grid_shape(self._shown(self._qdata).shape, self._block))
+        input_scales = 0 if self._input_scale is None else self._input_scale.numel()
+        return self.numel() + torch.float32.itemsize * (scales + input_scales)
+
+    @property
+    def itemsize(self) -> int:  # type: ignore[override]
+        return self.element_size()
 
     def share_memory_(self) -> "Float8Tensor":
         for part in self._inner_tensors():
@@ -180,9 +197,13 @@ class Float8Tensor(Wrapper):
 
     def _map(self, function: Callable[[Tensor], Tensor], strides: Strides = None, **layout: Any) -> "Float8Tensor":
         """Applies `function` to each inner tensor. It sees the data as uint8, which every device can move around."""
-        qdata = function(self._qdata.view(torch.uint8)).view(self._qdata.dtype)
-        input_scale = None if self._input_scale is None else function(self._input_scale)
-        return wrap(qdata, function(self._scale), input_scale, self._layout._replace(**layout), strides=strides)
+        with views_tracked():
+            qdata = function(self._qdata.view(torch.uint8)).view(self._qdata.dtype)
+            scale, input_scale = (
+                function(self._scale),
+                None if self._input_scale is None else function(self._input_scale),
+            )
+        return wrap(qdata, scale, input_scale, self._layout._replace(**layout), strides=strides)
 
     def _with(self, strides: Strides = None, **layout: Any) -> "Float8Tensor":
         return wrap(self._qdata, self._scale, self._input_scale, self._layout._replace(**layout), strides=strides)
@@ -218,7 +239,7 @@ class Float8Tensor(Wrapper):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], metadata: Any, size: Any, stride: Any) -> "Float8Tensor":
         if is_tracing():  # this is how Dynamo meets a weight
-            importlib.import_module("float8.compile.dynamo").unwrap_weights_after_tracing()
+            importlib.import_module("float8.compile.dynamo").on_meeting_a_weight()
         parts = {name.lstrip("_"): tensor for name, tensor in inner.items()}
         return wrap(parts["qdata"], parts["scale"], parts.get("input_scale"), metadata[0], size, stride)
 

@@ -15,6 +15,7 @@ from float8.tensor.reads import dequantized
 from float8.tensor.sharding import padded, with_block
 from float8.tensor.views import handles_fp8, stored_dim
 from float8.tensor.wrapper import DEFAULTS, OPERATORS, handles
+from float8.tensor.writes import replace_values
 
 # Ops are registered here by name, since they exist only in some builds of torch, or only once it has imported more.
 
@@ -51,7 +52,7 @@ def _dense_collective(op: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     if targets and op.overloadpacket.__name__ != "send":
         _wait_for(result[-1] if isinstance(result, tuple) else result)
         for target, values in targets:
-            target.copy_(values)
+            replace_values(target, values)  # ranks that held other values get the same bytes
     return result
 
 

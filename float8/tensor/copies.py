@@ -16,7 +16,7 @@ from float8._torch import DisableTorchFunctionSubclass, may_observe_operators, m
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE
 from float8.reference import SMALLEST_SCALE
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
-from float8.tensor.callers import is_module_cast, is_scratch
+from float8.tensor.scratch import is_scratch
 from float8.tensor.strides import strides_of_copy
 from float8.tensor.views import from_end, handles_fp8, stored_dim
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, handles
@@ -34,10 +34,6 @@ def _clone(w: Float8Tensor, memory_format: Any = None) -> Any:
 
 @handles_fp8(aten._to_copy.default)
 def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Any:
-    if dtype in FORMATS and is_module_cast():  # diffusers' layerwise casting, after each forward
-        if placement.get("device") in (None, w.device):
-            return w._with(w.stride())
-        dtype = None
     # Autocast narrows a product's weight, and that has to stay fp8. Formulas widen what they write to.
     narrows = dtype != w.dtype and dtype in (torch.bfloat16, torch.float16)
     moves = placement.get("device") not in (None, w.device)
@@ -54,6 +50,14 @@ def _may_skip_dispatcher(w: Any) -> bool:
 
 
 @handles(FUNCTIONS, Tensor.to)
+def _to(w: Any, *args: Any, **options: Any) -> Any:
+    # This is the form in which `nn.Module.to` casts, as diffusers' layerwise casting does after each forward. A module
+    # is cast to fp8 to save memory, which is done already, and a plain cast would drop the scales.
+    if len(args) == 3 and isinstance(args[1], torch.dtype) and args[1] in FORMATS and isinstance(w, Float8Tensor):
+        return w.to(args[0], None, args[2], **options)
+    return _to_gpu(w, *args, **options)
+
+
 def _to_gpu(w: Any, *args: Any, non_blocking: bool = False, **options: Any) -> Any:
     """What `_to_copy` gives for the commonest move."""
     if not _may_skip_dispatcher(w) or options or len(args) != 1 or type(device := args[0]) is not torch.device:
@@ -75,6 +79,15 @@ def _to_gpu(w: Any, *args: Any, non_blocking: bool = False, **options: Any) -> A
 @handles_fp8(aten.empty_like.default)
 def _empty_like(w: Float8Tensor, dtype: Any = None, **options: Any) -> Any:
     return NotImplemented if dtype not in (None, *DENSE_DTYPES) or is_scratch() else blank_like(w, dtype, **options)
+
+
+@handles(FUNCTIONS, Tensor.new_empty)
+def _new_empty(w: Any, *args: Any, **options: Any) -> Any:
+    """`dcp.async_save` stages a subclass by asking for this, and then gives it copies of the tensor's attributes."""
+    is_host_twin = options == {"device": "cpu"} and len(args) == 1 and isinstance(args[0], torch.Size)
+    if is_host_twin and isinstance(w, Float8Tensor) and args[0] == w.shape:
+        return torch.empty_like(w, device="cpu")
+    return NotImplemented
 
 
 def blank_like(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **placement: Any) -> Float8Tensor:
@@ -159,8 +172,9 @@ def concatenate(tensors: Sequence[Any], dim: int = 0) -> Any:
     first = tensors[0]
     if not all(isinstance(w, Float8Tensor) and not w._layout.columns and _kind(w) == _kind(first) for w in tensors):
         return NotImplemented
+    tensors = [w._without_window() for w in tensors]
     dim = stored_dim(first, dim)
-    datas = [w._shown(w._qdata) for w in tensors]
+    datas = [w._qdata for w in tensors]
     qdata = torch.cat([data.view(torch.uint8) for data in datas], dim).view(first._qdata.dtype)
 
     block = [math.gcd(*(w._block[axis] for w in tensors)) for axis in (-2, -1)]

@@ -28,16 +28,16 @@ def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
         excluded_by_caller = _torch.excluded_keys()
     # Autocast goes on to the inner ops only if it has no rule for the whole.
     autocast = [key for key in _AUTOCAST if not excluded_by_caller.has(key) and not _has_kernel(op, key)]
-    with _enabled([*_LAZY_VIEWS, *autocast]):
+    with keys_enabled([*_LAZY_VIEWS, *autocast]):
         return _torch.run_kernel(op, DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def lazy_views_resolved() -> Any:
     """Without this, a kernel that conjugates or negates lazily goes on with the values unchanged."""
-    return _enabled(_LAZY_VIEWS)
+    return keys_enabled(_LAZY_VIEWS)
 
 
-def _enabled(keys: Sequence[DispatchKey]) -> Any:
+def keys_enabled(keys: Sequence[DispatchKey]) -> Any:
     excluded = _torch.excluded_keys()
     for key in keys:
         excluded = excluded.remove(key)

@@ -1,21 +1,25 @@
 """How FSDP2, DTensor and torch.distributed.checkpoint cut a weight into shards, with every byte kept.
 
 Where shard boundaries fall inside blocks, all shards get the same finer blocks, so that every rank has one layout.
+torch makes shards with `chunk`, `new_zeros` and `pad`, and has no hook for a subclass. So in a process group `chunk`
+gives `_Shard`s, whose sizes are `_ShardLength`s, and these types tell the other handlers what they are asked for.
 """
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from float8.recipe import WHOLE, Block, grid_shape
 from float8.reference import SMALLEST_SCALE
-from float8.tensor import reads, views  # noqa: F401  # they register the handlers that are extended here
+from float8.tensor import views
 from float8.tensor.base import UNCUT, Float8ConvWeight, Float8Tensor, wrap
-from float8.tensor.callers import is_sharding
+from float8.tensor.requantizing import rank_count
+from float8.tensor.scratch import is_scratch
 from float8.tensor.views import handles_fp8, stored_dim
-from float8.tensor.wrapper import FUNCTIONS, OPERATORS, handles
+from float8.tensor.wrapper import FUNCTIONS, OPERATORS, handles, is_tracing
+from float8.tensor.writes import replace_values
 
 aten = torch.ops.aten
 
@@ -63,46 +67,79 @@ def padded(w: Float8Tensor, dim: int, length: int) -> Float8Tensor:
     return result
 
 
+class _ShardLength(int):
+    """An element of a shard's `size()`. FSDP2 asks a weight for zeros of that size, and copies the shard into them."""
+
+    def __reduce__(self) -> tuple:
+        return int, (int(self),)
+
+
+class _Shard(Float8Tensor):
+    """A view, like any piece of a weight. Its copies get the blocks that suit all the pieces."""
+
+    _cut: tuple[Float8Tensor, int, int]  # the whole, the dimension, and the length of the first piece
+
+    def size(self, dim: int | None = None) -> Any:
+        return torch.Size(map(_ShardLength, self.shape)) if dim is None else self.shape[dim]
+
+    def _without_window(self) -> Float8Tensor:
+        return with_block(self, shard_block(*self._cut))
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._user_attributes().items() if name != "_cut"}
+
+
+def _may_be_shards(w: Tensor, size: int, dim: int) -> bool:
+    return not is_tracing() and size > 0 and 0 < w.shape[dim] <= size * rank_count()
+
+
 _split_into_views = OPERATORS[aten.split.Tensor]
-_dense_zeros = OPERATORS[aten.new_zeros.default]
 
 
 @handles_fp8(aten.split.Tensor)
 def _split(w: Float8Tensor, size: int, dim: int = 0) -> Any:
-    axis = stored_dim(w, dim)
-    cuts_blocks = axis >= -2 and w._block[axis] != WHOLE and size % w._block[axis]
-    if cuts_blocks and is_sharding():
-        w = with_block(w, shard_block(w, dim, size))
-    return _split_into_views(w, size, dim)
+    pieces = _split_into_views(w, size, dim)
+    if _may_be_shards(w, size, dim):
+        for piece in pieces:
+            piece.__class__, piece._cut = _Shard, (w._without_window()._with(), dim, size)
+    return pieces
 
 
-@handles(OPERATORS, aten.new_zeros.default)
-def _new_zeros(w: Any, shape: list[int], **options: Any) -> Any:
-    if not (isinstance(w, Float8Tensor) and len(shape) == w.ndim and is_sharding()):
-        return _dense_zeros(w, shape, **options)
+@handles(Float8ConvWeight._operators, aten.split.Tensor)
+def _refuse_to_shard(w: Float8ConvWeight, size: int, dim: int = 0) -> Any:
+    if _may_be_shards(w, size, dim):
+        raise ValueError(
+            f"fp8 convolution weights such as this {list(w.shape)} cannot be sharded; leave them dense. "
+            "To split one for another purpose, take its dequantize()"
+        )
+    return NotImplemented
+
+
+@handles(FUNCTIONS, Tensor.new_zeros)
+def _new_zeros(w: Any, *args: Any, **options: Any) -> Any:
+    shape = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else ()
+    if options or not any(isinstance(length, _ShardLength) for length in shape) or len(shape) != w.ndim:
+        return NotImplemented
+    w, shape = w._without_window(), [int(length) for length in shape]
     dim = next((dim for dim in range(w.ndim) if shape[dim] != w.shape[dim]), 0)
     return zeros(w, shape, shard_block(w, dim, shape[dim]) if shape[dim] else w._block)
 
 
-@handles(Float8ConvWeight._operators, aten.split.Tensor)
-def _refuse_to_shard(w: Float8ConvWeight, *args: Any) -> Any:
-    if is_sharding():
-        raise ValueError(f"fp8 convolution weights such as this {list(w.shape)} cannot be sharded; leave them dense")
-    return NotImplemented
-
-
 @handles_fp8(aten.constant_pad_nd.default)
 def _pad(w: Float8Tensor, pad: list[int], value: float = 0) -> Any:
-    if value or any(pad[:-1]) or pad[-1] < 0 or not is_sharding():
+    """DTensor evens out its local tensors before a collective, and those have no type of their own."""
+    adds_zeros_at_the_end = pad and not value and not any(pad[:-1]) and pad[-1] > 0
+    if not adds_zeros_at_the_end or rank_count() < 2 or isinstance(w, nn.Parameter) or is_scratch():
         return NotImplemented
     dim = -len(pad) // 2
-    return padded(w, dim, w.shape[dim] + pad[-1])
+    return padded(w._without_window(), dim, w.shape[dim] + pad[-1])
 
 
 @handles(FUNCTIONS, Tensor.is_contiguous)
 def _is_contiguous(w: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
-    """FSDP2 refuses other strides, though it copies a weight into its shards, and fp8 data can be copied from any."""
-    return True if is_sharding() else NotImplemented
+    """FSDP2 refuses a transposed parameter, though it copies it into its shards, and fp8 data takes any view."""
+    is_transposed_parameter = w._layout.transposed and w._is_param and not (args or kwargs)
+    return True if is_transposed_parameter and rank_count() else NotImplemented
 
 
 class _CheckpointTarget(Float8Tensor):
@@ -128,7 +165,7 @@ class _CheckpointTarget(Float8Tensor):
         return self.of(self._with().narrow(dim, start, length), self._whole, corner)
 
     def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
-        part = self._with().copy_(source)
+        replace_values(part := self._with(), source)
         arrived = self._whole.__dict__.setdefault("_arrived", {})
         is_inexact = isinstance(source, Float8Tensor) and self._layout.window != UNCUT
         arrived[self._corner] = (part, source if is_inexact else None)

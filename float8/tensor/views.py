@@ -12,7 +12,7 @@ from float8.tensor.base import UNCUT, Float8Tensor, Layout, wrap
 from float8.tensor.block_slicing import cover, indices
 from float8.tensor.dense_view import DenseView, dense_view
 from float8.tensor.strides import on_meta, strides_of_view
-from float8.tensor.wrapper import OPERATORS, Handler, handles
+from float8.tensor.wrapper import OPERATORS, Handler, handles, is_tracing, views_tracked
 
 aten = torch.ops.aten
 
@@ -46,7 +46,10 @@ def stored_dim(w: Float8Tensor, dim: int) -> int:
 def _alias(w: Float8Tensor | DenseView) -> Any:
     if isinstance(w, DenseView):
         return DenseView(w._source, w._steps, w.shape, w.stride(), w.dtype)
-    return w._with(w.stride())
+    # Inner tensors of its own make it count as a user of the memory, which `set_loras` must then leave alone.
+    with views_tracked():
+        qdata, scale = (w._qdata, w._scale) if is_tracing() else (w._qdata.detach(), w._scale.detach())
+    return wrap(qdata, scale, w._input_scale, w._layout, strides=w.stride())
 
 
 @handles_fp8(aten.permute.default)
@@ -91,8 +94,9 @@ def slice_(w: Float8Tensor, dim: int = 0, start: int | None = None, end: int | N
     size, window = int(w._qdata.shape[dim]), list(w._layout.window)
     wanted = indices(window[dim], size)[start:end:step]
     data, scales, window[dim] = cover(wanted, size, block_of(w._layout.recipe)[dim])
-    qdata = aten.slice(w._qdata, dim, data.start, data.stop, data.step or 1)
-    scale = aten.slice(w._scale, dim, scales.start, scales.stop, scales.step or 1)
+    with views_tracked():
+        qdata = aten.slice(w._qdata, dim, data.start, data.stop, data.step or 1)
+        scale = aten.slice(w._scale, dim, scales.start, scales.stop, scales.step or 1)
     return wrap(qdata, scale, w._input_scale, w._layout._replace(window=(window[0], window[1])), strides=strides)
 
 

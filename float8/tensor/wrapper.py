@@ -1,5 +1,6 @@
 """What the package's tensor subclasses share: how an op finds its handler, and how torch.compile caches them."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from float8 import _torch
 from float8.tensor.null_storage import NO_MEMORY, guard_storage
-from float8.tensor.redispatch import is_composite, run_composite
+from float8.tensor.redispatch import is_composite, keys_enabled, run_composite
 from float8.tensor.strides import Strides, strides_of_copy
 
 Handler = Callable[..., Any]
@@ -46,6 +47,11 @@ FINGERPRINT = _source_fingerprint()
 def is_tracing() -> bool:
     """In torch 2.11, `is_compiling` is false once Dynamo has handed its graph on."""
     return torch.compiler.is_compiling() or _torch.TracingContext.try_get() is not None
+
+
+def views_tracked() -> Any:
+    """Views of inner tensors that are made under this share their version, so autograd notices a write through one."""
+    return contextlib.nullcontext() if is_tracing() else keys_enabled([_torch.DispatchKey.ADInplaceOrView])
 
 
 @functools.cache

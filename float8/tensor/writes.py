@@ -1,7 +1,6 @@
 """Writes land in the fp8 data, or raise and change nothing.
 
-The op runs on a float32 copy of the blocks that it touches, and they are quantized again. A result that builds on
-the old values is rounded stochastically, since rounding to nearest would undo every small update.
+The op runs on a float32 copy of the blocks that it touches, and they are quantized again, as requantizing.py says.
 """
 
 import functools
@@ -16,18 +15,47 @@ from float8 import _torch, ops, reference
 from float8._torch import tree_leaves, tree_map_only
 from float8.recipe import DENSE_DTYPES, FORMATS, block_of
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
-from float8.tensor.callers import is_torch_itself
 from float8.tensor.dense_view import DenseView
 from float8.tensor.reads import dequantized
-from float8.tensor.small_updates import small_update
-from float8.tensor.views import handles_fp8, slice_
+from float8.tensor.requantizing import as_words, requantize
+from float8.tensor.views import handles_fp8
 from float8.tensor.wrapper import DEFAULTS, OPERATORS, Wrapper, handles, is_tracing
 
 aten = torch.ops.aten
 
-_REPLACE_ALL = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
-_REPLACE_SOME = {aten.masked_fill_, aten.index_fill_, aten.index_copy_, aten.clamp_, aten.clamp_min_, aten.clamp_max_}
-_PUT = {aten.index_put_, aten._index_put_impl_}
+# What these write owes nothing to the old values, so it is rounded to nearest.
+_FILLS = {aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
+_PARTIAL_FILLS = {aten.masked_fill_, aten.index_fill_, aten.clamp_, aten.clamp_min_, aten.clamp_max_}
+# These copy in values that may be an update or a replacement. Each has the name of the argument that holds them.
+_COPIES = {
+    aten.copy_: "src",
+    aten._foreach_copy_: "src",
+    aten.index_copy_: "source",
+    aten.index_put_: "values",
+    aten._index_put_impl_: "values",
+}
+
+_READ_ONLY = "_float8_read_only"  # an attribute of the storage of fp8 data, which all views share
+_write_count = 0
+
+
+def write_count() -> int:
+    """Grows with each write to any fp8 tensor. torch's own versions miss those that go through `.data`."""
+    return _write_count
+
+
+def set_read_only(w: Float8Tensor, reason: str | None) -> None:
+    """Makes writes to this memory raise with that reason, or with None allows them again."""
+    setattr(w._qdata.untyped_storage(), _READ_ONLY, reason)
+
+
+def read_only_reason(w: Float8Tensor) -> str | None:
+    return None if is_tracing() else getattr(w._qdata.untyped_storage(), _READ_ONLY, None)
+
+
+def refuse_if_read_only(w: Float8Tensor) -> None:
+    if reason := read_only_reason(w):
+        raise RuntimeError(reason)
 
 
 class _StagingBuffer:
@@ -42,20 +70,40 @@ class _StagingBuffer:
         self.shown = self.weight._as_seen(self.blocks)
         self.values = self.shown if self.view is None else self.view._replay(self.shown.clone())
 
-    def quantize(self, replaces_all: bool, is_stochastic: bool) -> tuple[Tensor, Tensor]:
+    def finish(self) -> Tensor:
+        """The blocks, with all that was written to `values`."""
         weight = self.weight
         if self.view is not None:
             positions = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
             flat = self.shown.flatten().index_put([self.view._replay(positions).flatten()], self.values.flatten())
             self.shown.copy_(flat.view(weight.shape))
-        starts_afresh = replaces_all and self.view is None and weight._layout.window == UNCUT
-        old_scale = None if starts_afresh else weight._scale
-        seed = ops.seed_tensor(None, weight.device) if is_stochastic else None
-        recipe = weight._layout.recipe
-        return ops.quantize(self.blocks, recipe.dtype, *block_of(recipe), None, None, old_scale, seed)
+        return self.blocks
+
+    @property
+    def covers_all(self) -> bool:
+        return self.view is None and self.weight._layout.window == UNCUT
+
+
+def _store_nearest(w: Float8Tensor, blocks: Tensor, covers_all: bool) -> None:
+    recipe, old_scale = w._layout.recipe, None if covers_all else w._scale
+    _store(w, *ops.quantize(blocks, recipe.dtype, *block_of(recipe), None, None, old_scale, None))
+
+
+def _store_requantized(w: Float8Tensor, blocks: Tensor, copied_dtype: torch.dtype | None, covers_all: bool) -> None:
+    block, seed = block_of(w._layout.recipe), ops.seed_tensor(None, w.device)
+    _store(w, *requantize(blocks, w._qdata, w._scale, *block, copied_dtype, covers_all, seed))
+
+
+def _has_same_bytes(inner: Tensor, part: Tensor) -> bool:
+    return torch.equal(as_words(inner), as_words(part).to(inner.device))
 
 
 def _store(w: Float8Tensor, *parts: Tensor, non_blocking: bool = False) -> None:
+    global _write_count
+    if read_only_reason(w) and all(map(_has_same_bytes, w._inner_tensors(), parts)):
+        return  # DDP copies a weight's own values back
+    refuse_if_read_only(w)
+    _write_count += 1
     for inner, part in zip(w._inner_tensors(), parts, strict=False):
         inner.copy_(part, non_blocking)
     if not is_tracing():
@@ -97,9 +145,21 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
     if staging.values.shape != target.shape:
         raise RuntimeError(f"{op} gives a result of shape {list(staging.values.shape)}, not {list(target.shape)}")
 
-    replaces = packet in _REPLACE_ALL or packet in _REPLACE_SOME or (packet in _PUT and not named.get("accumulate"))
-    _store(staging.weight, *staging.quantize(packet in _REPLACE_ALL, not replaces))
+    if packet in _FILLS or packet in _PARTIAL_FILLS:
+        _store_nearest(staging.weight, staging.finish(), staging.covers_all and packet in _FILLS)
+    elif packet in _COPIES and not named.get("accumulate"):
+        (source,) = tree_leaves(named[_COPIES[packet]])
+        covers_all = staging.covers_all and _COPIES[packet] == "src"
+        _store_requantized(staging.weight, staging.finish(), _precision_of(source), covers_all)
+    else:
+        _store_requantized(staging.weight, staging.finish(), None, False)
     return tree_map_only(Tensor, lambda tensor: target if tensor is staging.values else tensor, result)
+
+
+def _precision_of(source: Tensor) -> torch.dtype:
+    """The dtype that limits how exactly these values can repeat a weight's own."""
+    is_16_bits = source.dtype in (torch.bfloat16, torch.float16) and not isinstance(source, Wrapper)
+    return source.dtype if is_16_bits else torch.float32
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -156,20 +216,14 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return w
     if source.shape != w.shape:
         return NotImplemented
-    is_whole, is_fp8 = w._layout.window == UNCUT, isinstance(source, Float8Tensor)
-    if is_whole and isinstance(source, Float8Tensor) and _storage_of(source) == _storage_of(w):
-        _store(w, *source._without_window()._inner_tensors(), non_blocking=non_blocking)
+    if has_same_storage(w, source):
+        _store(w, *source._without_window()._inner_tensors(), non_blocking=non_blocking)  # type: ignore[attr-defined]
         return w
     has_values = w.numel() and not (is_tracing() or w.is_meta or source.is_meta)
-    if not (has_values and (_copy_bytes(w, source) if is_fp8 else _holds(w, source))):  # type: ignore[arg-type]
-        if not is_torch_itself() and (update := small_update(w, source)) is not None:
-            _write(aten.add_.Tensor, w, update)
-        elif is_whole:
+    if not (has_values and isinstance(source, Float8Tensor) and _copy_bytes(w, source)):
+        if w._layout.window == UNCUT:
             values = source.dequantize(torch.float32) if isinstance(source, Wrapper) else source
-            if values.dtype not in DENSE_DTYPES:
-                values = values.float()
-            recipe = w._layout.recipe
-            _store(w, *ops.quantize(w._oriented(values), recipe.dtype, *block_of(recipe), None, None, None, None))
+            _store_requantized(w, w._oriented(values.to(w.device)), _precision_of(source), covers_all=True)
         else:
             _write(aten.copy_.default, w, source)
     if isinstance(source, Float8Tensor) and source._input_scale is not None and w._input_scale is not None:
@@ -177,15 +231,22 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     return w
 
 
-def _storage_of(w: Float8Tensor) -> tuple:
-    return w._qdata.dtype, w._block, w._layout.transposed
-
-
-def _holds(w: Float8Tensor, values: Tensor) -> bool:
-    """Whether these are w's own values. DDP copies them back, and rounding them again would move the scales."""
-    if values.dtype != w.dtype or values.device != w.device or isinstance(values, Wrapper):
+def has_same_storage(w: Tensor, source: Tensor) -> bool:
+    """Whether `source` is stored just as `w` is, so that a copy takes its bytes and scales as they are."""
+    if not (isinstance(w, Float8Tensor) and isinstance(source, Float8Tensor) and w._layout.window == UNCUT):
         return False
-    return torch.equal(values[..., :1, :], slice_(w, -2, 0, 1).dequantize()) and torch.equal(values, w.dequantize())
+    own, other = ((each._qdata.dtype, each._block, each._layout.transposed) for each in (w, source))
+    return own == other
+
+
+def replace_values(w: Tensor, values: Tensor) -> None:
+    """`copy_` for values that are known to be no update. Dense ones are rounded to nearest, unless w holds them."""
+    if not isinstance(w, Wrapper) or isinstance(values, Float8Tensor) or values.dtype not in DENSE_DTYPES:
+        w.copy_(values)
+    elif not torch.equal(values.to(w.device), w.dequantize(values.dtype)):
+        staging = _StagingBuffer(w)
+        staging.values.copy_(values)
+        _store_nearest(staging.weight, staging.finish(), staging.covers_all)
 
 
 def _copy_bytes(w: Float8Tensor, source: Float8Tensor) -> bool:
@@ -208,6 +269,7 @@ def _copy_bytes(w: Float8Tensor, source: Float8Tensor) -> bool:
         )
         if (scale != w._scale)[used.view(scale.shape) > 0].any():
             return False
+    refuse_if_read_only(w)
     w._shown(codes).copy_(source._shown(source._qdata).view(torch.uint8))
     _store(w, w._qdata, scale)
     return True

@@ -372,7 +372,37 @@ def test_ddp_keeps_the_bytes_and_collectives_land(pools):
     pools[2].run(plain_collectives)
 
 
-def refusals(folder):
+def replicas_stay_equal():
+    model = nn.parallel.DistributedDataParallel(quantized(mlp(256), Recipe()).requires_grad_(True))
+    before, optimizer = model.module[0].weight.dequantize().detach(), torch.optim.SGD(model.parameters(), lr=1e-3)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(3):
+        model(torch.randn(4, 144)).square().mean().backward()
+        optimizer.step()
+    own = model.module[0].weight.dequantize().detach()
+    dist.all_gather(replicas := [torch.empty_like(own) for _ in range(2)], own)
+    assert torch.equal(*replicas) and not torch.equal(own, before)
+
+
+def test_replicas_stay_equal_though_their_random_states_differ(pools):
+    pools[2].run(replicas_stay_equal)
+
+
+def save_in_the_background(folder):
+    state = get_model_state_dict(SHARDERS["fsdp"](seeded_mlp(1, Recipe("block"))))
+    if torch.__version__ >= "2.16":
+        dcp.async_save(state, checkpoint_id=folder).result()
+        load_sharded_from_meta(Recipe("block"), "fsdp", folder)
+    else:
+        with pytest.raises(RuntimeError, match=r"out of meta tensor|no dense memory"):
+            dcp.async_save(state, checkpoint_id=folder).result()
+
+
+def test_async_save_keeps_the_bytes_where_torch_can_stage_a_subclass(pools, tmp_path):
+    pools[2].run(save_in_the_background, tmp_path)
+
+
+def refusals():
     recipe = Recipe((1, 128))
     with pytest.raises(ValueError, match=r"cannot be sharded in pieces of 151 along dimension 1: .* down to 1 x 1"):
         tensor_parallel(quantized(mlp(302), recipe), line())
@@ -392,15 +422,12 @@ def refusals(folder):
     with pytest.raises(ValueError, match=r"convolution weights .* cannot be sharded"):
         fully_shard(convolution, mesh=line())
 
-    with pytest.raises(RuntimeError, match=r"out of meta tensor|no dense memory"):  # rather than saving garbage
-        dcp.async_save(SHARDERS["fsdp"](quantized(mlp(256), Recipe())).state_dict(), checkpoint_id=folder).result()
-
     w = weight(300, 256, granularity="block")  # outside torch's sharding code, these keep their usual meanings
     assert type(w.new_zeros(150, 256)) is torch.Tensor and w.chunk(2)[0].recipe == w.recipe
 
 
-def test_what_cannot_be_sharded_raises_on_every_rank(pools, tmp_path):
-    pools[2].run(refusals, tmp_path)
+def test_what_cannot_be_sharded_raises_on_every_rank(pools):
+    pools[2].run(refusals)
 
 
 @pytest.mark.parametrize("pool", [1, pytest.param("nccl", marks=pytest.mark.gpu)])

@@ -6,7 +6,7 @@ import pickle
 import diffusers
 import pytest
 import torch
-from denoisers import DENOISERS, OFFLOADS, flux_pipeline, fp8_flux, original_layout, run_flux
+from denoisers import DENOISERS, flux_pipeline, fp8_flux, offload_dense_to_disk, original_layout, run_flux
 from diffusers import FluxTransformer2DModel
 from diffusers.quantizers import PipelineQuantizationConfig
 from support import assert_equal, assert_same_storage, run_python
@@ -68,7 +68,7 @@ def test_a_save_that_cannot_work_deletes_nothing(tmp_path):
     with pytest.raises(RuntimeError, match=r"Use float8\.save"):
         model.save_pretrained(tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
-    OFFLOADS["disk"](model, "cpu", tmp_path / "offload")
+    offload_dense_to_disk(model := DENOISERS["flux"](), "cpu", tmp_path / "offload")
     with pytest.raises(ValueError, match="offloaded to disk"):
         float8.save(model, tmp_path)
 

@@ -12,16 +12,15 @@ import float8
 from float8.tensor import eager
 
 
-def test_a_file_with_one_scale_for_each_weight_goes_to_disk(tmp_path):
+def test_a_file_with_one_scale_for_each_weight_runs_from_disk(tmp_path):
     model, file = fp8_flux(float8.Recipe("tensor", activations="none")), tmp_path / "flux.safetensors"
     float8.save(model, file, format="comfy", reader="float8")
-    loaded = float8.from_pretrained(file, model_class=type(model), config=dict(model.config))
-    expected = run_flux(loaded)
-    OFFLOADS["disk"](loaded, "cpu", tmp_path / "offload")
-    torch.testing.assert_close(run_flux(loaded), expected)
+    loaded = float8.from_pretrained(file, model_class=type(model), config=dict(model.config), mmap=True)
+    OFFLOADS["sequential"](loaded, "cpu", None)
+    torch.testing.assert_close(run_flux(loaded), run_flux(model))
 
 
-@pytest.mark.parametrize("kind", ["sequential", "streamed leaves", "disk"])
+@pytest.mark.parametrize("kind", ["sequential", "streamed leaves", "streamed disk"])
 def test_weights_are_not_replaced_behind_the_hooks(kind, tmp_path):
     float8.save(model := fp8_flux(), tmp_path / "saved")
     with streams_on_the_cpu():
@@ -36,7 +35,7 @@ def test_weights_are_not_replaced_behind_the_hooks(kind, tmp_path):
 def test_a_save_does_not_lose_loras_that_are_merged_on_load(tmp_path):
     OFFLOADS["blocks"](model := fp8_flux(), "cpu", None)
     float8.set_loras(model, random_lora(model))
-    with pytest.raises(ValueError, match="would lose them"):
+    with pytest.raises(ValueError, match="has LoRAs set"):
         float8.save(model, tmp_path)
 
 

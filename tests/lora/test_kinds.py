@@ -216,7 +216,7 @@ def test_only_a_small_update_is_rounded_stochastically():
     assert torch.equal(codes(layer.weight), codes(float8.quantize(dense + update)))
 
 
-def test_a_tie_is_named():
+def test_an_adapter_on_a_tied_head_is_refused():
     lora = {"lm_head.lora_A.weight": torch.ones(1, 64), "lm_head.lora_B.weight": torch.ones(100, 1)}
-    with pytest.warns(UserWarning, match=r"embed_tokens\.weight is tied to lm_head\.weight"):
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight is tied to lm_head\.weight"):
         float8.apply_lora_(build("tied_llama"), lora)

@@ -3,13 +3,23 @@
 import contextlib
 import copy
 import gc
-import warnings
+import sys
+from pathlib import Path
 from unittest import mock
 
 import accelerate
 import pytest
 import torch
-from denoisers import OFFLOADS, WEIGHTS_ONLY, fp8_flux, random_lora, run_flux, streams_on_the_cpu
+from denoisers import (
+    DENOISERS,
+    OFFLOADS,
+    WEIGHTS_ONLY,
+    fp8_flux,
+    offload_dense_to_disk,
+    random_lora,
+    run_flux,
+    streams_on_the_cpu,
+)
 from diffusers.hooks import group_offloading
 from support import assert_equal, assert_same_storage
 from torch import nn
@@ -18,6 +28,8 @@ from torch._dynamo.testing import CompileCounter
 import float8
 from float8 import Float8Tensor
 from float8.kernels.casts.cuda.merge_lora import PreparedMerge
+from float8.model.offload import WeightStore
+from float8.model.selection import owners_by_parameter
 
 LAYER = "transformer_blocks.1.attn.to_v"
 
@@ -95,13 +107,14 @@ def test_resident_weights_have_the_bytes_of_apply_lora_and_then_those_of_the_bas
     assert_same_parameters(model, fp8_flux())
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("offload", ["resident", "streamed blocks"], indirect=True)
-def test_no_recompile(device, offload, loras, fresh_compiler):
+def test_no_recompile(device, offload, loras, dynamic, fresh_compiler):
     model, counter = fp8_flux(), CompileCounter()
     offload(model)
     run_flux(model, device)  # diffusers changes its hooks after the first pass
     for block in model.single_transformer_blocks:
-        block.compile(backend=counter)
+        block.compile(backend=counter, dynamic=dynamic)
     counts = []
     for each in ([(loras[0], 1.0)], [(random_lora(model, rank=8), 0.5)], []):
         float8.set_loras(model, each)
@@ -115,23 +128,59 @@ def test_the_host_holds_only_the_base_of_offloaded_weights(loras):
     float8.set_loras(model, loras[0])
     run_flux(model)
     assert_same_storage(model.get_submodule(LAYER).weight, fp8_flux().get_submodule(LAYER).weight)
-    with pytest.warns(UserWarning, match="this state dict lacks them"):
-        model.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["sequential", "streamed blocks"])
+def test_a_denoiser_runs_from_its_file(device, kind, tmp_path, loras):
+    float8.save(fp8_flux(), tmp_path)
+    files = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    model = float8.from_pretrained(tmp_path, mmap=True)
+    with streams_on_the_cpu() if device == "cpu" else contextlib.nullcontext():
+        options = {"low_cpu_mem_usage": True} if kind == "streamed blocks" else {}
+        OFFLOADS[kind](model, device, None, **options)
+        for each in ([(loras[0], 1.0)], []):
+            float8.set_loras(model, each)
+            for _ in range(2):
+                assert_same_output(run_flux(model, device), run_flux(merged(each, device), device))
+            if sys.platform == "linux":
+                weights = [w for w in resting_weights(model) if isinstance(w, Float8Tensor)]
+                assert len(weights) > 30 and all(is_mapped_from(tmp_path, w.qdata) for w in weights)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
+
+
+def resting_weights(model):
+    store = WeightStore(model)
+    return [store.read(owners[0]) for owners in owners_by_parameter(model)]
+
+
+def is_mapped_from(folder, tensor):
+    mappings = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+    ranges = [range(*(int(address, 16) for address in mapping.split("-"))) for mapping in mappings]
+    return any(tensor.data_ptr() in each for each in ranges)
+
+
+def dense_flux(loras=()):
+    torch.manual_seed(0)
+    model = DENOISERS["flux"]().eval()
+    if loras:
+        float8.apply_lora_(model, loras)
+    return model
 
 
 def test_diffusers_own_files_on_disk_keep_the_base(tmp_path, loras):
-    OFFLOADS["disk"](model := fp8_flux(), "cpu", tmp_path)
+    offload_dense_to_disk(model := dense_flux(), "cpu", tmp_path)
     files = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    assert sum(map(len, files.values())) < 0.35 * 4 * sum(each.numel() for each in model.parameters())
     for _ in range(2):
         float8.apply_lora_(model, loras[0])
     assert len(list(tmp_path.iterdir())) == 2 * len(files)
     del model
     gc.collect()
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
-    OFFLOADS["disk"](other := fp8_flux(float8.Recipe("block")), "cpu", tmp_path)
-    with pytest.raises(ValueError, match="give it an empty folder"):
-        run_flux(other)
+
+
+def test_diffusers_own_way_to_disk_refuses_fp8_weights(tmp_path):
+    with pytest.raises((ValueError, RuntimeError), match=r"subclass|mmap=True"):
+        offload_dense_to_disk(fp8_flux(), "cpu", tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["sequential", "leaves", "blocks"])
@@ -142,8 +191,7 @@ def test_loras_outlast_the_hooks(kind, loras):
     if kind == "sequential":
         accelerate.hooks.remove_hook_from_module(model, recurse=True)
         assert_equal(run_flux(model), run_flux(merged(loras[0])))
-        with pytest.warns(UserWarning, match="this state dict lacks them"):  # accelerate takes one
-            OFFLOADS[kind](model, "cpu", None)
+        OFFLOADS[kind](model, "cpu", None)
     group_offloading._maybe_remove_and_reapply_group_offloading(model)
     assert_equal(run_flux(model), run_flux(merged(loras[0])))
     if kind == "blocks":
@@ -153,25 +201,23 @@ def test_loras_outlast_the_hooks(kind, loras):
 
 
 def test_merges_on_disk_outlast_the_hooks(tmp_path, loras):
-    OFFLOADS["disk"](model := fp8_flux(), "cpu", tmp_path)
+    offload_dense_to_disk(model := dense_flux(), "cpu", tmp_path)
     float8.set_loras(model, both := [(each, 1.0) for each in loras])
     group_offloading._maybe_remove_and_reapply_group_offloading(model)
-    assert_same_output(run_flux(model), run_flux(merged(both)))
+    assert_same_output(run_flux(model), run_flux(dense_flux(both)))
     group_offloading._maybe_remove_and_reapply_group_offloading(model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        float8.set_loras(model, [])
-    assert_same_output(run_flux(model), run_flux(fp8_flux()))
+    float8.set_loras(model, [])
+    assert_same_output(run_flux(model), run_flux(dense_flux()))
 
 
-@pytest.mark.parametrize("action", ["fuse_qkv_projections", "save_pretrained"])
-@pytest.mark.parametrize(("kind", "cause"), [("blocks", "would lose them"), ("disk", "hold no values")])
-def test_diffusers_does_not_read_parameters_that_are_not_what_runs(action, kind, cause, tmp_path, loras):
-    OFFLOADS[kind](model := fp8_flux(), "cpu", tmp_path / "offload")
-    float8.set_loras(model, loras[0] if kind == "blocks" else [])
+@pytest.mark.parametrize(
+    ("action", "cause"), [("fuse_qkv_projections", "would lose those"), ("save_pretrained", "has LoRAs set")]
+)
+def test_diffusers_does_not_read_parameters_that_are_not_what_runs(action, cause, tmp_path, loras):
+    OFFLOADS["blocks"](model := fp8_flux(), "cpu", None)
+    float8.set_loras(model, loras[0])
     expected = run_flux(model)
-    with warnings.catch_warnings(), pytest.raises(ValueError, match=cause):
-        warnings.simplefilter("ignore")
+    with pytest.raises(ValueError, match=cause):
         model.save_pretrained(tmp_path) if action == "save_pretrained" else model.fuse_qkv_projections()
     assert_equal(run_flux(model), expected)
     assert not list(tmp_path.glob("*.safetensors"))
@@ -201,18 +247,12 @@ def test_what_replaces_weights_waits_for_the_loras_to_come_off(loras, tmp_path):
         float8.quantize_,
         float8.dequantize_,
         lambda m: float8.load_(m, tmp_path),
+        lambda m: float8.save(m, tmp_path),
+        lambda m: m.save_pretrained(tmp_path),
         lambda m: float8.apply_lora_(m, loras[1]),
     ):
         with pytest.raises(ValueError, match=r"set_loras\(model, \[\]\)"):
             replace(model)
-    model.load_state_dict((other := merged([(loras[0], -1.0)])).state_dict())
-    with pytest.warns(UserWarning, match="changed while LoRAs were set"):
-        float8.set_loras(model, [])
-    assert_same_parameters(model, other)
-    float8.set_loras(model, loras[0])
-    model.get_submodule(LAYER).weight.data.mul_(2)
-    with pytest.warns(UserWarning, match=f"^{LAYER}.weight changed while"):
-        float8.set_loras(model, [])
 
 
 @pytest.mark.parametrize("first", ["fuse", "set_loras"])

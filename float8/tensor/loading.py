@@ -1,0 +1,57 @@
+"""`load_state_dict` replaces a weight, and so gives the bytes that quantizing gives, however near the old values are.
+
+It only calls `copy_`, which would take near values for an update. So a module that holds an fp8 tensor gets a hook,
+which hands `copy_` the new values as fp8.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from float8.tensor.base import Float8Tensor
+from float8.tensor.writes import has_same_storage
+
+
+def _is_fp8(tensor: Any) -> bool:
+    return isinstance(getattr(tensor, "_local_tensor", tensor), Float8Tensor)
+
+
+def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
+    """What `target` is to hold once `value` is loaded into it, in memory of its own."""
+    with torch.no_grad():
+        return torch.empty_like(target).copy_(value)  # an fp8 blank holds zeros, of which nothing is an update
+
+
+def _quantize_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict, *_: Any) -> None:
+    """Pickled models name this as `float8._quantize_loaded`, wherever it lives. The dict is torch's copy."""
+    if metadata.get("assign_to_params_buffers"):
+        return
+    for name, target in (*module._parameters.items(), *module._buffers.items()):
+        value = state_dict.get(prefix + name)
+        if target is None or not _is_fp8(target) or not isinstance(value, Tensor) or value.shape != target.shape:
+            continue
+        is_raw = not isinstance(value, Float8Tensor) and value.dtype.itemsize == 1  # `copy_` judges bare fp8 data
+        if not (target.is_meta or is_raw or has_same_storage(target, value)):
+            state_dict[prefix + name] = as_loaded_into(target, value)
+
+
+_quantize_loaded.__module__ = "float8"
+
+
+def _add_hook(module: nn.Module, name: str, tensor: Tensor | None) -> None:
+    if _is_fp8(tensor):
+        hooks = module._load_state_dict_pre_hooks.values()
+        if not any(getattr(hook, "hook", None) is _quantize_loaded for hook in hooks):
+            module.register_load_state_dict_pre_hook(_quantize_loaded)
+
+
+def add_load_hooks(model: nn.Module) -> None:
+    """Covers the weights that became fp8 without being assigned to their module."""
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            _add_hook(module, name, parameter)
+
+
+nn.modules.module.register_module_parameter_registration_hook(_add_hook)
+nn.modules.module.register_module_buffer_registration_hook(_add_hook)
