@@ -105,8 +105,9 @@ def test_a_mode_and_the_profiler_see_the_operator(layer):
 TRACERS = {
     "make_fx": lambda function, x: make_fx(function)(x),
     "before dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
-    "jit": torch.jit.trace,
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+    TRACERS["jit"] = torch.jit.trace
 
 
 @pytest.mark.parametrize("tracer", TRACERS)

@@ -27,11 +27,12 @@ def test_share_memory_shares_the_data_and_the_scales():
     assert_same_storage(layer.weight, received)
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.ones(64))])
-def test_torchscript_runs_but_cannot_be_saved(convert):
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_torchscript_runs_but_cannot_be_saved(is_traced):
     layer, x = nn.Linear(64, 64), torch.randn(64)
     float8.quantize_(layer)
-    module = convert(layer)
+    module = torch.jit.trace(layer, torch.ones(64)) if is_traced else torch.jit.script(layer)
     torch.testing.assert_close(module(x), layer(x))
     with pytest.raises(RuntimeError, match=r'no dense memory|storage on different device "meta"'):
         torch.jit.save(module, io.BytesIO())

@@ -227,7 +227,6 @@ def test_whatever_watches_the_dispatcher_sees_the_product():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         F.linear(x, w)
     assert "float8::linear" in {event.name for event in profile.events()}
-    assert torch.equal(torch.jit.trace(lambda x: F.linear(x, w), torch.zeros(3, 16))(x), expected)
     assert "float8.linear" in make_fx(lambda x: F.linear(x, w))(x).code
     torch.testing.assert_close(torch.vmap(lambda row: F.linear(row, w))(x), expected)
     assert torch.equal(F.linear(x._neg_view(), w), -expected)
