@@ -79,7 +79,7 @@ def test_a_wrappers_folder_opens_only_in_the_wrapper(wrapper, tmp_path):
         return outer
 
     float8.quantize_(model := wrapped())
-    float8.save(model, tmp_path)
+    float8.save(model, tmp_path, reader="float8")
     with pytest.raises(ValueError, match=r"it lacks model\.embed_tokens.*a wrapper, build that and use float8\.load_"):
         float8.from_pretrained(tmp_path, model_class=transformers.AutoModelForCausalLM)
     float8.load_(other := wrapped(), tmp_path)

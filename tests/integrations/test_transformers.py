@@ -198,7 +198,7 @@ def test_other_formats(tmp_path, name, format, granularity):
     model = build(name)
     model.save_pretrained(tmp_path / "dense")
     main(["quantize", str(tmp_path / "dense"), str(tmp_path / "native"), "--granularity", granularity])
-    main(["convert", str(tmp_path / "native"), str(tmp_path / "other"), "--format", format])
+    main(["convert", str(tmp_path / "native"), str(tmp_path / "other"), "--format", format, "--reader", "float8"])
     loaded, native = (
         load_cleanly(float8.from_pretrained, tmp_path / each, activations="none") for each in ("other", "native")
     )
