@@ -53,13 +53,12 @@ def save(
         _save_pipeline(model_or_state_dict, Path(path).expanduser(), options)
         return
     model = unwrap_compiled(model_or_state_dict)
-    if isinstance(model, nn.Module) and is_offloaded_to_disk(model):
-        raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
-    if isinstance(model, nn.Module):
-        refuse_set_loras(model, "float8.save")
     if not isinstance(model, nn.Module):
         write_checkpoint(_in_memory(model), path, options)
         return
+    if is_offloaded_to_disk(model):
+        raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
+    refuse_set_loras(model, "float8.save")
     origin = None if Path(path).suffix in FILE_SUFFIXES else origin_of(model)
     if origin is None and options.is_checked:
         _require_tokenizer(model, Path(path).expanduser())
@@ -82,6 +81,11 @@ def write_model(
     if options.is_checked and is_for_others and is_a(model, "PeftModel"):
         refuse_wrappers(checkpoint.entries, ANOTHER_READER)
         raise ValueError(f"the model has an adapter; save get_base_model() and the adapter apart. {ANOTHER_READER}")
+    is_wrapper = "model_type" in (checkpoint.config or {}) and not is_a(model, "PreTrainedModel")
+    if options.is_checked and options.format != "native" and is_wrapper:
+        raise ValueError(
+            f"its config describes the model inside this {type(model).__name__}; save that. {ANOTHER_READER}"
+        )
     write_checkpoint(checkpoint, path, options, texts=texts, model=model)
 
 

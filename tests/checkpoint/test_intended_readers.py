@@ -37,6 +37,13 @@ def test_unmerged_adapters(part, format, tmp_path):
     assert "model.layers.0.self_attn.q_proj.weight" in float8.load(tmp_path / "merged")
 
 
+def test_a_wrapper_that_shows_its_models_config(tmp_path):
+    wrapper = torch.nn.Sequential(fp8_llama())
+    wrapper.config = wrapper[0].config
+    with pytest.raises(ValueError, match="the model inside this Sequential; save that"):
+        float8.save(wrapper, tmp_path, CT)
+
+
 def test_a_compiled_part(tmp_path):
     model = fp8_llama()
     model.model.layers[0] = torch.compile(model.model.layers[0])
