@@ -1,24 +1,38 @@
 # Every target sets up what it needs in .venv. To choose torch: make test TORCH=torch==2.14.1
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+ifndef TORCH
+TORCH := torch==2.13.0
+# A CPU build has no NVRTC. Register use is checked with the release that the CUDA build ships.
+PINS ?= "nvidia-cuda-nvrtc==13.0.*; sys_platform != 'darwin'"
+endif
 VENV ?= .venv
-PINS ?=
 TESTS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(subst =,,$(TORCH))
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+QUICK_TESTS := tests/tensor tests/model tests/kernels tests/integrations tests/test_compiled_weights.py \
+	tests/checkpoint/test_compatibility.py tests/checkpoint/test_pickles.py tests/checkpoint/test_fuzzing.py
 
-.PHONY: demo test test-oldest test-nvrtc lint
+.PHONY: demo test test-oldest test-newest test-nvrtc lint
 
 demo: $(INSTALLED)
 	$(BIN)/python docs/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+	$(BIN)/python $(PYTEST) $(TESTS)
 
-# The quick tests, on the oldest torch and transformers that pyproject.toml allows. That torch is a CUDA build of 3 GB.
+# The quick tests, on the oldest releases that pyproject.toml allows. That torch is a CUDA build of 3 GB.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS=transformers==5.17.0 TESTS="tests/tensor tests/model \
-		tests/kernels tests/integrations tests/checkpoint/test_compatibility.py tests/test_compiled_weights.py"
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS="transformers==5.17.0 diffusers==0.43.0" \
+		TESTS="$(or $(TESTS),$(QUICK_TESTS))"
+
+# The quick tests, on the newest releases. PIP_CONSTRAINT takes the place of any cap in pip's own configuration.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	PIP_CONSTRAINT=requirements-newest.txt .venv-newest/bin/python -m pip install --quiet --upgrade \
+		--requirement requirements-newest.txt --editable ".[test]"
+	@.venv-newest/bin/python -c "import torch; print('Testing on torch', torch.__version__)"
+	.venv-newest/bin/python $(PYTEST) $(or $(TESTS),$(QUICK_TESTS))
 
 # Compiles the kernels with the oldest and the newest NVRTC that torch's wheels ship, each with its own bindings.
 test-nvrtc: $(INSTALLED)

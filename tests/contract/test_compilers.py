@@ -1,5 +1,6 @@
 """Every kernel compiles for every GPU that this NVRTC knows. `make test-nvrtc` runs this with other releases of it."""
 
+import importlib.metadata
 import os
 
 import pytest
@@ -17,7 +18,8 @@ KERNELS = {subject.name: subject for subject in registry.subjects() if subject.i
 
 
 def test_it_is_the_release_that_was_asked_for():
-    assert "{}.{}".format(*VERSION) == os.environ.get("EXPECTED_NVRTC", "13.0")
+    wanted = os.environ.get("EXPECTED_NVRTC") or importlib.metadata.version("nvidia-cuda-nvrtc")
+    assert tuple(map(int, wanted.split(".")[:2])) == VERSION
 
 
 @pytest.mark.parametrize("name", KERNELS)
