@@ -3,7 +3,7 @@
 import contextlib
 import json
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,16 @@ def get(mapping: Any, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
     if default is _REQUIRED:
         raise ValueError(f"{key!r} is missing")
     return default
+
+
+def refuse_unknown(fields: Any, known: Collection[str]) -> None:
+    """Refuses the settings that are not `known`, unless they are switched off: null, false or empty."""
+    for key, value in expect(fields, dict, "its settings").items():
+        if key not in known and value is not False and value not in (None, "", [], {}):
+            raise ValueError(
+                f"it sets {key} to {reprlib.repr(value)}, which float8 does not follow, and which may change the "
+                "result. If you know that it does not, remove that setting"
+            )
 
 
 def sizes(value: Any, what: str, count: int | None = None, least: int = 1) -> Any:

@@ -15,6 +15,7 @@ from float8.checkpoint import flux
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.kernels.gemm import mxfp8
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
@@ -61,6 +62,8 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     for name, conf in settings.items():
         with blame(tensors[name].file, name):
             tensors[name] = _typed(tensors[name], get(conf, "format", str))
+            # Converters also note sizes, which the tensors show.
+            check_settings(conf, "format", _FULL_PRECISION, _WAS_DYNAMIC, "orig_dtype", "orig_shape", "group_size")
     for key in [key for key in tensors if _leaf(key) in ("scale_weight", "scale_input")]:
         # The legacy loader gives every layer both scales, and 1 stands for none.
         weight = tensors.get(key.removesuffix(_leaf(key)) + "weight")
@@ -102,8 +105,9 @@ def _settings_by_weight(raw: RawCheckpoint, tensors: dict[str, Entry]) -> dict[s
         if _HEADER in metadata:
             with blame(file, _HEADER):
                 header = parse_json(metadata[_HEADER])
-                if not (version := str(get(header, "format_version", object, "1.0"))).startswith("1"):
+                if (version := str(get(header, "format_version", object, "1.0"))).partition(".")[0] != "1":
                     raise ValueError(f"format_version {version} is newer than this release of float8 reads")
+                check_settings(header, "format_version", "layers", _REFUSAL)
                 layers = {} if _REFUSAL in header else get(header, "layers", dict)
             prefix = _prefix([f"{layer}.weight" for layer in layers], tensors)
             found += [(file, f"{prefix}{layer}.weight", conf) for layer, conf in layers.items()]

@@ -10,12 +10,16 @@ from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import beside, layer_of, pair
 from float8.checkpoint.formats.serving import ServingWriter
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, expect, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of
 from float8.tensor import Float8Tensor
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+# An `actorder` that reorders the stored columns comes with a weight_g_idx, which is refused.
+_ARGUMENTS = (*_FP8, "strategy", "group_size", "block_structure", "dynamic", "actorder")
+_PLAIN_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense")
 
 
 class _Scheme(NamedTuple):
@@ -43,10 +47,13 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             raise ValueError(f"quantization_status is {status!r}, so the weights are not stored in fp8")
         if (sparsity := get(config, "sparsity_config", dict, {})) and sparsity.get("format") != "dense":
             raise ValueError("it has a sparsity_config, so it is not plain fp8")
-        if get(config, "transform_config", dict, {}):
-            raise ValueError("it has a transform_config, so it is not plain fp8")
+        check_settings(config, "quantization_status", "sparsity_config", "config_groups", "format")
         groups = [
-            _Group(name, [expect(target, str, "a target") for target in get(fields, "targets", list)], fields)
+            _Group(
+                name,
+                [expect(target, str, "a target") for target in get(fields, "targets", list)],
+                fields | {"format": fields.get("format") or config.get("format")},
+            )
             for name, fields in get(config, "config_groups", dict, {}).items()
         ]
 
@@ -99,6 +106,10 @@ def _scheme(group: _Group) -> _Scheme:
         if fields is not None and any(fields.get(key) not in (value, None) for key, value in _FP8.items()):
             kind = f"{fields.get('type')}{fields.get('num_bits')}"
             raise ValueError(f"{group.name} has {kind} {what} that are not symmetric fp8")
+        check_settings(fields or {}, *_ARGUMENTS)
+    check_settings(group.fields, "targets", "weights", "input_activations", "format")
+    if group.fields["format"] not in (None, *_PLAIN_FORMATS):
+        raise ValueError(f"{group.name} has the format {group.fields['format']!r}, which is not plain fp8")
     activations = "none" if inputs is None else "auto" if inputs.get("dynamic") else "static"
     size = get(weights, "group_size", int, None)
     strategy = get(weights, "strategy", str, "tensor" if size is None else "channel" if size == -1 else "group")

@@ -3,12 +3,14 @@
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import pair
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get
 
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     with blame(raw.config.file):
+        check_settings(raw.config.quantization, "activation_scale_ub")
         cap = get(raw.config.quantization, "activation_scale_ub", int | float, 1200.0)
 
     def build(parts: scales.Parts) -> Entry:

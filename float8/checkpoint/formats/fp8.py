@@ -11,6 +11,7 @@ from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import pair
 from float8.checkpoint.formats.serving import ServingWriter
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of, count_blocks, granularity_of
@@ -20,6 +21,7 @@ from float8.tensor import Float8Tensor
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     config = raw.config.quantization
     with blame(raw.config.file):
+        check_settings(config, "weight_block_size", "activation_scheme")
         block = config.get("weight_block_size") or (scales.MX if config["quant_method"] == "mxfp8" else None)
         block = block and sizes(block, "weight_block_size", 2)
         if (scheme := get(config, "activation_scheme", str, "dynamic").lower()) not in ("dynamic", "static", "tensor"):

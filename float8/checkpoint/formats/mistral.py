@@ -7,9 +7,12 @@ from float8.checkpoint.config import Config
 from float8.checkpoint.formats import compressed_tensors
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import pair
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get, read_json, sizes
 from float8.recipe import FORMATS
+
+_SETTINGS = ("qformat_weight", "qscheme_weight", "qscheme_act", "qdynamic_act", "block_size_out", "block_size_in")
 
 
 def _params_file(raw: RawCheckpoint) -> Path | None:
@@ -32,10 +35,12 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             return compressed_tensors.FORMAT.read(raw)
         if (form := get(settings, "qformat_weight", str)) != "fp8_e4m3":
             raise ValueError(f"its qformat_weight is {form!r}, not 'fp8_e4m3'")
+        check_settings(settings, *_SETTINGS)
         block = None
         if settings.get("qscheme_weight") == "BLOCK":
             block = sizes([settings.get("block_size_out"), settings.get("block_size_in")], "the block size", 2)
-    is_static = settings.get("qscheme_act") == "TENSOR"  # older releases say nothing, and may have input scales
+    # Older releases say nothing, and may have input scales.
+    is_static = settings.get("qscheme_act") == "TENSOR" and not settings.get("qdynamic_act")
     return pair(raw, lambda parts: parts.weight(block, "static" if is_static or parts.input_scale else "auto"))
 
 

@@ -3,6 +3,7 @@
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import layer_of, pair, refuse_other_schemes
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import blame, get, read_json, sizes
 
@@ -19,7 +20,8 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     file, config = raw.config.file, raw.config.quantization
     if not raw.config.method:
         with blame(file := file.with_name(_SIDE_FILE)):
-            config = get(read_json(file), "quantization", dict)
+            check_settings(side_file := read_json(file), "quantization")
+            config = get(side_file, "quantization", dict)
 
     def build(parts: scales.Parts) -> Entry:
         with blame(file, parts.name):
@@ -33,6 +35,8 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             }
             if (algorithm := get(settings, "quant_algo", str).upper()) not in schemes:
                 raise ValueError(f"quant_algo {algorithm} is not one of {', '.join(schemes)}")
+            for fields in (config, settings):  # `config_groups` repeats `quant_algo` for other readers
+                check_settings(fields, "quant_algo", "group_size", "quantized_layers", "config_groups")
         return parts.weight(*schemes[algorithm])
 
     return pair(raw, build)

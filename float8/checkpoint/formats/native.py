@@ -8,6 +8,7 @@ from torch import Tensor
 
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scales import Parts
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn
 from float8.checkpoint.torch_file import TorchFile
@@ -47,6 +48,9 @@ def _detect(raw: RawCheckpoint) -> bool:
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     raw.claimed_metadata.add(KEY)
+    if raw.config.method == KEY:
+        with blame(raw.config.file):
+            check_settings(raw.config.quantization)
     entries, (weights, aliases) = raw.tensors, _descriptions(raw)
     for name, (file, fields) in weights.items():
         with blame(file, name):

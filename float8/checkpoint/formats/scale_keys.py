@@ -10,6 +10,7 @@ from torch import Tensor
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import RawCheckpoint
 from float8.checkpoint.formats.scales import Parts
+from float8.checkpoint.formats.settings import check_headers
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import CheckpointError, blame, dtype_name
 from float8.recipe import FORMATS, Recipe
@@ -20,7 +21,8 @@ _INPUT_LEAVES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
 _INPUT_ENDINGS = ("_input_scale", "_activation_scale")
 _ALWAYS_A_SCALE = re.compile(r"(^|\.)(_?weight_scale(_inv)?|scale_weight|qscale_weight)$|\.weight:scale$")
 _NOT_FP8 = re.compile(
-    r"(^|\.)(weight_(packed|zero_point|g_idx|scale_2|global_scale)|qweight|qzeros|pre_quant_scale|weight\.absmax|SCB)$"
+    r"(^|\.)(weight_(packed|zero_point|g_idx|scale_2|global_scale)|qweight|qzeros|weight\.absmax|SCB"
+    r"|pre_quant_scale|input_rotation)$"
 )
 # A checkpoint does not say which of its matrices are looked up rather than multiplied. These are their usual names.
 EMBEDDING = re.compile(
@@ -125,6 +127,8 @@ def pair(raw: RawCheckpoint, build: Callable[[Parts], Entry]) -> dict[str, Entry
                 scale, input_scale = (entries.pop(keys[0], None) if keys else None for keys in (own, inputs))
                 entries[name] = build(Parts(name, data, scale, input_scale, dtype))
     refuse_unclaimed(entries)
+    if any(entry.recipe for entry in entries.values()):
+        check_headers(raw)
     return entries
 
 

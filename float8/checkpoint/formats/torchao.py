@@ -12,6 +12,7 @@ from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import refuse_unclaimed
 from float8.checkpoint.formats.scales import Parts
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.checkpoint.pickles import StandIn
 from float8.checkpoint.torch_file import TorchFile
@@ -39,6 +40,10 @@ _CLASSES = {
     ),
 }
 _GLOBALS = {f"torchao.{module}.{name}" for module, names in _CLASSES.items() for name in names} | {"functools.partial"}
+# Of today's classes. `_is_param` and `_is_hf_initialized` are marks of torch and of transformers.
+_ATTRIBUTES = ("qdata", "scale", "block_size", "act_quant_kwargs", "is_swizzled_scales", "dtype", "orig_dtype")
+_ATTRIBUTES_TO_DROP = ("elem_dtype", "_is_param", "_is_hf_initialized")
+_INPUT_OPTIONS = ("float8_dtype", "elem_dtype", "granularity", "block_size", "is_swizzled_scales")
 
 Tensors = Callable[[str], Entry]  # a subclass's inner tensors, by attribute
 
@@ -98,6 +103,8 @@ def _subclass(name: str, kind: str, dtype: torch.dtype, state: dict[str, Any], t
     data, scale = tensors("qdata"), tensors("scale")
     inputs = get(state, "act_quant_kwargs", StandIn, None)
     activations, options = ("none", {}) if inputs is None else ("auto", inputs.state or {})
+    check_settings(state, *_ATTRIBUTES, *_ATTRIBUTES_TO_DROP)
+    check_settings(options, *_INPUT_OPTIONS)
     if kind == "Float8Tensor":
         granularity = get(options, "granularity", object, None)
         block = _block(state, data, isinstance(granularity, StandIn) and granularity.class_name == "PerBlock")
@@ -169,6 +176,7 @@ def _unflatten(name: str, description: Any, entries: dict[str, Entry], dtype: to
     for attribute in get(description, "_tensor_data_names", list, []):
         if attribute not in ("qdata", "scale") and kind in ("Float8Tensor", "MXTensor"):
             raise ValueError(f"its tensor {attribute!r} is unclaimed: plain fp8 has no use for it")
+    check_settings(description, "_type", "_data", "_tensor_data_names")
     state = _decoded(get(description, "_data", dict))
     if stated := state.get("dtype") or state.get("orig_dtype"):
         dtype = expect(stated, torch.dtype, "its dtype")

@@ -2,8 +2,9 @@
 
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import pair, plain_cast, refuse_other_schemes, scale_keys
+from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import CheckpointError
+from float8.model.metadata import CheckpointError, blame
 from float8.recipe import FORMATS
 
 
@@ -19,6 +20,9 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
     if method is not None and (bare := _fp8_data(raw)):
         message = f"the config says {method}, but the file lacks the metadata that describes this weight"
         raise CheckpointError(message, raw.tensors[bare[0]].file, bare[0])
+    if _fp8_data(raw):
+        with blame(raw.config.file):
+            check_settings(raw.config.quantization)
     if _has_scales(raw):
         return pair(raw, lambda parts: parts.weight(None, "auto" if parts.input_scale is None else "static"))
     return pair(raw, lambda parts: plain_cast(raw, parts))
