@@ -9,7 +9,7 @@ import json
 import math
 from typing import Any
 
-from float8.cli import language_model
+from float8.cli import language_model, text_files
 from float8.model import compare
 
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    text = language_model.read_text(arguments.text) if arguments.text else _default_text()
+    text = text_files.read_text(arguments.text) if arguments.text else _default_text()
     reference = language_model.load(arguments.dense, arguments, revision=arguments.revision)
     model = language_model.load(arguments.quantized, arguments)
     batches = language_model.batches(text, reference, arguments)

@@ -1,8 +1,6 @@
 """A language model and a text to run it on, for the subcommands that need data."""
 
 import argparse
-import unicodedata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,19 +29,6 @@ def device(text: str) -> torch.device:
         return torch.empty(0, device=text).device
     except (RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA
         raise argparse.ArgumentTypeError(str(error).partition("\n")[0]) from None
-
-
-def read_text(file: str) -> str:
-    """The same text however an editor has stored its line ends, its start and its accents."""
-    try:
-        text = Path(file).expanduser().read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{file} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
-    if not text.strip():
-        raise ValueError(f"{file} has no text")
-    return unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in text.strip().split("\n")))
 
 
 def load(source: str, arguments: argparse.Namespace, **options: Any) -> Any:

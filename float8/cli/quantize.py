@@ -15,7 +15,7 @@ from float8.checkpoint.pipelines import Pipeline
 from float8.checkpoint.requantizing import differences, quantized
 from float8.checkpoint.weight_selection import choose
 from float8.checkpoint.writing import WRITERS, entries_to_store, has_to_be_dense, writer_for
-from float8.cli import language_model, output
+from float8.cli import language_model, output, text_files
 from float8.cli.fitting import fit_and_save
 from float8.model.conversion import storage_bytes
 from float8.model.overrides import covers
@@ -53,7 +53,7 @@ def granularity(text: str) -> str | tuple[int, int]:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.activations == "static" and arguments.calibration is None:
         raise ValueError("--activations static needs --calibration TEXT_FILE, from which it takes the scales")
-    text = None if arguments.calibration is None else language_model.read_text(arguments.calibration)
+    text = None if arguments.calibration is None else text_files.read_text(arguments.calibration)
     source = output.open_source(arguments)
     checkpoints = _worth_quantizing(source, arguments) if isinstance(source, Pipeline) else {"": source}
     keys = [f"{name}.{key}" if name else key for name, each in checkpoints.items() for key in each.entries]

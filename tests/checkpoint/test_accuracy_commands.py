@@ -11,7 +11,7 @@ from support import ROOT, assert_same_storage
 
 import float8
 from float8 import Float8Tensor, Recipe
-from float8.cli import language_model, main
+from float8.cli import main, text_files
 
 TEXT = "Café au lait.\n" + (ROOT / "tests/model/sample_text_gpl3.txt").read_text("utf-8")[:3000].strip()
 SMALL = ("--window-size", 32, "--device", "cpu")
@@ -116,7 +116,7 @@ def test_include_adds_to_the_default_choice(has_config, tmp_path, run):
 )
 def test_a_text_reads_the_same_however_it_was_saved(saved, text):
     text.write_bytes(saved.encode())
-    assert language_model.read_text(text) == TEXT
+    assert text_files.read_text(text) == TEXT
 
 
 def test_refusals(text, tmp_path, run):
