@@ -1,11 +1,16 @@
 """Adapters that PEFT trained on parameters rather than on layers, as it does for stacked experts."""
 
 import math
+import re
+from typing import Any
 
 from float8.lora.files import Lora
 from float8.lora.names import Layers, Meaning
 from float8.lora.updates import LowRank, Update
+from float8.model.metadata import blame, get, refuse_unknown
 from float8.model.selection import Owner, is_transposed
+
+_GROUPED, _INTERLEAVED = "grouped_by_expert", "rank_major"
 
 
 def targeted_parameter(layer: str, meaning: Meaning, layers: Layers, targets: list[str]) -> str | None:
@@ -18,13 +23,61 @@ def targeted_parameter(layer: str, meaning: Meaning, layers: Layers, targets: li
 
 
 def unstacked(update: Update, owner: Owner, name: str, lora: Lora) -> Update:
-    """PEFT joins the experts' factors along the rank: those of `down` one after another, those of `up` interleaved."""
-    experts, change = math.prod(owner.parameter.shape[:-2]), update.change
+    """Takes apart the experts' factors, which are joined along the rank."""
+    experts, change, options = math.prod(owner.parameter.shape[:-2]), update.change, lora.options_of(name)
     if not isinstance(change, LowRank) or len(change.down) % experts:
         raise ValueError(f"{lora.name} does not hold an adapter for each of the {experts} experts of {name}")
     rank = len(change.down) // experts
     if owner.parameter.ndim == 3:
-        up, down = change.up.unflatten(1, (rank, experts)).permute(2, 0, 1), change.down.unflatten(0, (experts, rank))
-        is_turned = is_transposed(owner) != bool(getattr(owner.module, "is_transposed", False))  # which PEFT goes by
+        with blame(lora.name, name):
+            down = change.down.unflatten(0, (experts, rank))
+            if _is_grouped_by_expert(options.fields, owner.attribute):
+                up = change.up.unflatten(1, (experts, rank)).permute(1, 0, 2)
+            else:
+                up = change.up.unflatten(1, (rank, experts)).permute(2, 0, 1)
+            is_turned = _gives_stored_orientation(options.fields, owner, change) == is_transposed(owner)
         change = LowRank(down.mT, up.mT) if is_turned else LowRank(up, down)
-    return update._replace(change=change, scale=lora.options_of(name).scale_of(name, rank))
+    return update._replace(change=change, scale=options.scale_of(name, rank))
+
+
+def _is_grouped_by_expert(config: dict[str, Any], attribute: str) -> bool:
+    """PEFT interleaves the experts' columns in lora_B. Unsloth once kept each expert's together, and now says which."""
+    record = get(config, "unsloth_fused_expert_lora", dict, {})
+    own = get(get(record, "parameters", dict, {}), attribute, dict, {})
+    refuse_unknown(record, ("lora_A_layout", "lora_B_layout", "parameters"))
+    refuse_unknown(own, ("lora_B_layout", "num_experts"))
+    if (layout := get(record, "lora_A_layout", str, _GROUPED)) != _GROUPED:
+        raise ValueError(f"the lora_A_layout {layout!r} is unknown")
+    layout = own.get("lora_B_layout") or record.get("lora_B_layout") or config.get("lora_B_layout")
+    if layout is None and get(config, "auto_mapping", dict, {}).get("unsloth_fixed"):
+        raise ValueError(
+            "Unsloth trained it, and its config does not say how lora_B orders the experts. Add lora_B_layout: "
+            f'"{_GROUPED}", as Unsloth had it for most models before 2026.9.6, or PEFT\'s "{_INTERLEAVED}"'
+        )
+    if layout not in (None, _GROUPED, _INTERLEAVED):
+        raise ValueError(f"the lora_B_layout {layout!r} is unknown")
+    return layout == _GROUPED
+
+
+def _gives_stored_orientation(config: dict[str, Any], owner: Owner, change: LowRank) -> bool:
+    """Whether lora_B @ lora_A is added to an expert as it is stored, or transposed. PEFT has changed that twice."""
+    is_marked = bool(getattr(owner.module, "is_transposed", False))
+    before_0_19, in_0_19_0, since = False, is_marked, not is_marked
+    version = get(config, "peft_version", str, "")
+    match = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", version)
+    release = tuple(map(int, match.groups()[:3])) if match else ()
+    if not match:  # PEFT records it since 0.18, and other trainers may never
+        candidates = {before_0_19, since}
+    elif match[4] and (0, 18, 2) <= release <= (0, 19, 1):  # development versions span the changes
+        candidates = {before_0_19, in_0_19_0, since}
+    else:
+        candidates = {before_0_19 if release < (0, 19, 0) else in_0_19_0 if release == (0, 19, 0) else since}
+    if len(candidates) == 1:
+        return candidates.pop()
+    rows, columns = owner.parameter.shape[-2:]
+    if rows == columns:
+        raise ValueError(
+            "these experts are square, and PEFT's releases differ in which way round they take them. "
+            "Set peft_version in the adapter's config to the release that trained it"
+        )
+    return len(change.up) == rows

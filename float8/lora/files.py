@@ -10,6 +10,7 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
+from float8.lora.headers import options_in_header
 from float8.lora.options import Options
 from float8.model.metadata import blame, expect, parse_json, read_json, refuse_lfs_pointer
 from float8.recipe import FORMATS
@@ -91,15 +92,15 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]
     with blame(path), path.open("rb") as stream:
         refuse_lfs_pointer(stream.read(64))
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "pt", backend="pread") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            embedded = (file.metadata() or {}).get("lora_adapter_metadata")
+            header = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
 
     configs: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     beside = path.with_name("adapter_config.json")
-    if embedded is not None:  # diffusers: {"transformer.lora_alpha": 8, ...}
+    if (embedded := header.get("lora_adapter_metadata")) is not None:  # diffusers: {"transformer.lora_alpha": 8, ...}
         with blame(path, "lora_adapter_metadata"):
             options = expect(parse_json(embedded), dict, "it")
         for key, value in options.items():
@@ -112,6 +113,9 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]
     elif beside.is_file() and any(key.startswith(_PEFT_PREFIX) for key in tensors):  # PEFT's file, renamed
         configs[""] = read_json(beside)
         _check_belongs(path, tensors, configs[""])
+    else:
+        with blame(path):
+            configs[""] = options_in_header(header, tensors)
     return tensors, configs
 
 

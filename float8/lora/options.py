@@ -4,17 +4,29 @@ import math
 import re
 from typing import Any
 
-from float8.model.metadata import expect, get
+from float8.model.metadata import expect, get, refuse_unknown
 
 _KINDS = ("LORA", "LOKR", "LOHA")
 # The others, such as PiSSA, OLoRA and LoftQ, changed the base weights before training.
 _INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
-# PEFT names a variant `use_x` or `x_config`. Those that are not listed here may compute something else.
-_VARIANT = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|trainable_token_indices")
-_MERGEABLE_VARIANTS = (
-    *("use_rslora", "use_dora", "use_effective_conv2d", "runtime_config", "megatron_config"),
-    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # `init_lora_weights` decides
-)
+_UNDERSTOOD = {
+    *("peft_type", "peft_version", "init_lora_weights", "r", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+    *("target_parameters", "auto_mapping", "lora_B_layout", "unsloth_fused_expert_lora"),
+}
+_HARMLESS = {
+    # What it was trained on, and by what.
+    *("task_type", "base_model_name_or_path", "revision", "unsloth_training_method"),
+    # Which tensors it has, and their shapes, which the file itself shows.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
+    *("lora_bias", "fan_in_fan_out", "ensure_weight_tying", "use_effective_conv2d", "decompose_both"),
+    "decompose_factor",
+    # How it was trained or is to be run.
+    *("lora_dropout", "rank_dropout", "rank_dropout_scale", "module_dropout", "init_weights", "inference_mode"),
+    *("runtime_config", "megatron_config", "megatron_core", "merge_weights", "lora_dtype", "lorap_lr_ratio"),
+    "lorap_emb_lr",
+    # These count only with an `init_lora_weights` or a `use_qalora` that is itself checked.
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config", "qalora_group_size"),
+}
 
 
 class Options:
@@ -26,10 +38,10 @@ class Options:
                 f"it was trained with init_lora_weights={initialization!r}, so it may need other base weights. "
                 "PEFT converts it to a plain LoRA if save_pretrained gets path_initial_model_for_weight_conversion"
             )
-        for option, value in fields.items():
-            if value and _VARIANT.fullmatch(option) and option not in _MERGEABLE_VARIANTS:
-                raise ValueError(f"it was trained with {option}, so it cannot be merged as up @ down")
-        self._alpha = get(fields, "lora_alpha" if kind == "LORA" else "alpha", int | float, None)
+        alpha_key = "lora_alpha" if kind == "LORA" else "alpha"
+        refuse_unknown(fields, {alpha_key, *_UNDERSTOOD, *_HARMLESS})
+        self.fields = fields
+        self._alpha = get(fields, alpha_key, int | float, None)
         self._rank = get(fields, "r", int, None)
         self._alphas, self._ranks = _patterns(fields, "alpha_pattern"), _patterns(fields, "rank_pattern")
         self._is_rank_stabilized = bool(fields.get("use_rslora"))

@@ -138,7 +138,7 @@ def test_any_kind_splits_over_q_k_and_v():
         ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights='pissa_niter_4'"),
         ({"init_lora_weights": "olora"}, "init_lora_weights='olora'"),
         ({"peft_type": "ADALORA"}, "PEFT's ADALORA"),
-        ({"use_something_new": True}, "trained with use_something_new"),
+        ({"use_something_new": True}, "it sets use_something_new to True"),
         ({"use_dora": True}, "has no magnitude"),
         ({"alpha_pattern": ["2"]}, "'alpha_pattern' should be of type dict"),
         ({"alpha_pattern": {"*.2": 4}}, "is not a regular expression"),
