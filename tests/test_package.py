@@ -73,9 +73,10 @@ def test_only_one_module_names_what_is_private_in_torch():
 
 
 def test_ci_tries_the_oldest_releases_that_are_declared():
-    declared = re.findall(r'"(torch|transformers)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
-    assert len(declared) == 2
-    assert all(f"={name}=={version}.0 " in (ROOT / "Makefile").read_text("utf-8") for name, version in declared)
+    declared = re.findall(r'"(torch|transformers|diffusers)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+    assert len(declared) == 3
+    pins = re.findall(r"(\w+)==([\d.]+)\.0\b", (ROOT / "Makefile").read_text("utf-8").partition("test-oldest:")[2])
+    assert set(declared) <= set(pins)
 
 
 def test_the_public_names():
