@@ -118,12 +118,15 @@ def test_a_model_that_has_run_compiled_can_still_be_moved(device, dynamic, is_cu
 
 
 def test_eager_code_inside_a_compiled_call_stays_eager():
-    """Dynamo skips the frames of torch's own modules, and would then take the package's for the user's."""
-    model, x, counter = network(), activations(), CompileCounterWithBackend("aot_eager")
-    expected = model(x)
-    model.compile(backend=counter)
-    assert_equal(model(x), expected)
-    assert counter.frame_count == 0
+    """Where Dynamo skips the frames of torch's own modules, it would take the package's for the user's."""
+    frame_counts, x = [], activations()
+    for model in (nn.Sequential(nn.Linear(WIDTH, WIDTH, dtype=torch.bfloat16)), network()):
+        expected, counter = model(x), CompileCounterWithBackend("aot_eager")
+        model.compile(backend=counter)
+        assert_equal(model(x), expected)
+        frame_counts.append(counter.frame_count)
+    dense, fp8 = frame_counts  # torch 2.16 compiles such a model, and older releases skip it
+    assert fp8 == dense
 
 
 def test_one_graph_serves_alike_blocks_and_notices_one_that_is_swapped_in_place():
