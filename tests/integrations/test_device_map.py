@@ -143,6 +143,7 @@ def test_nan_in_an_offloaded_weight_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize(("name", "way"), [("tied_llama", "all on disk"), ("mixtral", "disk"), ("llama", "preloaded")])
 def test_fitting_and_comparing_give_what_they_give_in_memory(device, tmp_path, name, way):
+    device = "cpu" if way == "all on disk" else device  # a device_map that names no GPU runs on the CPU
     dense, batches = build(name, num_hidden_layers=2), list(torch.randint(100, (2, 8, 20), device=device))
     model, on_disk = (offloaded(dense, way, tmp_path / part, device) for part in "ab")
     expected = copy.deepcopy(dense.to(device))

@@ -143,14 +143,15 @@ def test_a_denoiser_runs_from_its_file(device, kind, tmp_path, loras):
             for _ in range(2):
                 assert_same_output(run_flux(model, device), run_flux(merged(each, device), device))
             if sys.platform == "linux":
-                weights = [w for w in resting_weights(model) if isinstance(w, Float8Tensor)]
-                assert len(weights) > 30 and all(is_mapped_from(tmp_path, w.qdata) for w in weights)
+                weights = [w for w in resting_weights_of_blocks(model) if isinstance(w, Float8Tensor)]
+                assert len(weights) > 25 and all(is_mapped_from(tmp_path, w.qdata) for w in weights)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
 
 
-def resting_weights(model):
+def resting_weights_of_blocks(model):
+    """diffusers 0.43 keeps the few layers outside the blocks in memory."""
     store = WeightStore(model)
-    return [store.read(owners[0]) for owners in owners_by_parameter(model)]
+    return [store.read(owners[0]) for owners in owners_by_parameter(model) if "blocks" in owners[0].name]
 
 
 def is_mapped_from(folder, tensor):
