@@ -33,3 +33,15 @@ def test_the_links_lead_to_files_and_the_readme_lists_every_page():
 
     assert [target for page in PAGES for target in targets(page) if not target.exists()] == []
     assert set(PAGES[1:]) <= targets(PAGES[0])
+
+
+def test_the_links_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text("utf-8"))
+    ]
+    assert links
+    assert [link for link in links if link[2] not in anchors(link[0].parent / link[1] if link[1] else link[0])] == []
