@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from float8.model.metadata import expect, get, refuse_unknown
+from float8.model.metadata import expect, get, refuse_unknown, regex
 
 _KINDS = ("LORA", "LOKR", "LOHA")
 # The others, such as PiSSA, OLoRA and LoftQ, changed the base weights before training.
@@ -44,6 +44,8 @@ class Options:
         self._alpha = get(fields, alpha_key, int | float, None)
         self._rank = get(fields, "r", int, None)
         self._alphas, self._ranks = _patterns(fields, "alpha_pattern"), _patterns(fields, "rank_pattern")
+        if not all(map(math.isfinite, (self._alpha or 0, *self._alphas.values()))):
+            raise ValueError(f"its {alpha_key} or its alpha_pattern is not finite")
         self._is_rank_stabilized = bool(fields.get("use_rslora"))
         self.is_dora = bool(fields.get("use_dora"))
         names = get(fields, "target_parameters", list, [])
@@ -63,10 +65,8 @@ class Options:
 def _patterns(fields: dict[str, Any], option: str) -> dict[re.Pattern, float]:
     patterns = {}
     for pattern, number in get(fields, option, dict, {}).items():
-        try:
-            patterns[re.compile(rf"(.*\.)?({pattern})")] = expect(number, int | float, f"{pattern!r} in {option!r}")
-        except re.error as error:
-            raise ValueError(f"{pattern!r} in {option!r} is not a regular expression: {error.msg}") from None
+        what = f"{pattern!r} in {option!r}"
+        patterns[regex(rf"(.*\.)?({pattern})", what)] = expect(number, int | float, what)
     return patterns
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import reprlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -104,6 +105,16 @@ def refuse_unknown(fields: Any, known: Collection[str]) -> None:
                 f"it sets {key} to {reprlib.repr(value)}, which float8 does not follow, and which may change the "
                 "result. If you know that it does not, remove that setting"
             )
+
+
+def regex(pattern: str, what: str) -> re.Pattern:
+    """Compiles a pattern from a file, unless it has the repetitions that make matching exponential."""
+    if re.search(r"\)[*+{]", pattern) or any(len(re.findall("[*+{]", part)) > 5 for part in pattern.split("|")):
+        raise ValueError(f"{what} repeats too much, and could take hours to match")
+    try:
+        return re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{what} is not a valid pattern: {error}") from None
 
 
 def sizes(value: Any, what: str, count: int | None = None, least: int = 1) -> Any:

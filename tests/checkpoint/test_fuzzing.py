@@ -99,13 +99,13 @@ def run_capped(job, seconds):
     assert child.exitcode == 0
 
 
-def fuzz(folder, mutate):
+def fuzz(folder, mutate, read=float8.load):
     def job():
         generator, refused = random.Random(0), 0
         for _ in range(ROUNDS):
             mutate(generator)
             try:
-                state = float8.load(folder)
+                state = read(folder)
             except (ValueError, FileNotFoundError) as error:
                 assert str(folder) in str(error)
                 refused += 1
@@ -240,3 +240,20 @@ def test_fuzzed_json_files(name, tmp_path):
     value = json.loads((tmp_path / name).read_text())
     value = {key: value[key] for key in ("quantization_config", "weight_map", "dtype") if key in value}
     fuzz(folder, lambda generator: (tmp_path / name).write_text(json.dumps(mutated_json(value, generator))))
+
+
+def test_fuzzed_adapter_configs(tmp_path):
+    shapes = {"experts.lora_A.weight": (6, 4), "experts.lora_B.weight": (4, 6)}
+    write(tmp_path, {key: torch.ones(shape) for key, shape in shapes.items()})
+    (tmp_path / "model.safetensors").rename(tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "peft_version": "0.21.0", "r": 2, "lora_alpha": 4, "use_rslora": True}
+    config |= {"target_parameters": ["experts.w"], "alpha_pattern": {"w": 3}, "auto_mapping": {"unsloth_fixed": True}}
+    config["unsloth_fused_expert_lora"] = {"parameters": {"w": {"lora_B_layout": "rank_major"}}}
+
+    def merge(folder):
+        model = torch.nn.ModuleDict({"experts": torch.nn.ParameterDict({"w": torch.zeros(3, 4, 4)})})
+        assert float8.apply_lora_(model, folder) == ["experts.w"] and model.experts.w.isfinite().all()
+        return {}
+
+    file = tmp_path / "adapter_config.json"
+    fuzz(tmp_path, lambda generator: file.write_text(json.dumps(mutated_json(config, generator))), merge)

@@ -12,7 +12,7 @@ from float8.checkpoint.formats.scale_keys import beside, layer_of, pair
 from float8.checkpoint.formats.serving import ServingWriter
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, expect, get, sizes
+from float8.model.metadata import blame, expect, get, regex, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of
 from float8.tensor import Float8Tensor
 
@@ -56,8 +56,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             )
             for name, fields in get(config, "config_groups", dict, {}).items()
         ]
-
-    targets = _Targets(groups)
+        targets = _Targets(groups)
 
     def build(parts: scales.Parts) -> Entry:
         scale = parts.required_scale()
@@ -80,7 +79,7 @@ class _Targets:
         self.only = groups if len(groups) == 1 else None
         self.by_name = {target: group for group in reversed(groups) for target in group.targets}
         patterns = {target[3:]: group for group in groups for target in group.targets if target.startswith("re:")}
-        self.by_pattern = dict(sorted(patterns.items()))
+        self.by_pattern = {regex(each, f"the target re:{each}"): patterns[each] for each in sorted(patterns)}
         linear = [group for group in groups if "Linear" in group.targets]
         classes = [group for group in groups if any(re.fullmatch(r"[A-Z]\w*", each) for each in group.targets)]
         self.by_class = linear or classes
@@ -88,16 +87,7 @@ class _Targets:
     def groups_of(self, layer: str) -> list[_Group]:
         if self.only or layer in self.by_name:
             return self.only or [self.by_name[layer]]
-        return next(([group] for each, group in self.by_pattern.items() if _matches(each, layer)), self.by_class)
-
-
-def _matches(pattern: str, layer: str) -> bool:
-    if re.search(r"\)[*+{]", pattern) or any(len(re.findall("[*+{]", part)) > 5 for part in pattern.split("|")):
-        raise ValueError(f"the target re:{pattern} repeats too much, and could take hours to match")
-    try:
-        return re.match(pattern, layer) is not None
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"the target re:{pattern} is not a valid pattern: {error}") from None
+        return next(([group] for each, group in self.by_pattern.items() if each.match(layer)), self.by_class)
 
 
 def _scheme(group: _Group) -> _Scheme:
