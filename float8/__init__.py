@@ -1,5 +1,6 @@
 """FP8 weights that simply work in PyTorch. Only the names in `__all__` are public; every submodule is private."""
 
+from float8 import compile as _compile  # noqa: F401  # it registers its handlers
 from float8.checkpoint import load, load_, save
 from float8.integrations import from_pretrained
 from float8.integrations import registered_config as _registered_config

@@ -59,6 +59,7 @@ def test_imports_go_one_way():
     imports = imports_by_module()
     assert [(module, other) for module in imports for other in imports[module] if layer(other) > layer(module)] == []
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
+    assert [path for path in (ROOT / "float8").rglob("*.py") if "import_module" in path.read_text("utf-8")] == []
 
 
 def test_only_one_module_names_what_is_private_in_torch():

@@ -31,7 +31,7 @@ from float8.tensor.wrapper import FINGERPRINT, Wrapper
 Source = Any  # Dynamo's path to a value, such as L['self']._parameters['weight']
 
 
-def on_meeting_a_weight() -> None:
+def edit_graph_after_tracing() -> None:
     """Has the graph that Dynamo is tracing edited, if there is one. An exported graph keeps its signature."""
     with contextlib.suppress(AttributeError):
         tracer = dynamo_thread_state.current_tx

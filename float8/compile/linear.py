@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+import float8.compile.inductor  # noqa: F401 - it joins the calls of `sibling_linears`
 from float8 import _torch, ops, reference
-from float8.compile import inductor  # noqa: F401 - it joins the calls of `sibling_linears`
 from float8.kernels.gemm.activations import FEW_ROWS, MANY_ROWS
 from float8.kernels.gemm.problem import MatmulOptions
 from float8.kernels.runtime.cuda.compiler import OLDEST_CAPABILITY

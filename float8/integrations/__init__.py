@@ -1,6 +1,5 @@
 """Other libraries' models. A library is imported only once it is in use."""
 
-import importlib
 import importlib.util
 
 from torch import nn
@@ -20,9 +19,9 @@ __all__ = ["from_pretrained", "registered_config"]
 def registered_config() -> type:
     """`Float8Config`, once each library that is installed knows its quantizer."""
     if importlib.util.find_spec("transformers") or not has_diffusers():  # with neither, this says what is missing
-        importlib.import_module("float8.integrations.transformers")
+        import float8.integrations.transformers
     if has_diffusers():
-        importlib.import_module("float8.integrations.diffusers")
+        import float8.integrations.diffusers  # noqa: F401
     from float8.integrations.config import Float8Config
 
     return Float8Config

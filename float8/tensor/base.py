@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import hashlib
-import importlib
 import math
 import sys
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granul
 from float8.tensor.block_slicing import Span, as_slice, indices, refined_size, regrid
 from float8.tensor.scratch import RUNNING_FUNCTION, is_scratch
 from float8.tensor.strides import Strides
-from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, Wrapper, is_tracing, make_wrapper, views_tracked
+from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, TRACING, Wrapper, is_tracing, make_wrapper, views_tracked
 
 UNCUT = (None, None)
 
@@ -239,7 +238,7 @@ class Float8Tensor(Wrapper):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], metadata: Any, size: Any, stride: Any) -> "Float8Tensor":
         if is_tracing():  # this is how Dynamo meets a weight
-            importlib.import_module("float8.compile.dynamo").on_meeting_a_weight()
+            TRACING["weight"]()
         parts = {name.lstrip("_"): tensor for name, tensor in inner.items()}
         return wrap(parts["qdata"], parts["scale"], parts.get("input_scale"), metadata[0], size, stride)
 

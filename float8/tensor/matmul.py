@@ -1,6 +1,5 @@
 """Products with an fp8 weight. They all end in `ops.linear`, or in a form of it for compiled inference."""
 
-import importlib
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from float8.quantized import Quantized
 from float8.recipe import block_of
 from float8.tensor import eager
 from float8.tensor.base import UNCUT, Float8Tensor
-from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
+from float8.tensor.wrapper import FUNCTIONS, OPERATORS, TRACING, Wrapper, handles
 
 aten = torch.ops.aten
 _ALWAYS_ROUNDED = "dynamic", "static"
@@ -96,7 +95,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if is_plain and not (needs_gradient or may_observe_operators()):
         return eager.linear(input, weight, bias, operand, input_scale, options)
     if is_fake(operand.qdata) and not (needs_gradient or torch.compiler.is_exporting()):
-        return importlib.import_module("float8.compile.linear").linear(input, operand, bias, input_scale, options)
+        return TRACING["linear"](input, operand, bias, input_scale, options)
     return ops.linear(input, operand.qdata, operand.scale, bias, input_scale, *operand.block, *options)
 
 

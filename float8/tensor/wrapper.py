@@ -22,6 +22,8 @@ FUNCTIONS: dict[Any, Handler] = {}  # torch functions, above autograd
 OPERATORS: dict[Any, Handler] = {}  # ops below it, or their names, for those that may not exist yet
 # The default ways, under "read", "view", "write" and "collective". These take the op and then its arguments.
 DEFAULTS: dict[str, Handler] = {}
+# What `float8.compile` does in a trace: under "weight" on meeting one, and under "linear" for a product.
+TRACING: dict[str, Handler] = {}
 
 
 def handles(table: dict[Any, Handler], *keys: Any) -> Callable[[Handler], Handler]:
