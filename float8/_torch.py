@@ -1,12 +1,14 @@
 """Every private name of torch that float8 imports or calls. If torch moves one, only this file changes."""
 
 import contextlib
+import copy
 import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch._C import DispatchKey
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake
@@ -59,7 +61,62 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor and its views. It raises for one that was made in inference mode."""
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 EXTENSION_PATH = torch._C.__file__
+
+# Modules. These dicts are the module's own, so a write to one calls no hook and checks no type.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+Convolution = nn.modules.conv._ConvNd
+COMPILED_CHILD = "_orig_mod"  # what the module that `torch.compile` returns calls the one that it was given
+
+
+def unwrap_compiled(model: Any) -> Any:
+    return model._modules.get(COMPILED_CHILD, model) if isinstance(model, nn.Module) else model
+
+
+def copy_with(module: nn.Module, parameters: dict, buffers: dict, children: dict) -> nn.Module:
+    """A shallow copy of a module that holds these in place of its own."""
+    duplicate, not_saved = copy.copy(module), set(module._non_persistent_buffers_set)
+    vars(duplicate).update(
+        _parameters=parameters, _buffers=buffers, _modules=children, _non_persistent_buffers_set=not_saved
+    )
+    return duplicate
+
+
+def _places_of_hook(module: nn.Module, function: Callable[..., Any]) -> list[tuple[dict[int, Any], int]]:
+    tables: tuple[dict[int, Any], ...] = (
+        module._forward_pre_hooks,
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,  # torch wraps these
+        module._load_state_dict_post_hooks,
+    )
+    return [(table, key) for table in tables for key, hook in table.items() if getattr(hook, "hook", hook) is function]
+
+
+def has_hook(module: nn.Module, function: Callable[..., Any]) -> bool:
+    return bool(_places_of_hook(module, function))
+
+
+def remove_hook(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Needs no handle, which would not follow the module into its copies."""
+    for table, key in _places_of_hook(module, function):
+        del table[key]
+
 
 # All that follows only buys speed. Without one of these names, float8 takes a slower way to the same result.
 

@@ -1,12 +1,12 @@
 """Tensors that no checkpoint holds, such as rotary frequencies, in a model that was built on the meta device."""
 
-import copy
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from float8 import _torch
 from float8.model._transformers import INITIALIZE
 from float8.model.metadata import some
 from float8.model.selection import is_a
@@ -57,11 +57,7 @@ def _detached(module: nn.Module) -> nn.Module:
     def blank(tensor: Any) -> Any:
         return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    stand_in = copy.copy(module)
-    vars(stand_in).update(
-        _parameters={n: p if p is None else nn.Parameter(blank(p), False) for n, p in module._parameters.items()},
-        _buffers={name: blank(buffer) for name, buffer in module._buffers.items()},
-        _modules={name: child if child is None else _detached(child) for name, child in module._modules.items()},
-        _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
-    )
-    return stand_in
+    parameters = {name: p if p is None else nn.Parameter(blank(p), False) for name, p in module._parameters.items()}
+    buffers = {name: blank(buffer) for name, buffer in module._buffers.items()}
+    children = {name: child if child is None else _detached(child) for name, child in module._modules.items()}
+    return _torch.copy_with(module, parameters, buffers, children)

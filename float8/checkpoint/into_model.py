@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8._torch import unwrap_compiled
 from float8.checkpoint.buffers import computed_buffers
 from float8.checkpoint.formats.scale_keys import is_cache_scale
 from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.hub_layout import in_model_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, stored_the_other_way
 from float8.checkpoint.reading import open_checkpoint
-from float8.checkpoint.saving import unwrap_compiled
 from float8.model._accelerate import offload_hook
 from float8.model._transformers import IGNORED_KEYS
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8._torch import unwrap_compiled
 from float8.checkpoint.file_names import GENERATION_CONFIG, PIPELINE_INDEX
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
@@ -122,10 +123,6 @@ def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
 
 def _has_meta(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
-
-
-def unwrap_compiled(model: Any) -> Any:
-    return model._modules.get("_orig_mod", model) if isinstance(model, nn.Module) else model
 
 
 def _in_memory(state: Mapping[str, Tensor]) -> Checkpoint:

@@ -5,8 +5,9 @@ Its wrapper keeps the copies in a ModuleDict, and torch has a hook for each modu
 
 from torch import nn
 
+from float8._torch import local_part
 from float8.model.conversion import AFTER_QUANTIZING, dequantize_
-from float8.model.selection import is_a, local_part
+from float8.model.selection import is_a
 from float8.tensor import Float8Tensor
 
 _HOLDS_COPIES = "_float8_holds_trained_copies"  # an attribute of that ModuleDict

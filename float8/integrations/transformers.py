@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import __version__
 
+from float8._torch import local_part
 from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 
 if not has_transformers(OLDEST_TRANSFORMERS):
@@ -232,7 +233,7 @@ class Float8Quantizer(HfQuantizer):
         return results
 
     def _quantized(self, owner: Owner, value: Tensor) -> Tensor:
-        if value.shape != getattr(owner.parameter, "_local_tensor", owner.parameter).shape:
+        if value.shape != local_part(owner.parameter).shape:
             self.fp8_names.discard(owner.name)  # transformers checks only the shapes of what it takes for dense
             return value
         return quantize_weight(owner, value, self.recipes[owner.name])

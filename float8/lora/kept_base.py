@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8 import _torch
 from float8.kernels.runtime.device import is_capturing
 from float8.lora.weight_merge import WeightMerge
 from float8.model import _accelerate
@@ -48,7 +49,7 @@ class KeptBase:
     def hold(self, base: Tensor, merged: Tensor) -> None:
         with torch.inference_mode(False):  # or it would count no writes
             self.values = base.detach().to("cpu", copy=base.is_inference())
-        self.merged_fingerprint, self.version = fingerprint(merged), self.values._version
+        self.merged_fingerprint, self.version = fingerprint(merged), _torch.version(self.values)
         self.merge.rest_on_host()
 
     def merged(self, device: torch.device) -> Tensor:
@@ -101,7 +102,7 @@ def _put_base_in_state_dict(module: nn.Module, state_dict: dict[str, Any], prefi
             advice = "Load the values that you want with load_state_dict, or see what set_loras(model, []) says"
             raise ValueError(f"{written_while_set(prefix + attribute)}. {advice}")
         state_dict[prefix + attribute] = base.detach()
-        if _check_after_state_dict not in module._forward_pre_hooks.values():
+        if not _torch.has_hook(module, _check_after_state_dict):
             module.register_forward_pre_hook(_check_after_state_dict)
 
 
@@ -109,7 +110,7 @@ def _check_after_state_dict(module: nn.Module, inputs: Any) -> None:
     """accelerate offloads a model by way of its state dict, and would then run the base without its LoRAs."""
     if not torch.compiler.is_compiling():
         _check_once(module)
-    elif hasattr(module, "_hf_hook"):
+    elif hasattr(module, _accelerate.HOOK):
         torch.compiler.disable(_check_once)(module)
 
 
@@ -128,9 +129,9 @@ def _check_once(module: nn.Module) -> None:
         if runs_base and is_offloaded:
             merged = kept.merged(_accelerate.execution_device(module) or current.device)
             _accelerate.write_offloaded(offload_hook, attribute, merged.to("cpu", current.dtype))
-        elif runs_base or kept.values._version != kept.version:
+        elif runs_base or _torch.version(kept.values) != kept.version:
             raise RuntimeError(f"the base of {kept.name} was offloaded or written to since: call set_loras again")
-    _remove(module._forward_pre_hooks, _check_after_state_dict)
+    _torch.remove_hook(module, _check_after_state_dict)
 
 
 def _merge_into_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict, *_: Any) -> None:
@@ -165,18 +166,11 @@ def record_loras(module: nn.Module, attribute: str, record: Any) -> None:
     vars(module)[SET_LORAS] = records
     if not records:
         del vars(module)[SET_LORAS]
-    _remove(module._state_dict_hooks, _put_base_in_state_dict)
-    _remove(module._load_state_dict_pre_hooks, _merge_into_loaded)
-    _remove(module._load_state_dict_post_hooks, _protect_loaded)
+    for hook in (_put_base_in_state_dict, _merge_into_loaded, _protect_loaded):
+        _torch.remove_hook(module, hook)
     if kept_bases(module):
         module.register_state_dict_post_hook(_put_base_in_state_dict)
         module.register_load_state_dict_pre_hook(_merge_into_loaded)
         module.register_load_state_dict_post_hook(_protect_loaded)
     else:
-        _remove(module._forward_pre_hooks, _check_after_state_dict)
-
-
-def _remove(hooks: dict[int, Any], function: Any) -> None:
-    """Without a handle, which would not follow the module into its copies. torch wraps some hooks."""
-    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is function]:
-        del hooks[key]
+        _torch.remove_hook(module, _check_after_state_dict)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from float8 import _torch
 from float8.lora.weight_merge import WeightMerge
 from float8.model import _diffusers
 from float8.model.offload import loads_weights, wrap_loaded_forward
@@ -104,7 +105,7 @@ def _revision(base: Float8Tensor, group: Any) -> Hashable:
     if not isinstance(source, Float8Tensor):
         return None
     try:
-        return group, source._qdata._version, source._scale._version
+        return group, _torch.version(source._qdata), _torch.version(source._scale)
     except RuntimeError:  # they were made in inference mode
         return None
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from float8._torch import local_part
 from float8.lora.experts import targeted_parameter, unstacked
 from float8.lora.files import Lora, Source
 from float8.lora.layers import updates_of
@@ -20,7 +21,7 @@ from float8.lora.updates import Difference, Update
 from float8.model.metadata import blame, some
 from float8.model.offload import WeightStore
 from float8.model.pipelines import is_pipeline, models_of
-from float8.model.selection import Owner, is_a, is_convolution, is_transposed, local_part
+from float8.model.selection import Owner, is_a, is_convolution, is_transposed
 
 Loras = Source | Iterable[tuple[Source, float]]
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+HOOK = "_hf_hook"  # the attribute of a module
+
 
 def _hooks(module: nn.Module) -> tuple:
-    hook = vars(module).get("_hf_hook")
+    hook = vars(module).get(HOOK)
     return () if hook is None else getattr(hook, "hooks", (hook,))
 
 

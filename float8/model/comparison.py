@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8 import _torch
 from float8.model import _accelerate
 from float8.model.dispatched import Dispatched
 from float8.model.harm import Harms
@@ -82,7 +83,7 @@ def compare(
     if activations not in (None, "dynamic", "none"):
         raise ValueError(f"activations must be 'dynamic', 'none' or None, not {activations!r}")
     check_batches(batches)
-    reference, model = (each._modules.get("_orig_mod") or each for each in (reference, model))
+    reference, model = map(_torch.unwrap_compiled, (reference, model))
     totals, harms = _Totals(), Harms(reference, model, activations) if layers else None
     with evaluating(reference), evaluating(model), _running_auto_as(model, activations):
         for_reference, for_model = _copying_for(reference, model), _copying_for(model, reference)

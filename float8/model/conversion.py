@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from float8 import _torch, ops, reference
+from float8._torch import local_part
 from float8.model import pipelines, selection
 from float8.model.dispatched import Dispatched
 from float8.model.fitting.driver import fit_weights
@@ -19,7 +20,7 @@ from float8.model.overrides import Overrides
 from float8.model.progress import ProgressBar
 from float8.model.report import Report, WeightReport
 from float8.model.running import check_batches, copy_of
-from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed, local_part
+from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed
 from float8.model.set_loras_state import refuse_set_loras
 from float8.model.training import modules_under_adapters
 from float8.recipe import Recipe

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from float8 import _torch
+
 # These names mean a head wherever they stand.
 _ANYWHERE = re.compile(r"(.+_)?(lm_heads?|classifier|pooler)")
 # Attention has heads and scores too, but it lies inside a numbered block.
@@ -51,7 +53,7 @@ def _heads_in(module: nn.Module, prefix: str, is_whole: bool, is_in_block: bool)
         if is_head and (name == "pooler" or not _is_tower(child)):
             yield prefix + name, child
         else:
-            is_compiled_model = is_whole and name == "_orig_mod"
+            is_compiled_model = is_whole and name == _torch.COMPILED_CHILD
             yield from _heads_in(child, f"{prefix}{name}.", is_compiled_model, is_in_block or name.isdigit())
     if isinstance(output_embeddings, nn.Module):
         yield from ((prefix + name, each) for name, each in module.named_modules() if each is output_embeddings)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import Size, Tensor, nn
 
+from float8 import _torch
+
 
 def is_stack(attribute: str, parameter: Tensor) -> bool:
     """Of matrices. Class tokens and position embeddings have three dimensions too, but one of size 1."""
@@ -55,7 +57,7 @@ def is_beside_experts(weight: Tensor, name: str, surroundings: Surroundings) -> 
 
 
 def _stacks_of(module: nn.Module) -> Iterator[Tensor]:
-    if not isinstance(module, nn.modules.conv._ConvNd):
+    if not isinstance(module, _torch.Convolution):
         named = module.named_parameters(recurse=False)
         yield from (each for name, each in named if not nn.parameter.is_lazy(each) and is_stack(name, each))
 

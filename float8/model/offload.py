@@ -143,4 +143,4 @@ def _can_be_overwritten(parameter: Tensor, value: Tensor) -> bool:
 
 def _is_shared(tensor: Tensor) -> bool:
     """Whether anything uses its memory besides the tensor, the base that it keeps alive, and the asking."""
-    return _torch.storage_use_count(tensor.untyped_storage()) > 2 + (tensor._base is not None)
+    return _torch.storage_use_count(tensor.untyped_storage()) > 2 + _torch.is_view(tensor)

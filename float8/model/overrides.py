@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from float8._torch import COMPILED_CHILD
 from float8.recipe import Recipe
 
 Overrides = Mapping[str, Recipe | None]
@@ -66,7 +67,7 @@ class Matcher:
 
 def _spellings(names: Sequence[str]) -> list[str]:
     """A glob may leave out torch.compile's wrapper."""
-    return [*names, *(name.replace("_orig_mod.", "") for name in names)]
+    return [*names, *(name.replace(f"{COMPILED_CHILD}.", "") for name in names)]
 
 
 def _spells_out(glob: str, names: Sequence[str]) -> bool:

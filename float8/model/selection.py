@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from float8 import _torch
+from float8._torch import local_part
 from float8.model import mixtures
 from float8.model.heads import output_heads
 from float8.model.overrides import Matcher, Overrides, check_overrides
@@ -182,13 +184,8 @@ def quantized_bytes(shape: Sequence[int], recipe: Recipe) -> int:
     return math.prod(shape) + 4 * (math.prod(grid_shape(shape, block_of(recipe))) + input_scales)
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, or any other tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def is_convolution(owner: Owner) -> bool:
-    return isinstance(owner.module, nn.modules.conv._ConvNd) and owner.attribute == "weight"
+    return isinstance(owner.module, _torch.Convolution) and owner.attribute == "weight"
 
 
 def as_matrices(owner: Owner, weight: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8._torch import tree_leaves
+from float8._torch import local_part, tree_leaves
 from float8.recipe import WHOLE, block_of, grid_shape
 from float8.tensor.base import Float8Tensor, Layout, wrap
 from float8.tensor.copies import blank_like, concatenate
@@ -125,7 +125,7 @@ def _fsdp_post_all_gather(
     if out is None:
         return _from_parts(layout._replace(dtype=param_dtype), codes, *scales), ()
     if own_scales:
-        for kept, new in zip(getattr(out, "_local_tensor", out)._inner_tensors()[1:], scales, strict=True):
+        for kept, new in zip(local_part(out)._inner_tensors()[1:], scales, strict=True):
             kept.data.copy_(new)  # autograd has saved it, and must not see a change
     return None
 

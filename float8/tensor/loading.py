@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8 import _torch
 from float8.tensor.base import Float8Tensor
 from float8.tensor.writes import has_same_storage
 
 
 def _is_fp8(tensor: Any) -> bool:
-    return isinstance(getattr(tensor, "_local_tensor", tensor), Float8Tensor)
+    return isinstance(_torch.local_part(tensor), Float8Tensor)
 
 
 def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
@@ -40,10 +41,8 @@ _quantize_loaded.__module__ = "float8"
 
 
 def _add_hook(module: nn.Module, name: str, tensor: Tensor | None) -> None:
-    if _is_fp8(tensor):
-        hooks = module._load_state_dict_pre_hooks.values()
-        if not any(getattr(hook, "hook", None) is _quantize_loaded for hook in hooks):
-            module.register_load_state_dict_pre_hook(_quantize_loaded)
+    if _is_fp8(tensor) and not _torch.has_hook(module, _quantize_loaded):
+        module.register_load_state_dict_pre_hook(_quantize_loaded)
 
 
 def add_load_hooks(model: nn.Module) -> None:
