@@ -11,7 +11,7 @@ from diffusers.hooks import group_offloading
 from torch import nn
 
 import float8
-from float8.model.original_names import original_layers
+from float8.names.denoisers import architecture_of
 
 WEIGHTS_ONLY = float8.Recipe(activations="none")  # on a GPU too, so that dequantized weights give the same outputs
 _FLUX = {"in_channels": 16, "attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 32}
@@ -90,15 +90,13 @@ def flux_pipeline():
 def original_layout(model):
     """The model's state dict under its original names. Tests check this against diffusers' own converters."""
     state = model.state_dict()
-    layers, result = {*state, *(key.rpartition(".")[0] for key in state)}, {}
-    for original, names in original_layers(model, layers).items():
-        for leaf in ("", ".weight", ".bias") if "processor" not in original else ():
-            if names[0] + leaf in state:
-                joined = torch.cat([state.pop(name + leaf) for name in names])
-                if type(model.get_submodule(names[0].rpartition(".")[0])).__name__ == "AdaLayerNormContinuous":
-                    joined = torch.cat(joined.chunk(2)[::-1])
-                result[original + (".scale" if original.endswith(("query_norm", "key_norm")) else leaf)] = joined
-    return result | {key.replace("pos_embed.pos_embed", "pos_embed"): value for key, value in state.items()}
+    if not (architecture := architecture_of(model, state)):
+        return state
+    result = {}
+    for key, link in architecture.links(state).items():
+        joined = torch.cat([state[name] for name in link.names])
+        result[key] = joined.roll(len(joined) // 2, 0) if link.has_swapped_halves else joined
+    return result
 
 
 def random_lora(model, prefix="", rank=4):

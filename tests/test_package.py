@@ -27,6 +27,7 @@ LAYERS = [
     "tensor",
     "compile",
     "model",
+    "names",
     "lora",
 ]
 LAYERS += ["checkpoint", "integrations", "contract", "cli", "__main__"]

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import re
 from typing import Any
 
 import torch
@@ -10,13 +9,11 @@ from torch import Tensor
 
 from float8.checkpoint.lazy_tensors import Checkpoint, stored_the_other_way
 from float8.checkpoint.rearranging import Step, rearranged
+from float8.names.language_models import ONE_EXPERT, PROJECTIONS, STACK
 from float8.tensor import Float8Tensor
 
 # Whether the model holds them as [experts, in, out]. Both architectures' dense checkpoints do.
 _IS_TRANSPOSED = {"llama4": True, "qwen3_vl_moe": False}
-_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_STACK = re.compile(r".+\.experts\.(gate_up_proj|down_proj)")
-ONE_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
 
 
 def unconverted_architecture(model_type: Any) -> str | None:
@@ -28,7 +25,7 @@ def unstacked(checkpoint: Checkpoint, model: Any, dense_too: tuple[str, ...]) ->
     """Splits fp8 experts, and in the architectures `dense_too` all. Others get their checkpoints' orientation."""
     if (architecture := unconverted_architecture(model.config.model_type)) is None:
         return checkpoint
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters() if _STACK.fullmatch(name)}
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters() if STACK.fullmatch(name)}
     has_fp8 = {key.rpartition(".")[0] for key, entry in checkpoint.entries.items() if entry.recipe}
     steps = []
     for key in (key for key in checkpoint.entries if key in shapes):
@@ -50,7 +47,7 @@ def _unstack(is_transposed: bool, tensors: dict[str, Tensor]) -> dict[str, Tenso
     return {
         f"{experts}.{index}.{name}.weight": part
         for index, expert in enumerate(stack.unbind())
-        for name, part in zip(_PROJECTIONS[leaf], expert.chunk(len(_PROJECTIONS[leaf])), strict=True)
+        for name, part in zip(PROJECTIONS[leaf], expert.chunk(len(PROJECTIONS[leaf])), strict=True)
     }
 
 
@@ -63,7 +60,7 @@ def stacked(checkpoint: Checkpoint, model_type: str) -> Checkpoint:
         counts[match["experts"]] = max(counts[match["experts"]], int(match["index"]) + 1)
     steps = []
     for experts, count in counts.items():
-        for leaf, names in _PROJECTIONS.items():
+        for leaf, names in PROJECTIONS.items():
             keys = [
                 f"{experts}.{i}.{name}.weight" for i in range(min(count, len(checkpoint.entries))) for name in names
             ]

@@ -12,7 +12,7 @@ from float8._torch import unwrap_compiled
 from float8.checkpoint.buffers import computed_buffers
 from float8.checkpoint.formats.scale_keys import is_cache_scale
 from float8.checkpoint.hub import HubOptions
-from float8.checkpoint.hub_layout import in_model_layout
+from float8.checkpoint.layouts import in_model_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, stored_the_other_way
 from float8.checkpoint.reading import open_checkpoint
 from float8.model._accelerate import offload_hook

@@ -15,7 +15,7 @@ from float8.checkpoint.destination import RECORD, plan_side_files
 from float8.checkpoint.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Writer
-from float8.checkpoint.formats.vllm_rules import PLAIN_LAYER, SERVERS
+from float8.checkpoint.formats.vllm_rules import SERVERS
 from float8.checkpoint.intended_readers import (
     ANOTHER_READER,
     UNCHECKED_READERS,
@@ -28,6 +28,7 @@ from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.requantizing import dequantized, fitted
 from float8.checkpoint.side_files import json_bytes, without_local_paths, write_files
 from float8.model.metadata import CheckpointError, some
+from float8.names.language_models import PLAIN_LAYER
 from float8.recipe import FORMATS
 
 WRITERS = {each.name: each.writer for each in FAMILIES if each.writer}

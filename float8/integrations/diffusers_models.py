@@ -14,7 +14,7 @@ from float8.checkpoint.rearranging import rearranged
 from float8.model._diffusers import PRECISION_CRITICAL, keeps_float32, single_file
 from float8.model.metadata import CheckpointError
 from float8.model.pipelines import is_denoiser
-from float8.model.selection import is_a
+from float8.names.denoisers import architecture_of
 from float8.recipe import DENSE_DTYPES
 from float8.tensor import Float8Tensor
 from float8.tensor.dense_view import DenseView
@@ -71,11 +71,10 @@ def _in_diffusers_layout(checkpoint: Checkpoint, model: Any, source: Any) -> Che
     if keys and is_denoiser(subfolder or ""):
         denoiser = dataclasses.replace(checkpoint, entries={key: checkpoint.entries[key] for key in keys})
         checkpoint = rearranged(denoiser, [], {key: key.removeprefix(_DENOISER_PREFIX) for key in keys})
-    if convert is None or _has_names_of(model, checkpoint) or is_a(model, "FluxTransformer2DModel"):
-        return checkpoint  # `fill_model` finds a prefix, and renames FLUX.1 of any width
+    if convert is None or _has_names_of(model, checkpoint) or architecture_of(model, model.state_dict()):
+        return checkpoint  # `fill_model` finds a prefix, and reads the tables of names
 
-    prefix = _DENOISER_PREFIX if is_a(model, "UNet2DConditionModel") else ""  # its converter looks for it
-    tensors = {prefix + key: entry.read() for key, entry in checkpoint.entries.items()}
+    tensors = {key: entry.read() for key, entry in checkpoint.entries.items()}
     try:
         converted = convert(checkpoint=tensors, config=model.config)
     except (KeyError, IndexError, RuntimeError, ValueError) as error:

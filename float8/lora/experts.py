@@ -5,17 +5,18 @@ import re
 from typing import Any
 
 from float8.lora.files import Lora
-from float8.lora.names import Layers, Meaning
 from float8.lora.updates import LowRank, Update
 from float8.model.metadata import blame, get, refuse_unknown
 from float8.model.selection import Owner, is_transposed
+from float8.names.adapters import Layers
+from float8.names.tables import Link
 
 _GROUPED, _INTERLEAVED = "grouped_by_expert", "rank_major"
 
 
-def targeted_parameter(layer: str, meaning: Meaning, layers: Layers, targets: list[str]) -> str | None:
+def targeted_parameter(layer: str, meaning: Link, layers: Layers, targets: list[str]) -> str | None:
     """PEFT wraps a module once for each of its `target_parameters`, so the last has the shortest keys."""
-    module = meaning.layers[0]
+    module = meaning.names[0]
     names = {attribute: f".{module}.{attribute}" for attribute in layers.parameters[module]}
     wrapped = [attribute for attribute, name in names.items() if name.endswith(tuple(f".{each}" for each in targets))]
     depth = layer.count(".base_layer")

@@ -10,7 +10,7 @@ import torch
 
 from float8.lora.files import Lora
 from float8.lora.layers import updates_of
-from float8.lora.names import Names
+from float8.names.adapters import Names
 
 
 def in_diffusers_names(lora: Lora, pipeline: Any, names: Names) -> Lora:

@@ -15,13 +15,14 @@ from float8._torch import local_part
 from float8.lora.experts import targeted_parameter, unstacked
 from float8.lora.files import Lora, Source
 from float8.lora.layers import updates_of
-from float8.lora.names import Layers, Meaning, Names
 from float8.lora.other_architectures import in_diffusers_names
 from float8.lora.updates import Difference, Update
 from float8.model.metadata import blame, some
 from float8.model.offload import WeightStore
 from float8.model.pipelines import is_pipeline, models_of
 from float8.model.selection import Owner, is_a, is_convolution, is_transposed
+from float8.names.adapters import Layers, Names
+from float8.names.tables import Link
 
 Loras = Source | Iterable[tuple[Source, float]]
 
@@ -98,7 +99,7 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
     unmatched = list(lora.other_keys)
     # Of a layer with a key that is not understood, the rest would be merged wrongly.
     unclear = {key[: dot.start()] for key in unmatched for dot in re.finditer(r"\.", key)}
-    named: dict[tuple[str, Meaning, str], str] = {}  # the file's name for each parameter that it has changed
+    named: dict[tuple[str, Link, str], str] = {}  # the file's name for each parameter that it has changed
     for layer, parts in lora.layers.items():
         with blame(lora.name):
             found = names.find(re.sub(r"(\.base_layer)+$", "", layer))
@@ -112,10 +113,10 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
         except ValueError as error:
             raise ValueError(f"{lora.name} {error} for {layer}") from None
         if attribute := targeted_parameter(layer, meaning, layers, options.target_parameters):
-            owner = layers.parameters[meaning.layers[0]][attribute][0]
+            owner = layers.parameters[meaning.names[0]][attribute][0]
             name = f"{layer.split('.base_layer')[0]}.{attribute}"
             updates = {attribute: unstacked(updates["weight"], owner, name, lora)} if "weight" in updates else updates
-        if not all(attribute in layers.parameters[name] for attribute in updates for name in meaning.layers):
+        if not all(attribute in layers.parameters[name] for attribute in updates for name in meaning.names):
             unmatched += lora.keys[layer].values()
             continue
         for attribute, update in updates.items():
@@ -130,9 +131,9 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
         warnings.warn(f"{message}. They are left out", stacklevel=4)
 
 
-def _placed(update: Update, attribute: str, meaning: Meaning, layers: Layers) -> Iterator[tuple[list[Owner], Update]]:
+def _placed(update: Update, attribute: str, meaning: Link, layers: Layers) -> Iterator[tuple[list[Owner], Update]]:
     """Shares the update's rows out among the layers that it means."""
-    parameters = [layers.parameters[name][attribute] for name in meaning.layers]
+    parameters = [layers.parameters[name][attribute] for name in meaning.names]
     shapes = [matrix_shape(owners[0]) for owners in parameters]
     shape = (*shapes[0][:-2], sum(each[-2] for each in shapes), shapes[0][-1])
     if isinstance(change := update.change, Difference) and len(parameters) == 1:  # it is laid out as the parameter is
@@ -143,7 +144,7 @@ def _placed(update: Update, attribute: str, meaning: Meaning, layers: Layers) ->
     _check_shapes(update, shape, parameters[0][0])
 
     rows = torch.arange(shape[-2]).roll(shape[-2] // 2 if meaning.has_swapped_halves else 0)
-    for name, owners, own_rows in zip(meaning.layers, parameters, rows.split([s[-2] for s in shapes]), strict=True):
+    for name, owners, own_rows in zip(meaning.names, parameters, rows.split([s[-2] for s in shapes]), strict=True):
         part = update.take(own_rows) if len(parameters) > 1 or meaning.has_swapped_halves else update
         yield owners, part
         for fused, first_row in layers.fused_copies(name):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from float8.lora.kept_base import KeptBase, fingerprint, protect, record_loras, written_while_set
-from float8.lora.names import plain_name
 from float8.lora.on_load import MergedOnLoad
 from float8.lora.plan import Loras, Plan, Target, lora_pairs, plan_merges
 from float8.lora.weight_merge import WeightMerge
@@ -15,6 +14,7 @@ from float8.model.metadata import some
 from float8.model.offload import WeightStore
 from float8.model.selection import Owner, owners_by_parameter
 from float8.model.set_loras_state import loras_of
+from float8.names.adapters import plain_name
 from float8.tensor import Float8Tensor
 from float8.tensor.writes import read_only_reason
 

@@ -12,11 +12,11 @@ from float8 import ops, reference
 from float8._torch import tree_leaves, tree_map_only
 from float8.kernels import casts, proof
 from float8.kernels.casts.cuda import merge_lora as cuda_merge_lora
-from float8.lora.names import plain_name
 from float8.lora.plan import Target, matrix_shape
 from float8.lora.updates import LowRank, Update, add_updates
 from float8.model.conversion import seed_for
 from float8.model.selection import is_transposed
+from float8.names.adapters import plain_name
 from float8.recipe import FORMATS
 from float8.reference import Adapter
 from float8.tensor.base import UNCUT, Float8Tensor, wrap

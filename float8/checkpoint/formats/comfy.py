@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint import flux
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
 from float8.checkpoint.formats.settings import check_settings
+from float8.checkpoint.layouts import with_original_names
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.kernels.gemm import mxfp8
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
+from float8.names.denoisers import FLUX, is_flux
 from float8.recipe import FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor
 
@@ -144,7 +145,8 @@ class Comfy(Writer):
 
     @classmethod
     def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
-        return flux.with_original_names(checkpoint) if requantize else checkpoint  # q, k and v then share a scale
+        # q, k and v then share a scale.
+        return with_original_names(checkpoint, FLUX) if requantize and is_flux(checkpoint.entries) else checkpoint
 
     @functools.cached_property
     def _holds_mxfp8(self) -> bool:
@@ -184,7 +186,7 @@ class Comfy(Writer):
         if (model := _misread_model(entries)) is None:
             return []
         advice = "Quantize the model's original checkpoint instead, or give ComfyUI this part in a dense file"
-        if flux.is_diffusers_flux(entries):
+        if is_flux(entries):
             advice = "Pass requantize=True (--requantize) to write it under its original names"
         return [f"ComfyUI drops the scales of {model}. {advice}"]
 

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.checkpoint.experts import ONE_EXPERT, unconverted_architecture
+from float8.checkpoint.experts import unconverted_architecture
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linear
 from float8.checkpoint.formats.vllm_rules import SERVERS, broken_rules, names_in_sglang
-from float8.checkpoint.hub_layout import in_hub_layout
+from float8.checkpoint.layouts import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.kernels.gemm import mxfp8
+from float8.names.language_models import ONE_EXPERT, STACK
 from float8.recipe import block_of
 from float8.tensor import Float8Tensor
 
 _EXPERTS = re.compile(r".+\.experts(?=\.|$)")
-_STACK = re.compile(r".+\.experts\.(gate_up_proj|down_proj)")
 
 
 class ServingWriter(Writer):
@@ -50,7 +50,7 @@ class ServingWriter(Writer):
     def objections(self, entries: dict[str, Entry], readers: Collection[str]) -> list[str]:
         servers = [reader for reader in readers if reader in SERVERS]
         objections = broken_rules(entries, servers, self.is_mxfp8, self.has_config_groups)
-        stacks = [key for key, entry in entries.items() if _STACK.fullmatch(key) and not entry.recipe]
+        stacks = [key for key, entry in entries.items() if STACK.fullmatch(key) and not entry.recipe]
         if servers and stacks and not self.checkpoint.layers and self.checkpoint.format == "memory":
             objections.append(f"Servers may skip {stacks[0]}, which is transformers' own name. Save the model itself")
         if "transformers" in readers and (fault := self._first_misreading(entries)):

@@ -1,33 +1,17 @@
 """What the serving formats can hold, but vLLM or SGLang do not support."""
 
 import collections
-import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from float8.checkpoint.experts import ONE_EXPERT
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of
 from float8.checkpoint.lazy_tensors import Entry
 from float8.model.metadata import some
+from float8.names.language_models import FUSED, ONE_EXPERT
 from float8.recipe import WHOLE, Block, block_of
 
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
-# vLLM builds these parts of an encoder's or a classifier's head as plain layers, and refuses a scale for them.
-PLAIN_LAYER = re.compile(
-    r"(.+\.)?(pooler\.dense|classifier(\.dense|\.out_proj)?|score"
-    r"|(lm_)?head\.dense|predictions\.transform\.dense)\.weight"
-)
-# Siblings that servers join into one layer, in their order, and SGLang's name for that layer.
-_FUSED = {
-    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
-    ("query", "key", "value"): "qkv_proj",
-    ("gate_proj", "up_proj"): "gate_up_proj",
-    ("w1", "w3"): "gate_up_proj",
-    ("q_a_proj", "kv_a_proj_with_mqa"): "fused_qkv_a_proj_with_mqa",
-    ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
-    ("in_proj_b", "in_proj_a"): "in_proj_ba",
-}
 _EXPERT_SCHEMES = {(scales.ROW, "dynamic"), (scales.TENSOR, "static"), ((128, 128), "dynamic"), (scales.MX, "dynamic")}
 _LEAVE_DENSE = "Leave them dense with filter_fn (--exclude)"
 # Each rule, with the way out.
@@ -73,7 +57,7 @@ def names_in_sglang(key: str) -> list[str]:
         is_first = expert["index"] == "0"
         return [f"{expert['experts']}.0.{leaf}" for leaf in ("gate_proj", "up_proj", "down_proj") if is_first]
     parent, _, leaf = layer_of(key).rpartition(".")
-    return [f"{parent}.{fused}" for leaves, fused in _FUSED.items() if leaf == leaves[0]]
+    return [f"{parent}.{fused}" for leaves, fused in FUSED.items() if leaf == leaves[0]]
 
 
 def _scheme(entry: Entry) -> _Scheme | None:
@@ -118,7 +102,7 @@ def _together(entries: dict[str, Entry]) -> Iterator[tuple[str, str]]:
         if expert and first_schemes.setdefault(expert["experts"], scheme) != scheme:
             yield key, _MIXED
         parent, _, leaf = layer_of(key).rpartition(".")
-        for leaves in (leaves for leaves in _FUSED if leaf == leaves[0]):
+        for leaves in (leaves for leaves in FUSED if leaf == leaves[0]):
             keys = [name for each in leaves if (name := f"{parent}.{each}.weight") in entries]
             if any(_scheme(entries[name]) != scheme for name in keys):
                 yield from ((name, _MIXED) for name in keys)

@@ -1,15 +1,15 @@
-"""Which of a model's layers a file means by a name."""
+"""Which of a model's layers a LoRA means by a name."""
 
 import collections
 import re
-from typing import NamedTuple
 
 from torch import nn
 
 from float8.model import _diffusers
-from float8.model.original_names import original_layers
 from float8.model.pipelines import is_denoiser
 from float8.model.selection import Owner, is_a, owners_by_parameter
+from float8.names.denoisers import architecture_of
+from float8.names.tables import Link
 
 # What trainers put before a layer's name, and the components of a pipeline that it may stand for, in order.
 _DENOISER: tuple[str, ...] = ()
@@ -24,16 +24,13 @@ _PREFIXES = {
 }
 
 
-class Meaning(NamedTuple):
-    """The model's layers that one of a file's joins along its outputs."""
-
-    layers: tuple[str, ...]
-    has_swapped_halves: bool = False
-
-
 def plain_name(name: str) -> str:
     """Without the parts that torch.compile and PEFT add."""
     return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "base_layer"))
+
+
+def _layer_of(key: str) -> str:
+    return re.sub(r"\.(weight|bias)$", "", key)
 
 
 class Layers:
@@ -49,24 +46,25 @@ class Layers:
                 if owner.attribute not in ("weight", "bias"):
                     self.parameters[plain_name(owner.name)]["weight"] = owners
 
-        self._meanings = {name: Meaning((name,)) for name in self.parameters}
-        for original, names in original_layers(self._modules[""], self.parameters).items():
-            # The last modulation gives its shift first in the original, and its scale first in diffusers.
-            is_swapped = is_a(self._modules.get(names[0].rpartition(".")[0]), "AdaLayerNormContinuous")
-            self._meanings.setdefault(original, Meaning(tuple(names), is_swapped))
+        self._meanings = {name: Link((name,)) for name in self.parameters}
+        keys = dict.fromkeys(map(plain_name, model.state_dict()))
+        if architecture := architecture_of(self._modules[""], keys):
+            for key, link in architecture.all_links(keys).items():
+                if all(layer in self.parameters for layer in map(_layer_of, link.names)):
+                    self._meanings.setdefault(_layer_of(key), link._replace(names=tuple(map(_layer_of, link.names))))
         for name in list(self.parameters):
             parent, _, last = name.rpartition(".")
             for fused, parts in _diffusers.FUSED_PROJECTIONS.items():  # trained on a model that was fused
                 layers = tuple(f"{parent}.{part}" for part in parts)
                 if last == parts[0] and all(layer in self.parameters for layer in layers):
-                    self._meanings[f"{parent}.{fused}"] = Meaning(layers)
+                    self._meanings[f"{parent}.{fused}"] = Link(layers)
             if is_a(self._modules[""], "CLIPTextModel"):  # transformers 5 dropped this level
-                self._meanings.setdefault(f"text_model.{name}", Meaning((name,)))
-        self._underscored: dict[str, set[Meaning]] = collections.defaultdict(set)
+                self._meanings.setdefault(f"text_model.{name}", Link((name,)))
+        self._underscored: dict[str, set[Link]] = collections.defaultdict(set)
         for name, meaning in self._meanings.items():
             self._underscored[name.replace(".", "_")].add(meaning)
 
-    def meanings(self, name: str, is_underscored: bool) -> set[Meaning]:
+    def meanings(self, name: str, is_underscored: bool) -> set[Link]:
         if is_underscored:
             return self._underscored.get(name, set())
         # ComfyUI calls a norm's weight its scale. Older diffusers kept adapters in an attention's processor.
@@ -98,9 +96,9 @@ class Names:
             for prefix, choices in _PREFIXES.items()
         } | {f"{component}.": component for component in models if component}
 
-    def find(self, name: str) -> tuple[str, Meaning] | None:
+    def find(self, name: str) -> tuple[str, Link] | None:
         """The component and its layers."""
-        found: set[tuple[str, Meaning]] = set()
+        found: set[tuple[str, Link]] = set()
         for prefix, component in self._components.items():
             if component is not None and name.startswith(prefix):
                 meanings = self.layers[component].meanings(name.removeprefix(prefix), prefix.endswith("_"))
@@ -108,6 +106,6 @@ class Names:
                 if found and not prefix:
                     break  # a layer's own name has no rivals
         if len(found) > 1:
-            rivals = sorted(f"{component}.{meaning.layers[0]}".lstrip(".") for component, meaning in found)
+            rivals = sorted(f"{component}.{meaning.names[0]}".lstrip(".") for component, meaning in found)
             raise ValueError(f"{name} could mean {' or '.join(rivals)}")
         return next(iter(found), None)

@@ -1,6 +1,7 @@
-"""Between a transformers model's own names and layouts, and those of its checkpoints on the hub, which servers read.
+"""Between a model's own names and layouts, and those of the files that other programs read and write.
 
 In memory, Mixtral has `mlp.experts.gate_up_proj`. On the hub it has `block_sparse_moe.experts.0.w1.weight`, and so on.
+A denoiser's single file has the names of the model's original code, by which alone ComfyUI finds scales.
 """
 
 import collections
@@ -9,15 +10,20 @@ import functools
 import warnings
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from float8.checkpoint import experts, flux
+from float8.checkpoint import experts
 from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.lazy_tensors import Checkpoint, Layer
 from float8.checkpoint.rearranging import Step, rearranged
 from float8.model._transformers import OLDEST_TRANSFORMERS, Reversal, converted, destinations, has_transformers
 from float8.model.metadata import some
 from float8.model.selection import is_a
+from float8.names.denoisers import architecture_of
+from float8.names.tables import Architecture, Link
+
+_DENOISER_PREFIXES = ("", "model.diffusion_model.")  # Beside one, a file may hold a VAE and text encoders.
 
 
 def _has_conversions(model: nn.Module) -> bool:
@@ -77,9 +83,9 @@ def _layers(keys: list[str], model: nn.Module) -> dict[str, list[Layer]]:
 
 
 def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
-    """Renames and stacks as transformers does when it loads. Prefixes are left as they are."""
-    if is_a(model, "FluxTransformer2DModel"):
-        return flux.with_diffusers_names(checkpoint, model)
+    """Takes a denoiser's original names, and renames and stacks as transformers does when it loads."""
+    if architecture := architecture_of(model, model.state_dict()):
+        return _with_diffusers_names(checkpoint, architecture, model.state_dict())
     if not _has_conversions(model):
         return checkpoint
     checkpoint = experts.stacked(checkpoint, model.config.model_type)
@@ -97,3 +103,34 @@ def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
         # It was saved with a head, which the search for a prefix will leave out.
         result = rearranged(result, [], {name: base + name for name in state})
     return result
+
+
+def _with_diffusers_names(checkpoint: Checkpoint, architecture: Architecture, state: dict[str, Tensor]) -> Checkpoint:
+    def split(link: Link, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        parts = _joined(link, tensors).split([len(state[name]) for name in link.names])
+        return dict(zip(link.names, parts, strict=True))
+
+    links, entries = architecture.all_links(state), checkpoint.entries
+    originals = links.keys() - state.keys()
+    counts = {prefix: sum(prefix + key in entries for key in originals) for prefix in _DENOISER_PREFIXES}
+    if not counts[prefix := max(counts, key=counts.__getitem__)]:
+        return checkpoint
+    entries = {key: entry for key, entry in entries.items() if key.startswith(prefix)}
+    found = {key: links.get(name := key.removeprefix(prefix), Link((name,))) for key in entries}
+    steps = [Step([key], functools.partial(split, link)) for key, link in found.items() if not link.is_renaming]
+    names = {key: link.names[0] for key, link in found.items()}
+    return rearranged(dataclasses.replace(checkpoint, entries=entries), steps, names)
+
+
+def with_original_names(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
+    def join(key: str, link: Link, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: _joined(link, tensors)}
+
+    links = architecture.links(checkpoint.entries).items()
+    return rearranged(checkpoint, [Step([*link.names], functools.partial(join, key, link)) for key, link in links])
+
+
+def _joined(link: Link, tensors: dict[str, Tensor]) -> Tensor:
+    first, *others = tensors.values()
+    whole = torch.cat([first, *others]) if others else first
+    return torch.cat(whole.chunk(2)[::-1]) if link.has_swapped_halves else whole

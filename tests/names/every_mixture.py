@@ -1,0 +1,67 @@
+"""A tiny model of each of transformers' architectures that has experts, whichever release is installed."""
+
+import re
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto import configuration_auto, modeling_auto
+
+_SIZES = {
+    r"(\w+_)?(intermediate|ffn|ffn_hidden|ff)_(size|dim)(_mlp)?|d_ff|\w+_lora_rank": 32,
+    r"(\w+_)?hidden_(size|dim)|d_model|(\w+_)?embed_dim": 64,
+    r"(\w+_)?vocab_size(_\w+)?": 64,
+    r"(num|n|moe_num)_(\w+_)?experts": 4,
+    r"num_experts_per_tok|top_k_experts|moe_topk|moe_k": 2,
+    r"(\w+_)?(num|n)_(attention_|key_value_|kv_)?heads": 2,
+    r"n_group|topk_group": 1,
+    r"first_k_dense_replace|num_dense_layers|\w+_token_id|num_kv_shared_layers|moe_layer_start_index": 0,
+}
+_DEPTH = re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers|depth")
+# What a config's defaults leave open, or switch off.
+_GIVEN = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GIVEN |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
+_TASKS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_CAUSAL_LM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "MODEL")
+
+
+def _has_experts(model_type):
+    folder = Path(transformers.__file__).parent / "models" / configuration_auto.model_type_to_module_name(model_type)
+    sources = (file.read_text("utf-8") for file in folder.glob("modeling_*.py"))
+    return any(re.search(r"^class \w*Experts\(", source, re.MULTILINE) for source in sources)
+
+
+_CLASSES = {
+    model_type: name
+    for task in reversed(_TASKS)
+    for model_type, name in getattr(modeling_auto, f"{task}_MAPPING_NAMES").items()
+}
+MIXTURES = sorted(name for name in _CLASSES if not re.search("_(vision|audio)", name) and _has_experts(name))
+
+
+def _shrink(config):
+    depth = getattr(config, "num_hidden_layers", None)
+    for key, value in list(vars(config).items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            _shrink(value)
+        elif key in _GIVEN and not value:
+            value = _GIVEN[key]
+        elif isinstance(value, list) and len(value) == depth:
+            value = value[-2:]
+        elif type(value) is int and _DEPTH.fullmatch(key):
+            value = min(value, 2)
+        if size := [size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)]:
+            if isinstance(value, list):
+                value = [min(each, size[0]) for each in value]
+            elif type(value) is int:
+                value = min(value, size[0])
+        vars(config)[key] = value
+    return config
+
+
+def build(model_type):
+    cls = getattr(transformers, _CLASSES[model_type])
+    config = _shrink(transformers.AutoConfig.for_model(model_type))
+    with torch.device("meta"):
+        assert sum(each.numel() for each in cls(config).parameters()) < 5e7, "it has a size that was not shrunk"
+    torch.manual_seed(0)
+    return cls(config).eval()
