@@ -17,7 +17,8 @@ def apply_lora_(model: Any, loras: Loras, *, seed: int = 0, strict: bool = True)
 
     Args:
         loras: (source, strength) for each LoRA, or just one source. A source is a safetensors file, a PEFT or
-            diffusers folder, or a dict of tensors.
+            diffusers folder, or a dict of tensors. A strength is a number, or a dict from globs on module names to
+            numbers. The first match counts, and a layer that no glob covers is left alone.
         seed: each weight's own seed comes from this, its name and its bytes.
         strict: False leaves out the keys that match no weight, with a warning.
     """

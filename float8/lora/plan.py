@@ -1,7 +1,6 @@
 """What a set of LoRAs does to each parameter of a model or a pipeline. Every fault is found here, before any merge."""
 
 import math
-import numbers
 import os
 import re
 import warnings
@@ -9,27 +8,35 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from float8._torch import local_part
 from float8.lora.experts import targeted_parameter, unstacked
 from float8.lora.files import Lora, Source
 from float8.lora.layers import updates_of
 from float8.lora.other_architectures import in_diffusers_names
+from float8.lora.strengths import Strength, Strengths, checked_strength
 from float8.lora.updates import Difference, Update
 from float8.model.metadata import blame, some
 from float8.model.offload import WeightStore
-from float8.model.pipelines import is_pipeline, models_of
+from float8.model.pipelines import is_denoiser, is_pipeline, models_of
 from float8.model.selection import Owner, is_a, is_convolution, is_transposed
 from float8.names.adapters import Layers, Names
 from float8.names.tables import Link
 
-Loras = Source | Iterable[tuple[Source, float]]
+Loras = Source | Iterable[Source | tuple[Source, Strength]]
 
 
 class Target(NamedTuple):
     owners: list[Owner]
     updates: list[Update]
+
+
+class _Change(NamedTuple):
+    component: str
+    name: str  # of the parameter that the file means, which `owners` may hold a fused copy of
+    owners: list[Owner]
+    update: Update
 
 
 class Plan(NamedTuple):
@@ -67,9 +74,13 @@ def plan_merges(model_or_pipeline: Any, loras: Loras, strict: bool) -> list[Plan
         lora = Lora(source)
         if is_pipeline(model_or_pipeline):
             lora = in_diffusers_names(lora, model_or_pipeline, names)
-        for component, owners, update in _updates(lora, names, strict):
-            target = found.setdefault((models[component], id(owners[0].parameter)), Target(owners, []))
-            target.updates.append(update._replace(strength=strength))
+        strengths, changes = Strengths(strength), list(_updates(lora, names, strict))
+        changes += _in_other_denoisers(lora, models, {each.component for each in changes}, strengths, strict)
+        for component, name, owners, update in changes:
+            if (own_strength := strengths.of(f"{component}.{name}".lstrip("."))) is not None:
+                target = found.setdefault((models[component], id(owners[0].parameter)), Target(owners, []))
+                target.updates.append(update._replace(strength=own_strength))
+        strengths.refuse_unused_globs(lora.name)
 
     plans: list[Plan] = []
     for component, model in models.items():
@@ -82,20 +93,29 @@ def plan_merges(model_or_pipeline: Any, loras: Loras, strict: bool) -> list[Plan
     return plans
 
 
-def lora_pairs(loras: Loras) -> list[tuple[Source, float]]:
+def lora_pairs(loras: Loras) -> list[tuple[Source, Strength]]:
     pairs = []
-    for pair in [(loras, 1.0)] if isinstance(loras, str | os.PathLike | Mapping) else loras:
-        is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], numbers.Real | Tensor)
-        if not is_pair:
+    sources = str | os.PathLike | Mapping
+    for item in [loras] if isinstance(loras, sources) else loras:
+        pair = (item, 1.0) if isinstance(item, sources) else item
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"loras must be one source or a list of (source, strength), but holds {repr(pair)[:80]}")
-        if not math.isfinite(pair[1]):
-            raise ValueError(f"the strength {pair[1]} is not finite")
-        pairs.append((pair[0], float(pair[1])))
+        pairs.append((pair[0], checked_strength(pair[1])))
     return pairs
 
 
-def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list[Owner], Update]]:
-    """Each with its component and its parameter."""
+def _in_other_denoisers(
+    lora: Lora, models: dict[str, nn.Module], changed: set[str], strengths: Strengths, strict: bool
+) -> Iterator[_Change]:
+    """A file does not say which of a pipeline's denoisers it is for. Its keys mean the first, unless a glob says."""
+    denoisers = sorted(filter(is_denoiser, models), key=len)
+    for other in denoisers[1:]:
+        if other not in changed and strengths.names(other):
+            changes = _updates(lora, Names(models | {denoisers[0]: models[other]}), strict)
+            yield from (each._replace(component=other) for each in changes if each.component == denoisers[0])
+
+
+def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[_Change]:
     unmatched = list(lora.other_keys)
     # Of a layer with a key that is not understood, the rest would be merged wrongly.
     unclear = {key[: dot.start()] for key in unmatched for dot in re.finditer(r"\.", key)}
@@ -123,7 +143,7 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
             if (other := named.setdefault((component, meaning, attribute), layer)) != layer:
                 raise ValueError(f"{lora.name} has both {other} and {layer} for one layer. Keep the keys of only one")
             with blame(lora.name, layer):
-                yield from [(component, *each) for each in _placed(update, attribute, meaning, layers)]
+                yield from _placed(update, component, attribute, meaning, layers)
     if unmatched:
         message = f"these keys of {lora.name} match no weight of the model: {some(sorted(unmatched))}"
         if strict:
@@ -131,7 +151,7 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[tuple[str, list
         warnings.warn(f"{message}. They are left out", stacklevel=4)
 
 
-def _placed(update: Update, attribute: str, meaning: Link, layers: Layers) -> Iterator[tuple[list[Owner], Update]]:
+def _placed(update: Update, component: str, attribute: str, meaning: Link, layers: Layers) -> Iterator[_Change]:
     """Shares the update's rows out among the layers that it means."""
     parameters = [layers.parameters[name][attribute] for name in meaning.names]
     shapes = [matrix_shape(owners[0]) for owners in parameters]
@@ -146,9 +166,9 @@ def _placed(update: Update, attribute: str, meaning: Link, layers: Layers) -> It
     rows = torch.arange(shape[-2]).roll(shape[-2] // 2 if meaning.has_swapped_halves else 0)
     for name, owners, own_rows in zip(meaning.names, parameters, rows.split([s[-2] for s in shapes]), strict=True):
         part = update.take(own_rows) if len(parameters) > 1 or meaning.has_swapped_halves else update
-        yield owners, part
+        yield (own := _Change(component, f"{name}.{attribute}", owners, part))
         for fused, first_row in layers.fused_copies(name):
-            yield layers.parameters[fused][attribute], part._replace(first_row=first_row)
+            yield own._replace(owners=layers.parameters[fused][attribute], update=part._replace(first_row=first_row))
 
 
 def _check_shapes(update: Update, shape: tuple[int, ...], owner: Owner) -> None:
