@@ -9,7 +9,8 @@ from float8.model.metadata import blame, expect, get, read_json
 
 COMMITTED = ".float8-committed"
 INDEX = ".index.json"
-PIPELINE_INDEX = "model_index.json"
+MODULAR_INDEX = "modular_model_index.json"
+PIPELINE_INDICES = ("model_index.json", MODULAR_INDEX)  # a folder may have both
 # In order of preference.
 ENTRY_POINTS = [
     name + ending
@@ -62,7 +63,7 @@ class Role(enum.IntEnum):
 
 def role_of(name: str) -> Role:
     """Pickled weights are left alone, since readers prefer safetensors."""
-    if name == PIPELINE_INDEX:
+    if name in PIPELINE_INDICES:
         return Role.ENTRY_POINT
     shard = SHARD.fullmatch(name)
     whole = shard["stem"] + shard["suffix"] if shard else name
@@ -77,12 +78,16 @@ def holds_own_checkpoint(folder: Path) -> bool:
         committed_at = (folder / COMMITTED).stat().st_mtime_ns
     except (FileNotFoundError, NotADirectoryError):
         return True
-    present = [folder / name for name in (*ENTRY_POINTS, PIPELINE_INDEX) if (folder / name).is_file()]
+    present = [folder / name for name in (*ENTRY_POINTS, *PIPELINE_INDICES) if (folder / name).is_file()]
     return any(role_of(file.name) == Role.ENTRY_POINT or file.stat().st_mtime_ns >= committed_at for file in present)
 
 
 def current_folder(folder: Path) -> Path:
     return folder if holds_own_checkpoint(folder) else folder / COMMITTED
+
+
+def pipeline_indices(folder: Path) -> list[Path]:
+    return [folder / name for name in PIPELINE_INDICES if (folder / name).is_file()]
 
 
 def companions(weights: Path) -> list[Path]:

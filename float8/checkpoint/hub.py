@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from float8.checkpoint.file_names import (
     ENTRY_POINTS,
     INDEX,
+    MODULAR_INDEX,
     PICKLE_SUFFIXES,
-    PIPELINE_INDEX,
     SHARD,
     SIDE_FILES,
     SIDE_FOLDERS,
     companions,
     indices_of,
     is_index,
+    pipeline_indices,
     read_weight_map,
     with_variant,
 )
@@ -42,6 +43,10 @@ class HubOptions(NamedTuple):
 
 class PipelineOnHub(FileNotFoundError):
     """The name is that of a whole diffusers pipeline."""
+
+
+class ModularPipelineOnHub(PipelineOnHub):
+    """The pipeline has only a modular index, for which diffusers has no download."""
 
 
 def download(name: str | os.PathLike, options: HubOptions) -> Path:
@@ -89,8 +94,9 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
             folder = fetch(*map(glob.escape, shards))
         if (folder / each).exists():
             return folder / each
-    if not inside.name and (folder / PIPELINE_INDEX).is_file():
-        raise PipelineOnHub(f"{name} is a pipeline; add one of its folders to its name, as in {name}/transformer")
+    if not inside.name and (indices := pipeline_indices(folder)):
+        kind = ModularPipelineOnHub if indices[0].name == MODULAR_INDEX else PipelineOnHub
+        raise kind(f"{name} is a pipeline; add one of its folders to its name, as in {name}/transformer")
     where = "in the cache" if arguments["local_files_only"] else "on the hub"
     raise FileNotFoundError(f"{name} has no {names[0]} {where}; add the path of a folder or file in it to its name")
 

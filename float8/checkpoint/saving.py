@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from float8._torch import unwrap_compiled
-from float8.checkpoint.file_names import GENERATION_CONFIG, PIPELINE_INDEX
+from float8.checkpoint.file_names import GENERATION_CONFIG
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.origin import origin_of
 from float8.checkpoint.pipelines import KEEPS_DTYPES, new_pipeline
 from float8.checkpoint.side_files import PROCESSOR, TOKENIZER, json_bytes
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
+from float8.model._diffusers import is_controlnet_list
 from float8.model.dispatched import Dispatched
 from float8.model.metadata import dtype_name, read_json
 from float8.model.offload import is_offloaded_to_disk
@@ -60,6 +61,9 @@ def save(
     if is_offloaded_to_disk(model):
         raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
     refuse_set_loras(model, "float8.save")
+    has_own_save = any(cls.__module__.startswith("sentence_transformers.") for cls in type(model).__mro__)
+    if has_own_save and options.is_checked and Path(path).suffix not in FILE_SUFFIXES:
+        raise ValueError(f"sentence-transformers opens only what the model's own save writes. {ANOTHER_READER}")
     origin = None if Path(path).suffix in FILE_SUFFIXES else origin_of(model)
     if origin is None and options.is_checked:
         _require_tokenizer(model, Path(path).expanduser())
@@ -104,7 +108,11 @@ def _require_tokenizer(model: nn.Module, path: Path) -> None:
 def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
     if folder.suffix in FILE_SUFFIXES or folder.is_file():
         raise ValueError(f"a pipeline is saved as a folder, not as {folder}. For one file, pass one of its models")
-    components = {name: unwrap_compiled(each) for name, each in pipeline.components.items() if each is not None}
+    # A modular pipeline makes its other components, such as an image processor, anew.
+    names = pipeline.pretrained_component_names if is_a(pipeline, "ModularPipeline") else pipeline.components
+    components = {name: unwrap_compiled(each) for name in names if (each := getattr(pipeline, name)) is not None}
+    if is_controlnet_list(type(components.get("controlnet")).__name__):
+        raise ValueError("the pipeline has a list of ControlNets. Save each by itself, and the pipeline without them")
     models = {name: each for name, each in components.items() if isinstance(each, nn.Module)}
     if offloaded := [name for name, model in models.items() if is_offloaded_to_disk(model) or _has_meta(model)]:
         raise ValueError(f"the pipeline's {' and '.join(offloaded)} hold no values; save it before offloading")
@@ -118,7 +126,8 @@ def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:
         for name, component in components.items():
             component.save_pretrained(staged / name)
         pipeline.save_config(staged)
-        (staged / PIPELINE_INDEX).write_bytes(json_bytes(read_json(staged / PIPELINE_INDEX) | {KEEPS_DTYPES: True}))
+        index = staged / pipeline.config_name
+        index.write_bytes(json_bytes(read_json(index) | {KEEPS_DTYPES: True}))
 
 
 def _has_meta(model: nn.Module) -> bool:

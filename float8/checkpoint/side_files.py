@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from float8.checkpoint.file_names import PIPELINE_INDEX
+from float8.checkpoint.file_names import PIPELINE_INDICES
 from float8.model.metadata import parse_json
 
 TOKENIZER = re.compile(
@@ -73,7 +73,7 @@ def _leads_elsewhere(file: Path) -> bool:
 
 
 def contents_to_save(file: Path) -> bytes:
-    is_config = file.name.endswith("config.json") or file.name == PIPELINE_INDEX
+    is_config = file.name.endswith("config.json") or file.name in PIPELINE_INDICES
     if is_config and (cleaned := without_local_paths(fields := _json_in(file))) != fields:
         return json_bytes(cleaned)
     return file.read_bytes()

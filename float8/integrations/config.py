@@ -54,6 +54,8 @@ class Float8Config(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": "float8"}  # each weight's recipe is stored beside it
 
+    to_diff_dict = to_dict
+
     def get(self, key: str, default: Any = None) -> Any:
         return self.to_dict().get(key, default)
 

@@ -90,7 +90,7 @@ class Float8Quantizer(DiffusersQuantizer):
         # What loading needed would keep the model from being copied and pickled.
         self.stored, self.chosen = None, {}
         self.quantization_config = Float8Config(self.quantization_config.recipe)
-        model.register_to_config(quantization_config=self.quantization_config.to_dict())
+        model.register_to_config(quantization_config=self.quantization_config)
 
     def get_state_dict_and_metadata(
         self, state_dict: dict[str, Any], safe_serialization: bool = False
@@ -119,7 +119,7 @@ def update_quantizer(model: Any) -> None:
     has_fp8 = any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
     if has_fp8 and getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Float8Quantizer(config := Float8Config())
-        model.register_to_config(quantization_config=config.to_dict())
+        model.register_to_config(quantization_config=config)
     elif not has_fp8 and isinstance(getattr(model, "hf_quantizer", None), Float8Quantizer):
         del model.hf_quantizer
         vars(model).pop("quantization_method", None)

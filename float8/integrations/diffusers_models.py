@@ -1,6 +1,7 @@
 """A diffusers model from a checkpoint in diffusers' layout or in the model's original one, as ComfyUI's files are."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import torch
@@ -37,18 +38,22 @@ def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, optio
     import diffusers
 
     dtype = dtype_option(options)
-    if options:
-        raise TypeError(f"a diffusers model takes no {', '.join(options)}; move the result with .to(), or offload it")
     if dtype not in (None, *DENSE_DTYPES):
         raise TypeError(f"dtype is what the model computes in, such as torch.bfloat16, not {dtype!r}")
     config = without_quantization(checkpoint.config or {})
     model_class = model_class or named_class(diffusers, config.get("_class_name"), checkpoint.folder)
+    if unknown := sorted(options.keys() - _converter_options(model_class)):
+        known = ", ".join(["dtype", *_converter_options(model_class)])
+        raise TypeError(
+            f"a {model_class.__name__} takes no {', '.join(unknown)}, only {known}. "
+            "To place it, move the result with .to(), or offload it"
+        )
     with accelerate.init_empty_weights(include_buffers=False):  # some buffers are computed, and are in no checkpoint
         model = model_class.from_config(config)
     if not checkpoint.entries.keys() >= model.state_dict().keys():
         # Such files mix dtypes freely, since ComfyUI casts each weight as it uses it.
         dtype = dtype or next((entry.dtype for entry in checkpoint.entries.values() if entry.recipe), None)
-        checkpoint = _in_diffusers_layout(checkpoint, model, source)
+        checkpoint = _in_diffusers_layout(checkpoint, model, source, options)
     fill_model(model, checkpoint, source)
     del checkpoint  # a converted one would keep each tensor alive beside its cast
     for name, tensor in model.state_dict(keep_vars=True).items() if dtype else ():
@@ -59,13 +64,19 @@ def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, optio
     return model.eval()
 
 
+def _converter_options(model_class: type) -> list[str]:
+    convert = single_file(model_class).convert
+    parameters = inspect.signature(convert).parameters.values() if convert else ()
+    return [each.name for each in parameters if each.default is not each.empty and each.name != "config"]
+
+
 def _has_names_of(model: nn.Module, checkpoint: Checkpoint) -> bool:
     """Under any prefix."""
     endings = {key.split(".", depth)[-1] for key in checkpoint.entries for depth in range(key.count(".") + 1)}
     return endings >= model.state_dict().keys()
 
 
-def _in_diffusers_layout(checkpoint: Checkpoint, model: Any, source: Any) -> Checkpoint:
+def _in_diffusers_layout(checkpoint: Checkpoint, model: Any, source: Any, options: dict[str, Any]) -> Checkpoint:
     convert, subfolder = single_file(type(model))
     keys = [key for key in checkpoint.entries if key.startswith(_DENOISER_PREFIX)]
     if keys and is_denoiser(subfolder or ""):
@@ -76,7 +87,7 @@ def _in_diffusers_layout(checkpoint: Checkpoint, model: Any, source: Any) -> Che
 
     tensors = {key: entry.read() for key, entry in checkpoint.entries.items()}
     try:
-        converted = convert(checkpoint=tensors, config=model.config)
+        converted = convert(checkpoint=tensors, config=model.config, **options)
     except (KeyError, IndexError, RuntimeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         message = f"it is not a whole {type(model).__name__}, in diffusers' layout or in the original one: {cause}"

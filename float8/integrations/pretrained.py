@@ -1,6 +1,7 @@
 """`from_pretrained`: the model or pipeline that a checkpoint's config describes, with its weights kept in fp8."""
 
 import collections
+import importlib
 import math
 import os
 from pathlib import Path
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from float8.checkpoint import Checkpoint, Entry, experts
 from float8.checkpoint.architecture import named_class, transformers_config
+from float8.checkpoint.file_names import MODULAR_INDEX
 from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.pipelines import KEEPS_DTYPES, Pipeline, open_checkpoint_or_pipeline
+from float8.checkpoint.sources import variant_in
 from float8.integrations.completeness import check_complete
 from float8.integrations.diffusers_models import diffusers_model, dtype_option, is_diffusers_class
 from float8.integrations.given_config import given_config
@@ -48,7 +51,7 @@ def from_pretrained(
         variant: takes the files that are named like model.fp16.safetensors.
         activations, plain_cast, mmap, revision, token, cache_dir, local_files_only, subfolder: as for `load`.
         options: for the library's own `from_pretrained`, such as `dtype`, transformers' `device_map`, and a pipeline's
-            components. A diffusers model takes only `dtype`.
+            components. A diffusers model takes `dtype`, and the options of its converter, such as `qkv_layout`.
     """
     hub = HubOptions(revision, token, cache_dir, local_files_only, subfolder, variant)
     found = open_checkpoint_or_pipeline(name_or_folder, activations, hub, plain_cast=plain_cast, mapped=mmap)
@@ -81,12 +84,40 @@ def _pipeline(pipeline: Pipeline, pipeline_class: Any, options: dict[str, Any]) 
     fp8.sort(key=is_denoiser, reverse=True)
     dtype = dtype_option(options) or _default_dtypes(pipeline, checkpoints, fp8)
     for name in fp8:
-        own_dtype = dtype.get(name, dtype.get("default", torch.float32)) if isinstance(dtype, dict) else dtype
-        options[name] = _model(checkpoints[name], pipeline.folder / name, None, {"dtype": own_dtype})
-    result = (pipeline_class or diffusers.DiffusionPipeline).from_pretrained(
-        str(pipeline.folder), dtype=dtype, variant=pipeline.variant, trust_remote_code=False, **options
-    )
+        options[name] = _model(checkpoints[name], pipeline.folder / name, None, {"dtype": _dtype_of(name, dtype)})
+    if pipeline.has_controlnet_list:
+        importlib.import_module("float8.integrations.diffusers")  # which lets diffusers open fp8 ones
+    if pipeline_class is None:
+        is_modular = pipeline.index_path.name == MODULAR_INDEX
+        pipeline_class = diffusers.ModularPipeline if is_modular else diffusers.DiffusionPipeline
+    if hasattr(pipeline_class, "load_components"):
+        result = _modular_pipeline(pipeline, pipeline_class, dtype, options)
+    else:
+        result = pipeline_class.from_pretrained(
+            str(pipeline.folder), dtype=dtype, variant=pipeline.variant, trust_remote_code=False, **options
+        )
     pipeline.check_unchanged()
+    return result
+
+
+def _dtype_of(component: str, dtype: Any) -> Any:
+    return dtype.get(component, dtype.get("default", torch.float32)) if isinstance(dtype, dict) else dtype
+
+
+def _modular_pipeline(pipeline: Pipeline, pipeline_class: Any, dtype: Any, options: dict[str, Any]) -> Any:
+    """Loads the components that the folder holds one by one, since `load_components` would only log a failure."""
+    own_options = {key: options.pop(key) for key in ("components_manager", "collection", "workflow") if key in options}
+    result = pipeline_class.from_pretrained(str(pipeline.folder), trust_remote_code=False, **own_options)
+    if unknown := options.keys() - result.components.keys() - result.config.keys() - {*pipeline.models}:
+        raise TypeError(f"a {type(result).__name__} takes no {', '.join(sorted(unknown))}")
+    for name in pipeline.components:
+        if name in result.pretrained_component_names and name not in options:
+            has_variant = pipeline.variant is not None and variant_in(pipeline.folder / name, pipeline.variant)
+            variant = {"variant": pipeline.variant} if has_variant else {}
+            source = {"pretrained_model_name_or_path": str(pipeline.folder), "subfolder": name, **variant}
+            spec = result.get_component_spec(name)
+            options[name] = spec.load(**source, dtype=_dtype_of(name, dtype), trust_remote_code=False)
+    result.update_components(**options)
     return result
 
 

@@ -67,6 +67,11 @@ def single_file(model_class: type) -> SingleFile:
     return SingleFile(found.get("checkpoint_mapping_fn"), found.get("default_subfolder"))
 
 
+def is_controlnet_list(class_name: str) -> bool:
+    """Whether the class only holds several ControlNets, which diffusers saves as controlnet, controlnet_1 and so on."""
+    return "MultiControlNet" in class_name
+
+
 def keeps_float32(model: nn.Module, name: str) -> bool:
     return not set(name.split(".")).isdisjoint(getattr(model, KEEP_IN_FP32) or ())
 

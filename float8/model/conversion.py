@@ -50,8 +50,8 @@ def quantize_(
     """Stores the model's weights in fp8, in place, and freezes them. Bad input raises before anything changes.
 
     Args:
-        model: a module, or a diffusers pipeline. Of that it takes the denoiser and the large text encoders, whose
-            names then begin with the component's. What a `device_map` has offloaded stays on the CPU or the disk.
+        model: a module, or a diffusers pipeline. Of that it takes the denoiser, the ControlNets and the large text
+            encoders, whose names then begin with the component's. What a `device_map` has offloaded stays there.
         filter_fn: takes a module and its name, and says whether to quantize its weights. It replaces the default,
             which is to leave output heads, embeddings, MoE routers, LoRA adapters and a denoiser's sensitive layers
             alone.

@@ -49,6 +49,7 @@ def _heads_in(module: nn.Module, prefix: str, is_whole: bool, is_in_block: bool)
             or (not is_in_block and _OUTSIDE_BLOCKS.fullmatch(name))
             or (is_whole and name in _LAST_LAYERS and not child._modules)
             or (has_task and child is not body)
+            or type(child).__module__.startswith("sentence_transformers.")  # It saves its own layers only densely.
         )
         if is_head and (name == "pooler" or not _is_tower(child)):
             yield prefix + name, child

@@ -12,7 +12,7 @@ LARGE_TEXT_ENCODER = 10**9  # parameters
 
 
 def is_pipeline(candidate: Any) -> bool:
-    return is_a(candidate, "DiffusionPipeline")
+    return is_a(candidate, "DiffusionPipeline") or is_a(candidate, "ModularPipeline")
 
 
 def models_of(pipeline: Any) -> dict[str, nn.Module]:
@@ -24,12 +24,14 @@ def is_denoiser(component: str) -> bool:
 
 
 def is_worth_quantizing(component: str, parameter_count: int) -> bool:
-    return is_denoiser(component) or (component.startswith("text_encoder") and parameter_count >= LARGE_TEXT_ENCODER)
+    is_large_text_encoder = component.startswith("text_encoder") and parameter_count >= LARGE_TEXT_ENCODER
+    return is_denoiser(component) or "controlnet" in component or is_large_text_encoder
 
 
 def worth_quantizing(pipeline: Any) -> nn.ModuleDict:
     models = models_of(pipeline)
     sizes = {name: sum(parameter.numel() for parameter in model.parameters()) for name, model in models.items()}
     if not (chosen := {name: model for name, model in models.items() if is_worth_quantizing(name, sizes[name])}):
-        raise ValueError(f"the pipeline has no transformer, UNet or large text encoder; pass one of {list(models)}")
+        advice = f"pass one of {list(models)}" if models else "load its components first"
+        raise ValueError(f"the pipeline has no transformer, UNet or large text encoder; {advice}")
     return nn.ModuleDict(chosen)
