@@ -12,11 +12,11 @@ from torch import Tensor
 from float8 import ops, reference
 from float8.kernels.runtime.device import is_capturing
 from float8.recipe import FORMATS, Block
-from float8.tensor.write_history import HISTORY, Noise, sketch
+from float8.tensor.write_history import HISTORY, Noise, sketch, slack_of
 
-# Copied values are an update if this share of those that change would be rounded back. For a random update that holds
-# up to 15% of the weight's norm. Rounding to nearest keeps all of a larger one, with less noise.
-_SHARE_ROUNDED_BACK = 0.25
+# Copied values are an update if this share of those that change move by less than half their size. That holds for a
+# random update up to the weight's own norm, so a large one can be taken off again too. Unrelated values reach a fifth.
+_SHARE_NEAR = 0.3
 
 
 def as_words(tensor: Tensor) -> Tensor:
@@ -63,19 +63,18 @@ def requantize(
                 memory_format=torch.contiguous_format
             )
         nearest = ops.quantize(values, qdata.dtype, *block, None, None, None if covers_all else scale, None)
-        if not _is_small(values, old, changed, qdata.dtype):
+        if not _is_update(values, old, changed):
             return nearest
         moves_most = 2 * changed.sum() > old.count_nonzero()
         if covers_all and moves_most and _loses_nothing(nearest, values, qdata, scale, block, copied_dtype):
             return nearest
         values = _without_noise_of(copied_dtype, values, qdata, scale, block)
-    return _update(values, old, qdata, scale, block, seed)
+    return _update(values, old, qdata, scale, block, copied_dtype, seed)
 
 
-def _is_small(values: Tensor, old: Tensor, changed: Tensor, fp8: torch.dtype) -> bool:
-    half_step = old.abs().mul_(2.0 ** -(FORMATS[fp8].mantissa_bits + 1))
-    rounded_back = ((values - old).abs_() < half_step) & changed
-    return bool(rounded_back.sum() > _SHARE_ROUNDED_BACK * changed.sum())
+def _is_update(values: Tensor, old: Tensor, changed: Tensor) -> bool:
+    near = ((values - old).abs_() < old.abs().div_(2)) & changed
+    return bool(near.sum() > _SHARE_NEAR * changed.sum())
 
 
 def _loses_nothing(
@@ -102,11 +101,18 @@ def _without_noise_of(copied_dtype: torch.dtype, values: Tensor, qdata: Tensor, 
 
 
 def _update(
-    values: Tensor, old: Tensor, qdata: Tensor, scale: Tensor, block: Block, seed: Tensor
+    values: Tensor,
+    old: Tensor,
+    qdata: Tensor,
+    scale: Tensor,
+    block: Block,
+    copied_dtype: torch.dtype | None,
+    seed: Tensor,
 ) -> tuple[Tensor, Tensor]:
     before, update = sketch(old), sketch(values - old)
+    slack = slack_of(before, update, copied_dtype)
     with HISTORY.lock:
-        undone = HISTORY.undone_by(before, update)
+        undone = HISTORY.undone_by(before, update, slack)
         if undone is not None:
             noise = HISTORY.mirror_of(undone)
         elif rank_count() > 1:
@@ -115,7 +121,7 @@ def _update(
         else:
             noise = Noise(seed)
         result = _round_stochastically(values, qdata, scale, block, noise)
-        HISTORY.record(before, update, sketch(ops.dequantize(*result, *block, torch.float32)), noise, undone)
+        HISTORY.record(before, update, sketch(ops.dequantize(*result, *block, torch.float32)), slack, noise, undone)
     return result
 
 

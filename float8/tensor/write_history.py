@@ -4,8 +4,12 @@ If adding rounds with the random number u and subtracting with 1 - u, the old by
 each pair of writes adds noise, and a hundred merges and unmerges of an adapter ruin a weight. A weight may be copied
 or moved between the two, and DoRA's two updates are only nearly opposite. So writes are matched by sketches of their
 values.
+
+An update must come off in full for its numbers to be used again. Those that take turns and leave a remainder, as an
+optimizer's do when it oscillates, would otherwise round that remainder away each time.
 """
 
+import math
 import threading
 from typing import NamedTuple
 
@@ -35,20 +39,30 @@ def sketch(values: Tensor) -> Tensor:
     return sums.cpu().double()
 
 
+def slack_of(weight: Tensor, update: Tensor, copied_dtype: torch.dtype | None) -> float:
+    """How far the sketch of an update may be from the one that was meant. Copied values carry their own rounding."""
+    share = 0.02 if copied_dtype is None else 0.1  # DoRA and OFT undo a merge only to within 5%
+    return float(share * update.norm() + torch.finfo(copied_dtype or torch.float32).eps * weight.norm())
+
+
 class WriteHistory:
     """The latest writes of this process. Hold `lock` from looking one up until its successor is recorded."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._noises: list[Noise] = []
-        self._sketches: Tensor | None = None  # for each write: the weight before, the update, and the weight after
+        with torch.inference_mode(False):
+            # For each write: the weight before, the update, and the weight after. Its pages stay unused until then.
+            self._sketches = torch.empty(_REMEMBERED_WRITES, 3, _BUCKETS, dtype=torch.float64, device="cpu")
+            self._slacks = self._sketches.new_empty(_REMEMBERED_WRITES)
         self._count = 0
 
-    def undone_by(self, weight: Tensor, update: Tensor) -> int | None:
+    def undone_by(self, weight: Tensor, update: Tensor, slack: float) -> int | None:
         """The place of the write whose update is this one's opposite, and is still in the weight."""
         before, updates, after = self._recorded()
         distance = (after - weight).norm(dim=1)
-        is_opposite = (updates + update).norm(dim=1) < _TOLERANCE * update.norm()
+        limits = self._slacks[: len(updates)].clamp(min=slack).clamp_(max=_TOLERANCE * update.norm())
+        is_opposite = (updates + update).norm(dim=1) < limits
         is_in_weight = (distance <= (before - weight).norm(dim=1)) & (distance <= _TOLERANCE * weight.norm())
         places = (is_opposite & is_in_weight).nonzero().flatten()
         return int(places[distance[places].argmin()]) if len(places) else None
@@ -62,21 +76,19 @@ class WriteHistory:
         _, updates, after = self._recorded()
         return int(((updates == update) & (after == weight)).all(1).sum())
 
-    def record(self, before: Tensor, update: Tensor, after: Tensor, noise: Noise, place: int | None) -> None:
+    def record(
+        self, before: Tensor, update: Tensor, after: Tensor, slack: float, noise: Noise, place: int | None
+    ) -> None:
         """A write takes the place of the one that it undoes, so that redoing that one finds the same numbers again."""
         if place is None:
             place, self._count = self._count % _REMEMBERED_WRITES, self._count + 1
-        self._table()[place] = torch.stack((before, update, after))
+        self._sketches[place] = torch.stack((before, update, after))
+        # Once an update is off, a merely similar one may have its numbers, as an adapter that has trained meanwhile.
+        self._slacks[place] = math.inf if noise.is_mirrored else slack
         self._noises[place : place + 1] = [noise._replace(seed=noise.seed.cpu())]
 
     def _recorded(self) -> tuple[Tensor, ...]:
-        return self._table()[: len(self._noises)].unbind(1)
-
-    def _table(self) -> Tensor:
-        if self._sketches is None:
-            with torch.inference_mode(False):
-                self._sketches = torch.empty(_REMEMBERED_WRITES, 3, _BUCKETS, dtype=torch.float64, device="cpu")
-        return self._sketches
+        return self._sketches[: len(self._noises)].unbind(1)
 
 
 HISTORY = WriteHistory()

@@ -166,6 +166,35 @@ def test_taking_an_update_off_gives_the_base_back(device, route, granularity):
     assert drifts[0] < 0.006 and drifts[-1] < 0.007  # independent rounding gives 0.03 and 0.13
 
 
+@pytest.mark.parametrize("undo", ["add_", "copy_"])
+def test_a_large_update_comes_off_too(undo):
+    w, delta = weight_and_update(size=0.4)
+    base = w.dequantize()
+    for _ in range(20):
+        w.copy_(w + delta)
+        ROUTES[undo](w, -delta)
+    assert relative_error(w.dequantize(), base) < 0.035
+
+
+@pytest.mark.parametrize("route", ["add_", "copy_"])
+def test_what_remains_of_updates_that_take_turns_is_kept(route):
+    w, delta = weight_and_update()
+    before = w.dequantize()
+    for _ in range(30):
+        ROUTES[route](w, delta)
+        ROUTES[route](w, -0.8 * delta)
+    assert kept_share(w.dequantize() - before, 6 * delta) == pytest.approx(1, abs=0.07)
+
+
+def test_an_update_that_changes_between_cycles_comes_off_each_time():
+    w, delta = weight_and_update()
+    base = w.dequantize()
+    for _ in range(20):
+        delta += torch.randn_like(delta) / 1000
+        w.add_(delta).sub_(delta)
+    assert relative_error(w.dequantize(), base) < 0.01
+
+
 @pytest.mark.parametrize("fp8", FP8_DTYPES)
 def test_updates_come_off_in_any_order_and_after_a_move(fp8):
     w = weight(3, 128, 128, fp8=fp8)
