@@ -43,6 +43,11 @@ def is_forward_mode_on() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_below_autograd() -> bool:
+    """Whether autograd has already dealt with the running op, as it has in `__torch_dispatch__`."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
+
+
 def is_in_checkpoint() -> bool:
     """Whether this runs inside a function that `torch.utils.checkpoint` runs, or runs again, without reentrance."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

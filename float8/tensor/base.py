@@ -16,7 +16,7 @@ from float8 import _torch, ops
 from float8._torch import is_fake
 from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of, grid_shape
 from float8.tensor.block_slicing import Span, as_slice, indices, refined_size, regrid
-from float8.tensor.scratch import RUNNING_FUNCTION, is_scratch
+from float8.tensor.scratch import RUNNING_FUNCTION
 from float8.tensor.strides import Strides
 from float8.tensor.wrapper import FINGERPRINT, FUNCTIONS, TRACING, Wrapper, is_tracing, make_wrapper, views_tracked
 
@@ -114,7 +114,7 @@ class Float8Tensor(Wrapper):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain, contiguous tensor of these values, in `dtype` or else in this tensor's own. It has derivatives."""
         may_need_derivative = (torch.is_grad_enabled() and self.requires_grad) or _torch.may_transform()
-        if may_need_derivative and not is_scratch():
+        if may_need_derivative and not _torch.is_below_autograd():
             require_dense_dtype(dtype := dtype or self.dtype)
             return torch.empty(self.shape, dtype=dtype, device=self.device).copy_(self.to(dtype))
         return super().dequantize(dtype)

@@ -101,6 +101,13 @@ def test_a_recomputed_product_rounds_as_it_first_did(use_reentrant):
     assert_equal(x.grad, torch.autograd.grad(layers(x).sum(), x)[0])
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_recomputed_dequantize_has_its_gradient(use_reentrant):
+    x, w = torch.randn(8, 16, requires_grad=True), weight(8, 16).requires_grad_()
+    checkpoint(lambda x: x * w.dequantize(), x, use_reentrant=use_reentrant).sum().backward()
+    assert_equal(w.grad, x.detach())
+
+
 @pytest.mark.parametrize("way", BACKWARD_WAYS)
 def test_a_grouped_products_second_gradient(way):
     w, offsets = weight(2, 16, 16, activations="static"), torch.tensor([1, 4]).int()
