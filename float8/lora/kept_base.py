@@ -58,13 +58,19 @@ class KeptBase:
         finally:
             self.merge.rest_on_host()
 
+    def is_base(self, found: tuple, current: Tensor) -> bool:
+        """Whether `current`, whose fingerprint is `found`, is the base. accelerate's own files hold it densely."""
+        base = self.values.to(current.dtype)
+        is_widened = isinstance(base, Float8Tensor) and not isinstance(current, Float8Tensor)
+        return found == fingerprint(base.dequantize() if is_widened else base)
+
     def latest(self, current: Tensor) -> Tensor | None:
         """The base, given what the parameter holds now. None if that is a change which still contains the LoRAs."""
         base = self.values
         if current.shape != base.shape:
             return current
         found = fingerprint(current)
-        if found == self.merged_fingerprint or found == fingerprint(base):
+        if found == self.merged_fingerprint or self.is_base(found, current):
             if isinstance(base, Float8Tensor) and base.dtype != current.dtype:
                 return base._with(base.stride(), dtype=current.dtype)
             return base.to(current.dtype)
@@ -125,7 +131,7 @@ def _check_once(module: nn.Module) -> None:
         if kept.is_on_disk or current.is_meta:
             continue
         found = fingerprint(current)
-        runs_base = found != kept.merged_fingerprint and found == fingerprint(kept.values.to(current.dtype))
+        runs_base = found != kept.merged_fingerprint and kept.is_base(found, current)
         if runs_base and is_offloaded:
             merged = kept.merged(_accelerate.execution_device(module) or current.device)
             _accelerate.write_offloaded(offload_hook, attribute, merged.to("cpu", current.dtype))

@@ -154,6 +154,15 @@ def test_offloading_by_way_of_the_state_dict_keeps_the_loras():
         model(X)
 
 
+def test_offloading_to_accelerates_dense_files_keeps_the_loras(tmp_path):
+    base = copy.deepcopy(model := build())
+    float8.set_loras(model, lora := random_lora(model))
+    accelerate.disk_offload(model, tmp_path, torch.device("cpu"))
+    assert_equal(model(X), merged(base, lora)(X))
+    float8.set_loras(model, [])
+    assert_equal(model(X), base(X))
+
+
 def test_whatever_shares_the_memory_is_left_alone(device):
     model, other = build(device), build(device)
     base = copy.deepcopy(model)
