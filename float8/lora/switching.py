@@ -49,6 +49,12 @@ def set_loras(model_or_pipeline: Any, loras: Loras, *, seed: int = 0, strict: bo
 
 
 def _switches(plan: Plan, takes_all_off: bool) -> Iterator[_Switch]:
+    for module_name, module in plan.model.named_modules():
+        if hidden := loras_of(module).keys() - module._parameters.keys():
+            raise ValueError(
+                f"{module_name}.{hidden.pop()} has LoRAs set, but is no longer a parameter, as after pruning or a "
+                "parametrization. Remove that first"
+            )
     for owners in owners_by_parameter(plan.model):
         owner, parameter = owners[0], owners[0].parameter
         name = f"{plan.component}.{plain_name(owner.name).removeprefix('base_model.model.')}".lstrip(".")

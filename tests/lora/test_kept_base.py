@@ -163,6 +163,17 @@ def test_offloading_to_accelerates_dense_files_keeps_the_loras(tmp_path):
     assert_equal(model(X), base(X))
 
 
+def test_loras_under_a_parametrization_are_not_passed_by():
+    base = copy.deepcopy(model := build())
+    float8.set_loras(model, random_lora(model))
+    nn.utils.parametrize.register_parametrization(model[1], "weight", nn.Identity())
+    with pytest.raises(ValueError, match=r"1\.weight has LoRAs set, but is no longer a parameter"):
+        float8.set_loras(model, [])
+    nn.utils.parametrize.remove_parametrizations(model[1], "weight", leave_parametrized=False)
+    float8.set_loras(model, [])
+    assert_equal(model(X), base(X))
+
+
 def test_whatever_shares_the_memory_is_left_alone(device):
     model, other = build(device), build(device)
     base = copy.deepcopy(model)
