@@ -19,8 +19,8 @@ def set_data(w: Float8Tensor, value: Tensor) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"a tensor's data has to be a tensor, not {type(value).__name__}")
     if isinstance(value, Float8Tensor):
-        # A parameter is detached so that the two count as sharing their memory.
-        new = cast(Float8Tensor, value.detach()) if value._is_param else value
+        # A parameter is detached so that the two count as sharing their memory, and a shard to make it a plain weight.
+        new = cast(Float8Tensor, value.detach()) if value._is_param or type(value) is not type(w) else value
     else:
         refuse_if_read_only(w)
         new = _quantized_like(w, value)

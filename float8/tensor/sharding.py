@@ -82,11 +82,14 @@ class _Shard(Float8Tensor):
     def size(self, dim: int | None = None) -> Any:
         return torch.Size(map(_ShardLength, self.shape)) if dim is None else self.shape[dim]
 
+    def detach(self) -> Tensor:
+        """`nn.Parameter` insists that this keeps the type. A piece that becomes a weight is a plain one from now on."""
+        self.__class__ = Float8Tensor  # type: ignore[assignment]
+        del self._cut
+        return self.detach()
+
     def _without_window(self) -> Float8Tensor:
         return with_block(self, shard_block(*self._cut))
-
-    def _user_attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in super()._user_attributes().items() if name != "_cut"}
 
 
 def _may_be_shards(w: Tensor, size: int, dim: int) -> bool:

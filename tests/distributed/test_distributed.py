@@ -372,6 +372,20 @@ def test_ddp_keeps_the_bytes_and_collectives_land(pools):
     pools[2].run(plain_collectives)
 
 
+def split_by_hand():
+    w, rank = weight(256, 128, granularity="block"), dist.get_rank()
+    made = nn.Parameter(w.chunk(2)[rank], requires_grad=False)
+    assigned = nn.Parameter(weight(128, 128), requires_grad=False)
+    assigned.data = w.chunk(2)[rank]
+    for piece in (made, assigned):
+        assert type(piece) is float8.Float8Tensor
+        assert torch.equal(piece.clone().dequantize(), w.dequantize().chunk(2)[rank])
+
+
+def test_a_piece_of_a_weight_becomes_a_parameter(pools):
+    pools[2].run(split_by_hand)
+
+
 def replicas_stay_equal():
     model = nn.parallel.DistributedDataParallel(quantized(mlp(256), Recipe()).requires_grad_(True))
     before, optimizer = model.module[0].weight.dequantize().detach(), torch.optim.SGD(model.parameters(), lr=1e-3)
