@@ -31,8 +31,8 @@ from float8.tensor.strides import strides_of_copy
 
 # Called with each model that has gained or lost fp8 weights. Integrations, which this cannot import, add themselves.
 AFTER_QUANTIZING: list[Callable[[nn.Module], None]] = []
-# Marks an fp8 weight that the user had frozen while it was dense.
-_WAS_FROZEN = "_was_frozen"
+# A module's fp8 weights that the user had frozen while they were dense. A cast would drop a mark on the weight itself.
+_WERE_FROZEN = "_float8_were_frozen"
 
 
 def quantize_(
@@ -161,7 +161,8 @@ def dequantize_(model: Any) -> None:
         for owners in selection.owners_by_parameter(model, dispatched.ties()):
             weight: Any = owners[0].parameter
             if isinstance(local_part(weight), Float8Tensor):
-                stays_frozen = vars(weight).get(_WAS_FROZEN, False) or owners[0].module in adapted
+                module, attribute = owners[0].module, owners[0].attribute
+                stays_frozen = attribute in vars(module).get(_WERE_FROZEN, ()) or module in adapted
                 with torch.inference_mode(weight.is_inference()), torch.no_grad():
                     dense = _dense_twin(dispatched.stored(owners[0]))
                     _replace(owners, dense, weight.requires_grad or not stays_frozen, dispatched)
@@ -203,6 +204,7 @@ def storage_bytes(tensor: Tensor) -> int:
 
 
 def _replace(owners: list[Owner], value: Tensor, requires_grad: bool, dispatched: Dispatched) -> None:
+    _note_if_frozen(owners, value)
     if resident := dispatched.replace(owners, value, requires_grad):
         is_in_place = len(resident) == len(owners)
         replace_parameter(resident, value if is_in_place else value.to(resident[0].parameter.device), requires_grad)
@@ -215,10 +217,7 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
     new.__dict__.update(
         {key: item for key, item in old.__dict__.items() if key not in (*STORAGE_ATTRIBUTES, "_is_param")}
     )
-    if not isinstance(local_part(value), Float8Tensor):
-        new.__dict__.pop(_WAS_FROZEN, None)
-    elif not (old.requires_grad or isinstance(local_part(old), Float8Tensor)):
-        new.__dict__[_WAS_FROZEN] = True
+    _note_if_frozen(owners, value)
     # A swap also reaches references from outside the model, but torch refuses one while a view, an autograd graph or
     # compiled code refers to the parameter.
     if _torch.use_count(old) == 1 and not weakref.getweakrefs(old):
@@ -226,6 +225,17 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
     else:
         for owner in owners:
             owner.module._parameters[owner.attribute] = new
+
+
+def _note_if_frozen(owners: list[Owner], value: Tensor) -> None:
+    for owner in owners:
+        names = vars(owner.module).pop(_WERE_FROZEN, set())
+        if not isinstance(local_part(value), Float8Tensor):
+            names = names - {owner.attribute}
+        elif not (owner.parameter.requires_grad or isinstance(local_part(owner.parameter), Float8Tensor)):
+            names = names | {owner.attribute}
+        if names:
+            vars(owner.module)[_WERE_FROZEN] = names
 
 
 def _input_scales_of(weights: list[Weight], given: Mapping[str, float | Tensor], are_needed: bool) -> dict[str, Tensor]:

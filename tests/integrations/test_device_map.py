@@ -175,3 +175,13 @@ def test_a_denoiser_under_sequential_offload():
         float8.quantize_(each, convolutions=True)
     assert_same_state(model, expected)
     assert_equal(model(x, 1).sample, expected(x, 1).sample)
+
+
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_a_frozen_weight_stays_frozen_through_offloading_or_a_cast(is_offloaded):
+    model = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.Linear(64, 64))
+    if is_offloaded:
+        accelerate.cpu_offload(model, torch.device("cpu"))
+    float8.quantize_(model)
+    float8.dequantize_(model.bfloat16())
+    assert [layer.weight.requires_grad for layer in model] == [False, True]
