@@ -12,8 +12,16 @@ from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_a
 
 import float8
 from float8 import Recipe
+from float8.tensor import requantizing
+from float8.tensor.write_history import WriteHistory
 
 ROWS = torch.arange(256)
+
+
+@pytest.fixture(autouse=True)
+def own_history(monkeypatch):
+    """All tests draw the same weight and update, so one would seem to undo the writes of another."""
+    monkeypatch.setattr(requantizing, "HISTORY", WriteHistory())
 
 
 def by_indexing(index):
