@@ -111,14 +111,6 @@ class Float8Tensor(Wrapper):
         """A transposed tensor keeps its recipe. A slice through blocks has finer ones."""
         return self._recipe_with(self._block)
 
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain, contiguous tensor of these values, in `dtype` or else in this tensor's own. It has derivatives."""
-        may_need_derivative = (torch.is_grad_enabled() and self.requires_grad) or _torch.may_transform()
-        if may_need_derivative and not _torch.is_below_autograd():
-            require_dense_dtype(dtype := dtype or self.dtype)
-            return torch.empty(self.shape, dtype=dtype, device=self.device).copy_(self.to(dtype))
-        return super().dequantize(dtype)
-
     def _values(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = self._layout.dtype if dtype is None else dtype
         require_dense_dtype(dtype)

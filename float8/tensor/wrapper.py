@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from float8 import _torch
+from float8.recipe import DENSE_DTYPES
 from float8.tensor.null_storage import NO_MEMORY, guard_storage
 from float8.tensor.redispatch import is_composite, keys_enabled, run_composite
 from float8.tensor.strides import Strides, strides_of_copy
@@ -72,6 +73,10 @@ class Wrapper(Tensor):
     _operators: ClassVar[dict[Any, Handler]] = OPERATORS
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A plain, contiguous tensor of these values, in `dtype` or else in this tensor's own. It has derivatives."""
+        may_need_derivative = (torch.is_grad_enabled() and self.requires_grad) or _torch.may_transform()
+        if may_need_derivative and not _torch.is_below_autograd() and (dtype := dtype or self.dtype) in DENSE_DTYPES:
+            return torch.empty(self.shape, dtype=dtype, device=self.device).copy_(self.to(dtype))
         return self._values(dtype).contiguous()
 
     def _values(self, dtype: torch.dtype | None = None) -> Tensor:

@@ -231,6 +231,12 @@ def test_dequantize_has_derivatives():
     assert_equal(w.grad, other)
 
 
+def test_dequantize_of_a_row_has_derivatives():
+    w, other = weight(8, 16).requires_grad_(), torch.randn(16)
+    (w[3].dequantize() * other).sum().backward()
+    assert_equal(w.grad, F.pad(other[None], (0, 0, 3, 4)))
+
+
 @pytest.mark.parametrize("view", [lambda w: w, lambda w: w.mT, lambda w: w[1], lambda w: w[0, 64:, 3:]])
 def test_nbytes_counts_the_data_and_the_scales(view):
     w = view(weight(2, 150, 140, granularity="block", activations="static"))
