@@ -47,7 +47,7 @@ class Layers:
                     self.parameters[plain_name(owner.name)]["weight"] = owners
 
         self._meanings = {name: Link((name,)) for name in self.parameters}
-        keys = dict.fromkeys(map(plain_name, model.state_dict()))
+        keys = dict.fromkeys(map(plain_name, model.state_dict(keep_vars=True)))  # which looks up no kept base
         if architecture := architecture_of(self._modules[""], keys):
             for key, link in architecture.all_links(keys).items():
                 if all(layer in self.parameters for layer in map(_layer_of, link.names)):
