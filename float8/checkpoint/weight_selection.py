@@ -21,6 +21,7 @@ from float8.model.selection import (
     quantized_bytes,
     select_weights,
 )
+from float8.model.towers import towers_by_name
 from float8.recipe import DENSE_DTYPES, Recipe
 
 
@@ -30,14 +31,15 @@ def choose(checkpoint: Checkpoint, recipe: Recipe, included: Collection[str] = (
     Keys that are `included` are taken even if they would be left alone, with what is tied to them.
     """
     holders = {name: checkpoint.ties.get(name, name) for name in checkpoint.entries}
-    wanted = {holders[name] for name in included}
+    towers = towers_by_name(checkpoint.entries)
+    wanted = {holders[name] for name in included if not (name in towers and EMBEDDING.search(name))}
     included = {name for name, holder in holders.items() if holder in wanted}
     try:
         model = meta_model(checkpoint.config)
         chosen = _by_model(checkpoint, model, recipe, included)
         method = f"as quantize_ chooses them in {type(model).__name__}"
     except NoModel as reason:
-        chosen, method = _by_name(checkpoint, included), f"by their names and shapes, since {reason}"
+        chosen, method = _by_name(checkpoint, included, towers), f"by their names and shapes, since {reason}"
 
     def shrinks(name: str) -> bool:
         entry = checkpoint.entries[name]
@@ -48,6 +50,21 @@ def choose(checkpoint: Checkpoint, recipe: Recipe, included: Collection[str] = (
     chosen = {name: transposed for name, transposed in chosen.items() if shrinks(name)}
     held_back = {holder for name, holder in holders.items() if name not in chosen}  # a tie goes as a whole
     return {name: transposed for name, transposed in chosen.items() if holders[name] not in held_back}, method
+
+
+def with_unstored_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """Maps each key to itself, and a tied head that transformers leaves out of its files to the embedding's key."""
+    names = {key: key for key in checkpoint.entries}
+    try:
+        model = meta_model(checkpoint.config)
+    except NoModel:
+        embedding = next((key for key in names if key.endswith("embed_tokens.weight")), None)
+        is_tied = (checkpoint.config or {}).get("tie_word_embeddings")
+        return {"lm_head.weight": embedding} | names if embedding and is_tied else names
+    if not (tied := getattr(model, "all_tied_weights_keys", None)):
+        return names
+    keys = {destination.parameter: key for key, destination in destinations(names, model).items()}
+    return {alias: keys[name] for alias, name in tied.items() if name in keys} | names
 
 
 def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe, included: Collection[str]) -> dict[str, bool]:
@@ -74,8 +91,8 @@ def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe, included
     return chosen
 
 
-def _by_name(checkpoint: Checkpoint, included: Collection[str]) -> dict[str, bool]:
-    """Matrices named like a Linear's or attention's, except embeddings, heads, routers and adapters.
+def _by_name(checkpoint: Checkpoint, included: Collection[str], towers: Collection[str]) -> dict[str, bool]:
+    """Matrices named like a Linear's or attention's, except embeddings, heads, routers, towers and adapters.
 
     Stacked experts are left alone: only the model knows which way round they are.
     """
@@ -90,7 +107,7 @@ def _by_name(checkpoint: Checkpoint, included: Collection[str]) -> dict[str, boo
             continue
         is_head = is_named_like_a_head(path)
         is_router = _ROUTER_NAMES & set(path) or key.removesuffix("gate.weight") in expert_blocks
-        if key in included or not (is_head or is_router or re.search(r"(^|\.)lora_", key)):
+        if key in included or not (is_head or is_router or key in towers or re.search(r"(^|\.)lora_", key)):
             bias = entries.get(key.removesuffix("weight") + "bias")
             is_conv1d = has_conv1d and not is_head
             chosen[key] = is_conv1d or (bias is not None and entry.shape[1:] == bias.shape != entry.shape[:1])

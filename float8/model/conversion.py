@@ -53,10 +53,11 @@ def quantize_(
         model: a module, or a diffusers pipeline. Of that it takes the denoiser, the ControlNets and the large text
             encoders, whose names then begin with the component's. What a `device_map` has offloaded stays there.
         filter_fn: takes a module and its name, and says whether to quantize its weights. It replaces the default,
-            which is to leave output heads, embeddings, MoE routers, LoRA adapters and a denoiser's sensitive layers
-            alone.
+            which is to leave output heads, embeddings, MoE routers, LoRA adapters, a language model's vision and
+            audio towers and a denoiser's sensitive layers alone.
         overrides: maps globs on module names to a recipe, or to None for dense. The first match counts. A layer that
             would be left alone is taken only by a glob that ends in its own name, as "lm_head" or "*.gate" does.
+            A tower is taken by a glob that has its name in it, as "*.visual" does.
         batches: inputs of the model, as for `calibrate`. Scales and rounding are fitted to them, and static input
             scales are taken from them. If that fails midway, each weight is either as it was or done.
         convolutions: also stores convolutions' weights in fp8. That saves memory, but they run dequantized.

@@ -17,6 +17,7 @@ from float8.model import mixtures
 from float8.model.heads import output_heads
 from float8.model.overrides import Matcher, Overrides, check_overrides
 from float8.model.sensitive_layers import sensitive_layers
+from float8.model.towers import towers_in
 from float8.recipe import DENSE_DTYPES, Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
 
@@ -97,6 +98,7 @@ def select_weights(
     tied = [owners for owners in owners_by_parameter(model, ties) if _has_matrices(owners[0].parameter)]
     overlaps = _overlapping_memory(model)
     heads, sensitive = output_heads(model), sensitive_layers(model)
+    towers = towers_in(model) if filter_fn is None else {}
     surroundings = functools.cache(mixtures.Surroundings)  # a parent may have thousands of layers
     matcher = Matcher(overrides, [owner.name for owners in tied for owner in owners])
     matched: set[str] = set()
@@ -130,6 +132,9 @@ def select_weights(
         # A recipe for a whole block must not take in its router. What is left alone has to be named.
         may_be_named = bool(matches) and all(_kind_of(model, owner, surroundings) for owner in owners)
         matches = [match for match in matches if not (match.recipe and reason) or (match.is_named and may_be_named)]
+        if reason is None and (tower := towers.get(id(first.module))):
+            reason = f"vision or audio tower ({tower})"
+            matches = [match for match in matches if match.recipe is None or tower in match.glob]
         effective.update(match.glob for match in matches)
         if matches:
             reason = None if matches[0].recipe else f"excluded by {matches[0].glob!r}"
@@ -152,7 +157,7 @@ def select_weights(
         if glob not in effective:
             raise ValueError(
                 f"{glob!r} in overrides takes no weight: those that it covers are not the weights of products, or are "
-                "left alone unless a glob ends in their module's own name"
+                "left alone unless a glob ends in their module's own name, or has their tower's name in it"
             )
     return weights
 
