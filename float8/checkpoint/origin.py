@@ -1,11 +1,13 @@
-"""The folder that a transformers model was loaded from, where a save finds its tokenizer."""
+"""The folder that a model was loaded from, where a save finds its tokenizer, and whose dense weights it spares."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from float8.checkpoint.file_names import ENTRY_POINTS
 from float8.checkpoint.hub import cached_folder
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.side_files import CARD_OR_LICENCE, side_files_in
@@ -23,6 +25,23 @@ def origin_of(model: Any) -> Path | None:
     commit = getattr(getattr(model, "config", None), COMMIT, None)
     snapshot = cached_folder(name, commit) if "huggingface_hub" in sys.modules else None
     return snapshot if snapshot is None or commit else _revision_of(model, snapshot)
+
+
+def protect_dense_source(model: Any, folder: Path) -> None:
+    """Refuses to replace the weights that the model was quantized from."""
+    fp8_count = sum(each.numel() for each in model.parameters() if isinstance(each, Float8Tensor))
+    name = getattr(model, "name_or_path", None) or getattr(getattr(model, "config", None), "_name_or_path", None)
+    if not (fp8_count and name and Path(name).is_dir() and any((folder / file).exists() for file in ENTRY_POINTS)):
+        return
+    # Of a model that came from a subfolder, the libraries record only the parent.
+    has_own_weights = any(Path(name, file).exists() for file in ENTRY_POINTS)
+    if folder.samefile(name) or (not has_own_weights and (folder / "..").samefile(name)):
+        entries = open_checkpoint(folder, plain_cast=True).entries.values()
+        if sum(math.prod(entry.shape) for entry in entries if entry.recipe) < fp8_count:
+            raise ValueError(
+                f"{folder} holds the dense weights that the model came from, which could not be got back. "
+                "Save to another folder, or pass overwrite_source=True"
+            )
 
 
 def _revision_of(model: Any, main: Path) -> Path | None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from float8._torch import unwrap_compiled
-from float8.checkpoint.file_names import GENERATION_CONFIG
+from float8.checkpoint.file_names import GENERATION_CONFIG, Role, role_of
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.checkpoint.origin import origin_of
+from float8.checkpoint.origin import origin_of, protect_dense_source
 from float8.checkpoint.pipelines import KEEPS_DTYPES, new_pipeline
 from float8.checkpoint.side_files import PROCESSOR, TOKENIZER, json_bytes
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
@@ -21,7 +21,7 @@ from float8.model._diffusers import is_controlnet_list
 from float8.model.dispatched import Dispatched
 from float8.model.metadata import dtype_name, read_json
 from float8.model.offload import is_offloaded_to_disk
-from float8.model.pipelines import is_pipeline
+from float8.model.pipelines import is_pipeline, models_of
 from float8.model.selection import is_a
 from float8.model.set_loras_state import refuse_set_loras
 from float8.tensor import Float8Tensor
@@ -36,6 +36,7 @@ def save(
     requantize: bool = False,
     max_shard_size: int = MAX_SHARD_SIZE,
     reader: str | None = None,
+    overwrite_source: bool = False,
 ) -> None:
     """Saves a checkpoint. If that fails or is killed, what was at `path` stays whole.
 
@@ -43,16 +44,20 @@ def save(
         model_or_state_dict: or a diffusers pipeline, of which each fp8 model is saved so, in a folder of its own.
         path: one file if it ends in .safetensors. Otherwise a folder, which also gets the config and tokenizer files of
             a transformers or diffusers model.
-        format: "native", "compressed-tensors", "fp8" or "comfy".
+        format: "native", "compressed-tensors", "fp8", "comfy", or "dense" for plain bfloat16.
         requantize: lets weights that the format cannot hold be rounded again, or stored densely.
         max_shard_size: the most bytes of tensors in one file of a folder.
         reader: the program that is to open it: "vllm", "sglang", "transformers" or "comfyui". What that one would
             refuse or misread is an error. By default it is both servers for "compressed-tensors" and "fp8", and
             ComfyUI for "comfy". With "float8" or "other", no other program's rules are checked.
+        overwrite_source: lets a transformers or diffusers model replace the dense weights that it was loaded from.
     """
     options = SaveOptions(format, requantize, max_shard_size, reader)
+    path = Path(path).expanduser()
     if is_pipeline(model_or_state_dict):
-        _save_pipeline(model_or_state_dict, Path(path).expanduser(), options)
+        for name, model in () if overwrite_source else models_of(model_or_state_dict).items():
+            protect_dense_source(unwrap_compiled(model), path / name)
+        _save_pipeline(model_or_state_dict, path, options)
         return
     model = unwrap_compiled(model_or_state_dict)
     if not isinstance(model, nn.Module):
@@ -61,12 +66,14 @@ def save(
     if is_offloaded_to_disk(model):
         raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
     refuse_set_loras(model, "float8.save")
+    if not overwrite_source:
+        protect_dense_source(model, path if role_of(path.name) == Role.UNRELATED else path.parent)
     has_own_save = any(cls.__module__.startswith("sentence_transformers.") for cls in type(model).__mro__)
-    if has_own_save and options.is_checked and Path(path).suffix not in FILE_SUFFIXES:
+    if has_own_save and options.is_checked and path.suffix not in FILE_SUFFIXES:
         raise ValueError(f"sentence-transformers opens only what the model's own save writes. {ANOTHER_READER}")
-    origin = None if Path(path).suffix in FILE_SUFFIXES else origin_of(model)
+    origin = None if path.suffix in FILE_SUFFIXES else origin_of(model)
     if origin is None and options.is_checked:
-        _require_tokenizer(model, Path(path).expanduser())
+        _require_tokenizer(model, path)
     write_model(model, path, options, origin)
 
 

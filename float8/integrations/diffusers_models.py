@@ -40,7 +40,7 @@ def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, optio
     dtype = dtype_option(options)
     if dtype not in (None, *DENSE_DTYPES):
         raise TypeError(f"dtype is what the model computes in, such as torch.bfloat16, not {dtype!r}")
-    config = without_quantization(checkpoint.config or {})
+    config, folder = without_quantization(checkpoint.config or {}), checkpoint.folder
     model_class = model_class or named_class(diffusers, config.get("_class_name"), checkpoint.folder)
     if unknown := sorted(options.keys() - _converter_options(model_class)):
         known = ", ".join(["dtype", *_converter_options(model_class)])
@@ -61,6 +61,8 @@ def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, optio
             wanted = torch.float32 if keeps_float32(model, name) else dtype
             # To an fp8 weight the dtype is a label, and `to` would copy the data.
             tensor.data = tensor._with(dtype=wanted) if isinstance(tensor, Float8Tensor) else tensor.data.to(wanted)
+    if folder is not None:
+        model.register_to_config(_name_or_path=str(folder))  # as diffusers does
     return model.eval()
 
 

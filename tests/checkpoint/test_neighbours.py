@@ -52,7 +52,7 @@ def test_a_config_that_is_not_a_models_is_not_overwritten(tmp_path):
 def test_transformers_is_stopped_from_dropping_the_scales(format, name, source, monkeypatch):
     dense, ids = transformers.AutoModelForCausalLM.from_pretrained(source), torch.arange(8)[None]
     float8.quantize_(model := float8.from_pretrained(source), Recipe("tensor", "none"))
-    float8.save(model, source / name, format)
+    float8.save(model, source / name, format, overwrite_source=True)
     with monkeypatch.context() as unregistered, pytest.raises(ValueError, match=r"float8\.from_pretrained"):
         unregistered.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "float8")
         transformers.AutoModelForCausalLM.from_pretrained(source)
