@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from float8.model.metadata import DTYPES, blame, get, read_json
+from float8.model.metadata import DTYPES, blame, dtype_name, get, read_json
 from float8.recipe import DENSE_DTYPES
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
@@ -54,6 +54,12 @@ def without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
         section.pop(key, None)
     set_guard(fields, None)
     return fields
+
+
+def with_dtype(fields: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """Also in the configs of the model's parts."""
+    nested = {key: with_dtype(value, dtype) for key, value in fields.items() if isinstance(value, dict)}
+    return fields | nested | {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if fields.get(key)}
 
 
 def set_guard(fields: dict[str, Any], guard: str | None) -> None:

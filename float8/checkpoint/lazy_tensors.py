@@ -1,5 +1,6 @@
 """A checkpoint whose tensors are described, but not yet read."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -89,6 +90,14 @@ class Checkpoint:
     quantization: dict[str, Any] = field(default_factory=dict)  # wherever the config has it
     origins: dict[str, str] = field(default_factory=dict)  # once it is rearranged: the key that each entry came from
     layers: dict[str, list[Layer]] = field(default_factory=dict)  # that transformers loads each weight into, if known
+
+    def main_dtype(self) -> torch.dtype:
+        """That of the fp8 weights, or else of most values. Libraries keep some small layers in float32."""
+        counts: collections.Counter[torch.dtype] = collections.Counter()
+        for entry in [entry for entry in self.entries.values() if entry.recipe] or self.entries.values():
+            if entry.dtype.is_floating_point:
+                counts[entry.dtype] += math.prod(entry.shape)
+        return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
 def tensor_shape(value: Any) -> tuple[int, ...]:

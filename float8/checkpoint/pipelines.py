@@ -87,7 +87,7 @@ class Pipeline:
             self.folder / model, self.activations, options, plain_cast=self.plain_cast, mapped=self.mapped
         )
 
-    def copy_rest(self, staged: Path, written: Collection[str]) -> None:
+    def copy_rest(self, staged: Path, written: Collection[str], keeps_dtypes: bool) -> None:
         """Copies the components that were not `written`, the code that the index names, the licence and the card."""
         index = self.index
         for name in self.components:
@@ -102,6 +102,8 @@ class Pipeline:
         files = side_files_in(self.folder, None, _module_of(index.get("_class_name")))
         files += [file.name for file in pipeline_indices(self.folder)]
         write_files(staged, read_side_files(self.folder, files))
+        for path in () if keeps_dtypes else pipeline_indices(staged):
+            path.write_bytes(json_bytes({key: value for key, value in read_json(path).items() if key != KEEPS_DTYPES}))
         self.check_unchanged()
 
 

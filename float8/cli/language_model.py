@@ -1,6 +1,7 @@
 """A language model and a text to run it on, for the subcommands that need data."""
 
 import argparse
+import re
 from typing import Any
 
 import torch
@@ -38,7 +39,14 @@ def load(source: str, arguments: argparse.Namespace, **options: Any) -> Any:
         raise ValueError("running a model needs transformers: pip install 'float8[transformers]'") from None
 
     transformers.logging.disable_progress_bar()
-    model = from_pretrained(source, **options)
+    try:
+        model = from_pretrained(source, **options)
+    except ValueError as error:
+        if "model_class" not in str(error):  # which only Python can pass
+            raise
+        problem = re.split(r"; pass |\. If ", str(error))[0]
+        advice = "The command needs a folder whose config.json names one of transformers' own models"
+        raise ValueError(f"{problem}. {advice}. For any other, use quantize_ and compare in Python") from None
     if getattr(model, "main_input_name", None) != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(f"a {type(model).__name__} does not run on text alone; in Python, pass batches of its inputs")
     return model.to(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))

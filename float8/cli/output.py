@@ -5,13 +5,14 @@ import contextlib
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from float8.checkpoint import Checkpoint, open_checkpoint
 from float8.checkpoint.file_names import COMMITTED, Role, role_of
 from float8.checkpoint.hub import HubOptions
 from float8.checkpoint.intended_readers import READERS
 from float8.checkpoint.pipelines import Pipeline, new_pipeline, open_checkpoint_or_pipeline
-from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, WRITERS, SaveOptions, write_checkpoint
+from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
 from float8.model.progress import ProgressBar
 from float8.model.report import format_bytes
 
@@ -38,10 +39,10 @@ def for_component(arguments: argparse.Namespace, name: str) -> argparse.Namespac
     return argparse.Namespace(**vars(arguments) | paths)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, **format_options: Any) -> None:
     add_source(parser)
     parser.add_argument("out", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
-    parser.add_argument("--format", choices=WRITERS, default="native", help="default: native")
+    parser.add_argument("--format", **format_options)
     parser.add_argument("--max-shard-size", type=size, default=MAX_SHARD_SIZE, metavar="SIZE", help="default: 5GB")
     parser.add_argument(
         "--requantize", action="store_true", help="round fp8 weights again if the format cannot hold them as they are"
@@ -78,7 +79,7 @@ def pipeline_output(source: Pipeline, written: Collection[str], arguments: argpa
     """Gives a folder for the models that are `written`. With the rest of the source, it then replaces OUT."""
     with new_pipeline(Path(arguments.out).expanduser()) as staged:
         yield staged
-        source.copy_rest(staged, written)
+        source.copy_rest(staged, written, keeps_dtypes=arguments.format != "dense")
 
 
 def size(text: str) -> int:

@@ -2,21 +2,21 @@
 
 With a config.json and transformers or diffusers installed, it chooses the weights that quantize_ would. Otherwise it
 goes by names and shapes, and says so. With --calibration it loads a language model whole, and fits it to a text.
-Of a diffusers pipeline it takes the denoiser and the large text encoders, and copies the rest.
+Of a diffusers pipeline it takes the denoiser, the ControlNet and the large text encoders, and copies the rest.
 """
 
 import argparse
-import dataclasses
 import math
 from pathlib import Path
 
 from float8.checkpoint import Checkpoint
 from float8.checkpoint.pipelines import Pipeline
-from float8.checkpoint.requantizing import differences, quantized
-from float8.checkpoint.weight_selection import choose
-from float8.checkpoint.writing import WRITERS, entries_to_store, has_to_be_dense, writer_for
+from float8.checkpoint.requantizing import quantized
+from float8.checkpoint.weight_selection import choose, with_unstored_names
+from float8.checkpoint.writing import WRITERS
 from float8.cli import language_model, output, text_files
 from float8.cli.fitting import fit_and_save
+from float8.cli.formats import default_format, storable
 from float8.model.conversion import storage_bytes
 from float8.model.overrides import covers
 from float8.model.pipelines import is_worth_quantizing
@@ -25,9 +25,15 @@ from float8.recipe import ACTIVATION_MODES, FORMATS, Recipe
 
 _DTYPES = {format.name: dtype for dtype, format in FORMATS.items()}
 
+Matches = dict[str, set[str]]  # the keys that each glob covers
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    output.add_arguments(parser)
+    output.add_arguments(
+        parser,
+        choices=[name for name in WRITERS if name != "dense"],
+        help="default: compressed-tensors for a transformers model that it can hold, and otherwise native",
+    )
     parser.add_argument(
         "--granularity",
         type=granularity,
@@ -55,78 +61,74 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--activations static needs --calibration TEXT_FILE, from which it takes the scales")
     text = None if arguments.calibration is None else text_files.read_text(arguments.calibration)
     source = output.open_source(arguments)
-    checkpoints = _worth_quantizing(source, arguments) if isinstance(source, Pipeline) else {"": source}
-    keys = [f"{name}.{key}" if name else key for name, each in checkpoints.items() for key in each.entries]
-    for flag, globs in (("--include", arguments.include), ("--exclude", arguments.exclude)):
-        if unmatched := [glob for glob in globs if not any(covers(glob, key) for key in keys)]:
-            raise ValueError(f"{flag} {unmatched[0]} matches no key of {arguments.source}; * stands for any text")
+    checkpoints = {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
+    included, excluded = (_matches(flag, checkpoints, arguments) for flag in ("include", "exclude"))
     if not isinstance(source, Pipeline):
         output.protect_source(source, arguments)
-        _quantize(source, "", arguments.out, text, arguments)
+        _quantize(source, included[""], excluded[""], arguments.out, text, arguments)
         return
-    wanted = {key.partition(".")[0] for key in keys if not any(covers(glob, key) for glob in arguments.exclude)}
-    written = [name for name in checkpoints if name in wanted]
+    if text is not None:
+        raise ValueError(f"--calibration is for language models, and {arguments.source} is a pipeline")
+    written = [name for name, each in checkpoints.items() if _is_wanted(name, each, included[name], excluded[name])]
+    if not written:
+        raise ValueError(
+            f"{arguments.source} has no dense transformer, UNet or large text encoder that is not excluded. "
+            f"Its models are {', '.join(checkpoints)}; --include takes one by its name"
+        )
+    arguments.format = arguments.format or "native"  # diffusers opens no other
     for name in written:
         output.protect_source(checkpoints[name], output.for_component(arguments, name))
     with output.pipeline_output(source, written, arguments) as staged:
         for name in written:
-            _quantize(checkpoints[name], f"{name}.", staged / name, None, output.for_component(arguments, name))
+            layers = {glob: keys for glob, keys in included[name].items() if glob != name}
+            own_arguments = output.for_component(arguments, name)
+            _quantize(checkpoints[name], layers, excluded[name], staged / name, None, own_arguments)
 
 
-def _worth_quantizing(pipeline: Pipeline, arguments: argparse.Namespace) -> dict[str, Checkpoint]:
-    if arguments.calibration is not None:
-        raise ValueError(f"--calibration is for language models, and {arguments.source} is a pipeline")
-    chosen = {}
-    for name in pipeline.models:
-        entries = (checkpoint := pipeline.open(name)).entries.values()
-        is_dense = not any(entry.recipe for entry in entries)
-        if is_dense and is_worth_quantizing(name, sum(math.prod(entry.shape) for entry in entries)):
-            chosen[name] = checkpoint
-    if not chosen:
-        raise ValueError(f"{arguments.source} has no dense transformer, UNet or large text encoder to quantize")
-    return chosen
+def _matches(flag: str, checkpoints: dict[str, Checkpoint], arguments: argparse.Namespace) -> dict[str, Matches]:
+    """For each component. Globs see its name before each key."""
+    globs = getattr(arguments, flag)
+    matches: dict[str, Matches] = {component: {} for component in checkpoints}
+    for component, checkpoint in checkpoints.items() if globs else ():
+        names = with_unstored_names(checkpoint)
+        for glob in globs:
+            if keys := {key for name, key in names.items() if covers(glob, f"{component}.{name}".lstrip("."))}:
+                matches[component][glob] = keys
+    if unmatched := [glob for glob in globs if not any(glob in each for each in matches.values())]:
+        raise ValueError(f"--{flag} {unmatched[0]} matches no key of {arguments.source}; * stands for any text")
+    return matches
+
+
+def _is_wanted(component: str, checkpoint: Checkpoint, included: Matches, excluded: Matches) -> bool:
+    """A component that would be left alone is taken by a glob that begins with its name."""
+    entries = checkpoint.entries.values()
+    if any(entry.recipe for entry in entries) or checkpoint.entries.keys() <= set().union(*excluded.values()):
+        return False
+    is_named = any(glob.partition(".")[0] == component for glob in included)
+    return is_named or is_worth_quantizing(component, sum(math.prod(entry.shape) for entry in entries))
 
 
 def _quantize(
-    checkpoint: Checkpoint, prefix: str, path: str | Path, text: str | None, arguments: argparse.Namespace
+    checkpoint: Checkpoint,
+    included: Matches,
+    excluded: Matches,
+    path: str | Path,
+    text: str | None,
+    arguments: argparse.Namespace,
 ) -> None:
-    """Globs see `prefix` before each key."""
     entries, ties = checkpoint.entries, checkpoint.ties
-    recipe = Recipe(
-        arguments.granularity or WRITERS[arguments.format].default_granularity,
-        arguments.activations,
-        _DTYPES[arguments.dtype],
-    )
+    granularity = arguments.granularity or WRITERS[arguments.format or "native"].default_granularity
+    recipe = Recipe(granularity, arguments.activations, _DTYPES[arguments.dtype])
     before = sum(storage_bytes(entry.meta()) for name, entry in entries.items() if name not in ties)
-    chosen, method = _choose(checkpoint, prefix, recipe, arguments)
-
+    chosen, method = _choose(checkpoint, included, excluded, recipe, arguments.source)
     new = {name: quantized(name, entries[name], recipe, transposed) for name, transposed in chosen.items()}
-    options = output.save_options(arguments)
-    writer = writer_for(dataclasses.replace(checkpoint, entries=entries | new), options)
-    found = {key: writer.obstacle(key, entry) for key, entry in writer.checkpoint.entries.items() if entry.recipe}
-    obstacles = {
-        name: why for key, why in found.items() if why and (name := writer.checkpoint.origins.get(key, key)) in new
-    }
-    if obstacles and not arguments.requantize:
-        name, why = next(iter(obstacles.items()))
-        raise ValueError(f"{name}: the {arguments.format} format cannot hold {why}; --exclude it, or use native")
-    new = {
-        name: entry
-        for name, entry in new.items()
-        if name not in obstacles and not has_to_be_dense(name, writer, options)
-    }
-    if not new:
-        is_fp8 = any(entry.recipe for entry in entries.values())
-        advice = "; it is fp8 already, so use `float8 convert`" if is_fp8 else ""
-        raise ValueError(f"{arguments.source} has no weights to quantize{advice}")
+    arguments.format = arguments.format or default_format(checkpoint, new, recipe, arguments)
+    new, _ = storable(checkpoint, new, recipe, output.save_options(arguments))
     entries.update(new)
-    if (nearest := type(writer)(checkpoint).nearest(recipe)) != recipe:
-        raise ValueError(f"the {arguments.format} format cannot hold {'; '.join(differences(recipe, nearest))}")
     print(f"Weights are chosen {method}.", flush=True)
     if text is None:
         count, after = len(new.keys() - ties.keys()), output.write(checkpoint, path, arguments)
     else:
-        entries_to_store(writer_for(checkpoint, options), options)  # a refusal should not wait for the fitting
         report = fit_and_save(checkpoint, new, recipe, text, arguments)
         count = sum(not weight.skipped for weight in report.weights)
         before, after = report.bytes_before, report.bytes_after
@@ -134,15 +136,17 @@ def _quantize(
 
 
 def _choose(
-    checkpoint: Checkpoint, prefix: str, recipe: Recipe, arguments: argparse.Namespace
+    checkpoint: Checkpoint, included: Matches, excluded: Matches, recipe: Recipe, source: str
 ) -> tuple[dict[str, bool], str]:
-    def keys_of(glob: str) -> set[str]:
-        return {key for key in checkpoint.entries if covers(glob, prefix + key)}
-
-    included = {glob: keys_of(glob) for glob in arguments.include}
     chosen, method = choose(checkpoint, recipe, set().union(*included.values()))
     for glob, keys in included.items():
-        if keys and keys.isdisjoint(chosen):
+        if keys.isdisjoint(chosen):
             raise ValueError(f"--include {glob} matches no dense weight that can be quantized")
-    excluded = {checkpoint.ties.get(key, key) for glob in arguments.exclude for key in keys_of(glob)}
-    return {key: turned for key, turned in chosen.items() if checkpoint.ties.get(key, key) not in excluded}, method
+    if not chosen:
+        is_fp8 = any(entry.recipe for entry in checkpoint.entries.values())
+        advice = "; it is fp8 already, so use `float8 convert`" if is_fp8 else ""
+        raise ValueError(f"{source} has no weights to quantize{advice}")
+    holders = {checkpoint.ties.get(key, key) for keys in excluded.values() for key in keys}
+    if not (left := {key: turned for key, turned in chosen.items() if checkpoint.ties.get(key, key) not in holders}):
+        raise ValueError(f"--exclude leaves no weight of {source} to quantize")
+    return left, method

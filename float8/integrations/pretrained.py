@@ -1,8 +1,6 @@
 """`from_pretrained`: the model or pipeline that a checkpoint's config describes, with its weights kept in fp8."""
 
-import collections
 import importlib
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -127,22 +125,12 @@ def _default_dtypes(pipeline: Pipeline, checkpoints: dict[str, Checkpoint], fp8:
     Published pipelines store theirs in dtypes that do not run together, so there they get the denoiser's. The exception
     is Wan's VAE, which is meant to run in float32, and whose pipelines cast what they give it.
     """
-    stored = {name: _main_dtype(checkpoint) for name, checkpoint in checkpoints.items()}
+    stored = {name: checkpoint.main_dtype() for name, checkpoint in checkpoints.items()}
     index = pipeline.index
     own = stored if index.get(KEEPS_DTYPES) else {}
     if fp8 and "AutoencoderKLWan" in index.get("vae", ()) and stored.get("vae") == torch.float32:
         own = own | {"vae": torch.float32}
     return own | {"default": stored[fp8[0]] if fp8 else torch.float32}
-
-
-def _main_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """That of the fp8 weights, or else of most values. Libraries keep some small layers in float32."""
-    entries = checkpoint.entries.values()
-    counts: collections.Counter[torch.dtype] = collections.Counter()
-    for entry in [entry for entry in entries if entry.recipe] or entries:
-        if entry.dtype.is_floating_point:
-            counts[entry.dtype] += math.prod(entry.shape)
-    return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
 class _Unread:

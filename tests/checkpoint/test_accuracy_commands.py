@@ -124,6 +124,7 @@ def test_refusals(text, tmp_path, run):
     build("llama").save_pretrained(tmp_path / "bare")
     build("vit").save_pretrained(tmp_path / "vit")
     (tmp_path / "empty").write_text("\n")
+    torch.save(build("llama").state_dict(), tmp_path / "alone.pt")
     (tmp_path / "wide").write_text(TEXT, "utf-16")
     for arguments, message in [
         ((dense, out, "--activations", "static"), "needs --calibration"),
@@ -133,6 +134,7 @@ def test_refusals(text, tmp_path, run):
         ((dense, out, "--calibration", tmp_path / "empty"), "has no text"),
         ((dense, out, "--calibration", tmp_path / "wide"), "save it as UTF-8"),
         ((tmp_path / "bare", out, "--calibration", text, *SMALL), "has no tokenizer"),
+        ((tmp_path / "alone.pt", out, "--calibration", text), "what model it is. The command needs a folder"),
         ((tmp_path / "vit", out, "--calibration", text, *SMALL), "does not run on text alone"),
     ]:
         assert message in run("quantize", *arguments, status=1)

@@ -121,7 +121,7 @@ def test_refusals(run, tmp_path):
 Weights are chosen by their names and shapes, since there is no config.json.
 float8: error: ./broken/model.safetensors: b.weight: the tensor holds NaN or inf, which an fp8 weight cannot store
 float8: error: --exclude weight matches no key of ./dense; * stands for any text
-float8: error: the comfy format cannot hold granularity='row'; use granularity='tensor'
+float8: error: the comfy format cannot hold --granularity row. Use --granularity tensor or --format native
 float8: error: ./ao014_safetensors_colon has no weights to quantize; it is fp8 already, so use `float8 convert`
 float8: error: ./dense has no fp8 weights; use `float8 quantize`
 float8: error: 0.weight: the fp8 format cannot hold granularity='row'. Pass requantize=True (--requantize) to use granularity='block'
@@ -208,7 +208,7 @@ def test_memory_does_not_grow_with_the_checkpoint(tmp_path):
             return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
         for count in "0", "2", "20":  # the first sets the baseline
-            for command in f"quantize {{count}} a", "convert a b --format compressed-tensors", "convert b c --format fp8 --requantize":
+            for command in f"quantize {{count}} a", "convert a b --format compressed-tensors", "convert b c --format fp8 --requantize", "convert c d --format dense":
                 with contextlib.redirect_stdout(None):
                     assert main([*command.split(), "--max-shard-size", "9MB"]) == 0
             print(kilobytes("VmHWM") * 1024)

@@ -1,8 +1,9 @@
-"""The command line replaces its source with lossy weights only when it is asked to."""
+"""The command line and `save` replace their source with lossy weights only when they are asked to."""
 
 import pytest
 import torch
-from checkpoint_support import contents, write
+from checkpoint_support import assert_same_state, contents, tiny, write
+from denoisers import flux_pipeline
 from support import weight
 
 import float8
@@ -23,10 +24,41 @@ def test_quantize_keeps_the_dense_copy(source, out, tmp_path, capsys):
     assert isinstance(float8.load(folder)["a.weight"], float8.Float8Tensor)
 
 
-@pytest.mark.parametrize("loss", [("--format", "comfy", "--requantize"), ("--activations", "none")])
+@pytest.mark.parametrize(
+    "loss", [("--format", "comfy", "--requantize"), ("--activations", "none"), ("--format", "dense")]
+)
 def test_convert_works_in_place_unless_it_loses_something(loss, tmp_path, capsys):
     float8.save({"a.weight": weight(8, 8, activations="static")}, tmp_path)
     command, before = ["convert", str(tmp_path), str(tmp_path)], contents(tmp_path)
     assert main([*command, *loss]) == 1 and "--overwrite-source" in capsys.readouterr().err
     assert main(command) == 0
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("out", ["x", "link", "x/model.safetensors"])
+def test_save_keeps_the_dense_copy_that_the_model_came_from(out, tmp_path):
+    tiny("llama").save_pretrained(folder := tmp_path / "x")
+    (tmp_path / "link").symlink_to(folder)
+    before, model = contents(folder), type(tiny("llama")).from_pretrained(folder)
+    float8.quantize_(model)
+    with pytest.raises(ValueError, match="overwrite_source=True"):
+        float8.save(model, tmp_path / out)
+    assert contents(folder) == before
+    float8.save(model, tmp_path / out, overwrite_source=True)
+    float8.save(float8.from_pretrained(folder), tmp_path / out)  # Nothing dense is lost any more.
+    assert_same_state(float8.load(folder), model.state_dict())
+
+
+def test_save_keeps_a_dense_pipeline(tmp_path):
+    (pipeline := flux_pipeline()).save_pretrained(tmp_path)
+    folder, cls = tmp_path / "transformer", type(pipeline.transformer)
+    before = contents(folder)
+    for model, out in [
+        (float8.from_pretrained(tmp_path, tokenizer=None, tokenizer_2=None), tmp_path),
+        (float8.from_pretrained(folder), folder),
+        (cls.from_pretrained(tmp_path, subfolder="transformer"), folder),
+    ]:
+        float8.quantize_(model)
+        with pytest.raises(ValueError, match="overwrite_source=True"):
+            float8.save(model, out)
+    assert contents(folder) == before

@@ -127,3 +127,11 @@ def test_a_sentence_transformer_is_saved_and_reopened(tmp_path):
     loaded = library.SentenceTransformer(str(tmp_path / "fp8"), device="cpu")
     assert has_fp8(loaded[0]) and not has_fp8(loaded[2])
     assert (loaded.encode(["hi"]) == model.encode(["hi"])).all()
+
+
+def test_a_modular_pipeline_opens_by_its_name_on_the_hub(tmp_path):
+    float8.quantize_(pipeline := modular_pipeline())
+    root, commit = tmp_path / "models--someone--pipeline", "a" * 40
+    float8.save(pipeline, root / "snapshots" / commit)
+    loaded = float8.from_pretrained("someone/pipeline", revision=commit, cache_dir=tmp_path, local_files_only=True)
+    assert has_fp8(loaded.transformer) and loaded.vae is not None

@@ -74,7 +74,7 @@ def test_what_is_saved_loads_either_way(tmp_path, name, route):
         model = type(model).from_pretrained(tmp_path / "dense")
         float8.quantize_(model)
     if route == "command line":  # which keeps the original keys, and experts one by one
-        main(["quantize", str(tmp_path / "dense"), str(folder)])
+        main(["quantize", str(tmp_path / "dense"), str(folder), "--format", "native"])
     else:
         float8.save(model, folder) if route == "float8.save" else model.save_pretrained(folder)
     for loader in (type(model).from_pretrained, float8.from_pretrained):
@@ -94,7 +94,7 @@ def test_stored_bytes_survive_any_way_of_reading_them(tmp_path, fp8, disable_mma
 
 def test_a_model_whose_experts_were_stacked_on_loading_keeps_no_loader(tmp_path):
     build("mixtral").save_pretrained(tmp_path / "dense")
-    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "fp8")])
+    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "fp8"), "--format", "native"])
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
     assert_same_model(pickle.loads(pickle.dumps(model)), model)
     float8.dequantize_(model)
@@ -197,7 +197,8 @@ def test_tied_fp8_embeddings(tmp_path):
 def test_other_formats(tmp_path, name, format, granularity):
     model = build(name)
     model.save_pretrained(tmp_path / "dense")
-    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "native"), "--granularity", granularity])
+    options = ["--granularity", granularity, "--format", "native"]
+    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "native"), *options])
     main(["convert", str(tmp_path / "native"), str(tmp_path / "other"), "--format", format, "--reader", "float8"])
     loaded, native = (
         load_cleanly(float8.from_pretrained, tmp_path / each, activations="none") for each in ("other", "native")

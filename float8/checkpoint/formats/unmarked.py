@@ -1,6 +1,7 @@
 """Files that no family claims: dense ones, plain casts, and scales whose shapes explain them."""
 
 from float8.checkpoint.formats.base import Format, RawCheckpoint
+from float8.checkpoint.formats.dense import Dense
 from float8.checkpoint.formats.scale_keys import pair, plain_cast, refuse_other_schemes, scale_keys
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
@@ -34,4 +35,4 @@ def _has_scales(raw: RawCheckpoint) -> bool:
 
 SCALED = Format("scaled fp8", _read, _has_scales)
 PLAIN_CAST = Format("plain cast", _read, lambda raw: bool(_fp8_data(raw)))
-DENSE = Format("dense", _read, lambda raw: True)
+DENSE = Format("dense", _read, lambda raw: True, Dense)

@@ -26,7 +26,10 @@ _STACKED = "it does not take these experts stacked. Save the model itself, as co
 _MAMBA_1 = f"its Mamba-1 layers are always dense. {_LEAVE_DENSE}"
 _HEAD = f"only compressed-tensors gives it an fp8 head. {_LEAVE_DENSE}"
 _MIXED = "it joins them into one layer. Give them all one recipe, or leave them all dense"
-_PARTS = f"it loads them as parts of one layer, which must be whole blocks. {_LEAVE_DENSE}, or use granularity='row'"
+_PARTS = (
+    f"it loads them as parts of one layer, which must be whole blocks. {_LEAVE_DENSE}, "
+    "or use granularity='row' and compressed-tensors"
+)
 _WEIGHT_ONLY_BLOCKS = "its blocks and MXFP8 need dynamic activations. Use activations='dynamic', or granularity='row'"
 _ONLY_IN = {_MXFP8: "vllm", _WEIGHT_ONLY_BLOCKS: "sglang"}  # the other rules hold for both
 
