@@ -13,13 +13,17 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 QUICK_TESTS := tests/tensor tests/model tests/kernels tests/integrations tests/test_compiled_weights.py \
 	tests/checkpoint/test_compatibility.py tests/checkpoint/test_pickles.py tests/checkpoint/test_fuzzing.py
 
-.PHONY: demo test test-oldest test-newest test-nvrtc lint
+.PHONY: demo test test-sweep test-oldest test-newest test-nvrtc lint
 
 demo: $(INSTALLED)
 	$(BIN)/python docs/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) $(TESTS)
+
+# `make test` compiles a seeded sample of the kernels. This compiles every tiling for every GPU, and plants every bug.
+test-sweep:
+	SWEEP=all $(MAKE) test TESTS="tests/contract tests/kernels/test_proof.py"
 
 # The quick tests, on the oldest releases that pyproject.toml allows. That torch is a CUDA build of 3 GB.
 test-oldest:

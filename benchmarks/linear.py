@@ -16,9 +16,10 @@ from timing import copies_for, graph_time, print_header, print_machine, print_ro
 import float8
 from float8 import Recipe
 from float8.kernels import casts
-from float8.kernels.gemm import activations, scaled_mm
+from float8.kernels.gemm import MATMUL, activations, scaled_mm
 from float8.kernels.gemm.cuda import sm90_gemm
-from float8.kernels.gemm.problem import MatmulOptions, Operands, matmul_of
+from float8.kernels.gemm.problem import MatmulOptions, Operands
+from float8.kernels.specs import specs_of
 from float8.quantized import Quantized
 
 # N x K, with q, k and v as one weight, and gate and up as another.
@@ -143,9 +144,9 @@ def block_products(m, n, k, peer):
     def operand(w):
         return Quantized(w.qdata, w.scale, (128, 128))
 
-    product = matmul_of(Operands(x, (operand(w),)), MatmulOptions("dynamic"))
+    product = MATMUL.describe(specs_of(Operands(x, (operand(w),), options=MatmulOptions("dynamic"))))
     codes, scale, block = fp8_x = activations.quantized(product, x, None)
-    ours, theirs = sm90_gemm.plan(product), peer(fp8_x, product)
+    ours, theirs = sm90_gemm.plan(product, sm90_gemm.KERNEL.best_tiling(product)), peer(fp8_x, product)
     contenders = lambda w: ours(Operands(fp8_x, (operand(w),)))[0], lambda w: theirs(operand(w))
     exact = casts.dequantize(codes[:64], scale[:64], block, torch.float64), w[:512].dequantize(torch.float64)
     return *(time_of(each, m, operands) for each in contenders), " / ".join(

@@ -1,39 +1,23 @@
 """The portable GEMM on any NVIDIA GPU, with Hopper's own kernels and torch's scaled_mm disabled.
 
-Run: python benchmarks/portable.py                      F.linear beside bf16 and a bare loop of mma.sync
-     python benchmarks/portable.py measure TIMES.json   times every tiling, on a GPU
-     python benchmarks/portable.py judge TIMES.json     how far the cost model's choices are from the best, anywhere
-     python benchmarks/portable.py fit TIMES.json       prints new costs. It needs scipy
+It times F.linear beside bf16 and a bare loop of mma.sync. Run: python benchmarks/portable.py
 """
 
-import collections
-import dataclasses
-import functools
-import json
 import os
 import statistics
 import struct
-import sys
-from pathlib import Path
 
 import torch
-from cost_fitting import fitted
 from linear import LLAMA_8B, SHAPE_NAMES, bf16_time, linear_time, random, weights
 from timing import graph_time, print_header, print_machine, print_row
 
 import float8
 from float8 import Recipe
-from float8.contract.building import compiler_pool
-from float8.kernels.gemm import activations
-from float8.kernels.gemm.cuda import mma_gemm
-from float8.kernels.gemm.problem import Matmul, Operands, WeightLayout
 from float8.kernels.runtime.cuda import compiler
 from float8.kernels.runtime.cuda.launch import Launch
-from float8.kernels.runtime.device import Device, describe
-from float8.quantized import Quantized
-from float8.recipe import grid_shape
+from float8.kernels.runtime.device import describe
 
-FP8, FITTED, HELD_OUT = torch.float8_e4m3fn, LLAMA_8B, [(3072, 3072), (18944, 3584)]
+FP8 = torch.float8_e4m3fn
 BARE_LOOP = """
 #include "mma.cuh"
 struct Arguments { const uint4* operands; float* out; };
@@ -97,76 +81,6 @@ def compare():
             print_row(kernel, recipe.granularity, *map(round, rates), round(bare), share)
 
 
-def products(device, shapes):
-    """Each with a kernel."""
-    for n, k in shapes:
-        for block in (1, 0), (128, 128):
-            layout = WeightLayout(n, FP8, (k, 1), True, (grid_shape((n, k), block)[1], 1), False)
-            for m in 64, 128, 333, 1024, 4096:
-                p = Matmul(device, (m,), k, torch.bfloat16, (layout,), block, "none")
-                jobs = (p, mma_gemm.MIXED), (dataclasses.replace(p, activations="dynamic"), mma_gemm.FP8)
-                yield from ((p, kernel) for p, kernel in jobs if not kernel.refusal(p))
-
-
-def label(p, kernel):
-    return f"{kernel.name} {p.m} x {p.n} x {p.k} {p.block}"
-
-
-def plausible(p, kernel):
-    estimates = {tiling: tiling.microseconds(p) for tiling in kernel.tilings if tiling.fits(p)}
-    return [tiling for tiling, time in estimates.items() if time < 2 * min(estimates.values())]
-
-
-def measure():
-    """The product alone: x is already in the form that the kernel takes."""
-    device = describe(torch.device("cuda", 0))
-    jobs = list(products(device, FITTED + HELD_OUT))
-    variants = {kernel.variant(p, tiling) for p, kernel in jobs for tiling in plausible(p, kernel)}
-    with compiler_pool() as pool:
-        list(pool.map(lambda variant: compiler.compiled(variant, device.capability), variants))
-    times = collections.defaultdict(dict, device=device[1:])
-    for p, kernel in jobs:
-        x, copies = random(p.m, p.k), weights(p.n, p.k, Recipe("block" if p.has_block_scales else "row"))
-        x = activations.quantized(p, x, None) if kernel.multiplies_fp8 else x
-        operands = [Operands(x, (Quantized(w.qdata, w.scale, p.block),)) for w in copies[: 1 if p.m > 512 else None]]
-        for tiling in plausible(p, kernel):
-            times[label(p, kernel)][str(tiling)] = graph_time(kernel.run(p, tiling), operands, replays=3)
-    return times
-
-
-def timed(times, shapes):
-    """Each product with its kernel, and the times of its tilings."""
-    for p, kernel in products(Device(torch.device("cuda", 0), *times["device"]), shapes):
-        own = times[label(p, kernel)]
-        yield p, kernel, {tiling: own[str(tiling)] for tiling in kernel.tilings if str(tiling) in own}
-
-
-def judge(times):
-    print_header("Time of the chosen tiling over the best one's", "Kernel", "Shapes", "geometric mean", "worst")
-    for name, shapes in ("fitted", FITTED), ("held out", HELD_OUT):
-        ratios = collections.defaultdict(list)
-        for p, kernel, own in timed(times, shapes):
-            ratios[kernel.name].append(own[min(own, key=lambda tiling: tiling.microseconds(p))] / min(own.values()))
-        for kernel_name, each in ratios.items():
-            print_row(kernel_name, name, statistics.geometric_mean(each), max(each))
-
-
-def fit(times, kernel, costs_name):
-    by_product = [(p, own) for p, its_kernel, own in timed(times, FITTED) if its_kernel is kernel]
-    samples = [(functools.partial(t.microseconds, p), time) for p, own in by_product for t, time in own.items()]
-    setattr(mma_gemm, costs_name, fitted(getattr(mma_gemm, costs_name), samples))
-    print(costs_name, "=", getattr(mma_gemm, costs_name))
-
-
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        print_machine()
-        sys.exit(compare())
-    command, path = sys.argv[1], Path(sys.argv[2])
-    if command == "measure":
-        path.write_text(json.dumps(measure()))
-    measured = json.loads(path.read_text())
-    if command == "fit":
-        fit(measured, mma_gemm.MIXED, "MIXED_COSTS")
-        fit(measured, mma_gemm.FP8, "FP8_COSTS")
-    judge(measured)
+    print_machine()
+    compare()

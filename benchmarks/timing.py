@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import threading
 import time
 
 import torch
@@ -15,6 +16,12 @@ def copies_for(weight_bytes):
     return max(2, math.ceil(ROTATED_BYTES / weight_bytes))
 
 
+def wait_for_precompiling():
+    """A weight's first product starts threads that compile for other numbers of rows, and they would slow the host."""
+    while workers := [thread for thread in threading.enumerate() if thread.name == "float8-precompile"]:
+        workers[0].join()
+
+
 def graph_time(function, operands=(None,), least_calls=1, replays=REPLAYS):
     """Microseconds per `function(operand)`: the median over replays of a CUDA graph that goes through all operands."""
     calls = list(operands) * math.ceil(least_calls / len(operands))
@@ -22,6 +29,7 @@ def graph_time(function, operands=(None,), least_calls=1, replays=REPLAYS):
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         function(calls[0])
+        wait_for_precompiling()
         graph.capture_begin(_memory_pool())
         for operand in calls:
             function(operand)

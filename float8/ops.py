@@ -15,9 +15,10 @@ from torch import Tensor
 
 from float8 import _torch, reference
 from float8.autograd import autograd_kernel
-from float8.kernels import casts, dispatch
-from float8.kernels.experts import mixture
-from float8.kernels.experts import steps as routing
+from float8.kernels import casts
+from float8.kernels.experts import mixture, steps
+from float8.kernels.experts.problems import Experts, Mixture, ScatterRows, SortByExpert, WeightedSum
+from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.kernel import aligned
 from float8.kernels.runtime.device import is_capturing
@@ -109,9 +110,7 @@ class _LinearWithGradient(torch.autograd.Function):
             raise RuntimeError("float8: fp8 data and scales have no gradient. A whole Float8Tensor may require one")
         grad_x = grad_bias = None
         if x_wants_it:
-            grad_x = linear(
-                grad, qdata.mT, scale.mT, None, None, ctx.block_columns, ctx.block_rows, *MatmulOptions("none")
-            )
+            grad_x = linear(grad, qdata.mT, scale.mT, None, None, ctx.block_columns, ctx.block_rows, *MatmulOptions())
         if bias_wants_it:
             grad_bias = grad.sum_to_size(grad.shape[-1:])
         return grad_x, None, None, grad_bias, *(None for _ in others)
@@ -123,15 +122,14 @@ class _LinearWithGradient(torch.autograd.Function):
     _LinearWithGradient.apply,
 )
 def linear(
-    x: Tensor, qdata: Tensor, scale: Tensor, bias: Any, input_scale: Any, rows: int, columns: int, *options: Any
+    x: Tensor, qdata: Tensor, scale: Tensor, bias: Any, input_scale: Any, rows: int, columns: int, *recipe: Any
 ) -> Tensor:
     """x [..., K] times a weight [N, K], or x [E, M, K] times experts [E, N, K]."""
+    options = MatmulOptions(*recipe)
 
     def one_matrix(_: int, x: Tensor, qdata: Tensor, scale: Tensor, input_scale: Tensor | None) -> list[Tensor]:
         weight = Quantized(qdata, scale, (rows, columns))
-        return dispatch.multiply(
-            Operands(aligned(x), (weight,), (_contiguous(bias),), input_scale), MatmulOptions(*options)
-        )
+        return MATMUL(Operands(aligned(x), (weight,), (_contiguous(bias),), input_scale, options=options))
 
     if qdata.ndim <= 2:
         return one_matrix(0, x, qdata, scale, input_scale)[0]
@@ -159,9 +157,9 @@ def grouped_linear(
     bias: Tensor | None = None,
 ) -> Tensor:
     """Rows of x [M, K] times experts [E, N, K]. Each expert's rows end at its offset; any rows left give zeros."""
-    experts = mixture.Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
+    experts = Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
     operands = experts.operands(aligned(x), offsets=offsets.to(x.device, torch.int32).contiguous())
-    return dispatch.multiply(operands, MatmulOptions(activations, fast_accumulation, activation_cap))[0]
+    return MATMUL(operands._replace(options=MatmulOptions(activations, fast_accumulation, activation_cap)))[0]
 
 
 # Exported programs never name the operators that start with an underscore.
@@ -186,11 +184,11 @@ def mixture_of_experts(
 ) -> Tensor:
     """Each token's experts, times their weights and summed. The lists hold the first product's and the second's."""
     up, down = (
-        mixture.Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
+        Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
         for qdata, scale, bias, input_scale in zip(qdatas, scales, biases, input_scales, strict=True)
     )
-    mix = mixture.plan(x, ids, weights, up, down, Activation(function, gated), MatmulOptions(*options))
-    return mix(aligned(x), ids.long().contiguous(), weights.contiguous(), up, down)
+    inputs = aligned(x), ids.long().contiguous(), weights.contiguous()
+    return mixture.MIXTURE(Mixture(*inputs, up, down, Activation(function, gated), MatmulOptions(*options)))
 
 
 # The same two for weights that are whole Float8Tensors, which tensor/experts.py takes apart. Traced code that did so
@@ -211,8 +209,8 @@ def _fake_sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tenso
 def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """A row for each choice in the order of the experts, each choice's position there, and the experts' offsets."""
     mixture.check_choices(x, ids)
-    positions, offsets = routing.run("sort_by_expert", ids.long().contiguous(), experts)
-    return routing.run("scatter_rows", aligned(x), None, positions)[0], positions, offsets
+    positions, offsets = steps.SORT_BY_EXPERT(SortByExpert(ids.long().contiguous(), experts))
+    return steps.SCATTER_ROWS(ScatterRows(aligned(x), None, positions))[0], positions, offsets
 
 
 @_operator(
@@ -222,7 +220,7 @@ def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Ten
 def weighted_sum(x: Tensor, weights: Tensor, positions: Tensor) -> Tensor:
     """Undoes `sort_rows`, and sums each token's rows."""
     mixture.check_choices(x[: len(positions)], positions, weights)
-    return routing.run("weighted_sum", aligned(x), weights.contiguous(), positions.int().contiguous())
+    return steps.WEIGHTED_SUM(WeightedSum(aligned(x), weights.contiguous(), positions.int().contiguous()))
 
 
 @_operator(
@@ -235,10 +233,8 @@ def quantized_linear(
 ) -> Tensor:
     """`linear` for x that is already fp8 by rows."""
     fp8_x = Quantized(aligned(x), x_scale.reshape(-1, 1), (1, WHOLE))
-    operands = Operands(
-        fp8_x, (Quantized(qdata, scale, (block_rows, WHOLE)),), (_contiguous(bias),), dtype=torch.bfloat16
-    )
-    return dispatch.multiply(operands, MatmulOptions("dynamic", fast_accumulation))[0]
+    weight, options = Quantized(qdata, scale, (block_rows, WHOLE)), MatmulOptions("dynamic", fast_accumulation)
+    return MATMUL(Operands(fp8_x, (weight,), (_contiguous(bias),), dtype=torch.bfloat16, options=options))[0]
 
 
 @_operator(
@@ -250,7 +246,7 @@ def sibling_linears(x: Tensor, qdatas: list, scales: list, biases: list, rows: i
     """`linear` for several weights. The fingerprint is for Inductor's cache, which does not know how they join."""
     *options, _fingerprint = rest
     weights = tuple(Quantized(qdata, scale, (rows, columns)) for qdata, scale in zip(qdatas, scales, strict=True))
-    return dispatch.multiply(Operands(aligned(x), weights, tuple(map(_contiguous, biases))), MatmulOptions(*options))
+    return MATMUL(Operands(aligned(x), weights, tuple(map(_contiguous, biases)), options=MatmulOptions(*options)))
 
 
 def _fake_quantize(values: Tensor, dtype: torch.dtype, rows: int, columns: int, *args: Any) -> tuple[Tensor, Tensor]:

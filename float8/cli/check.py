@@ -9,8 +9,6 @@ import torch
 
 from float8.cli import speed
 from float8.contract import registry, runner
-from float8.contract.building import build_ahead
-from float8.contract.controls import CONTROLS
 from float8.kernels.runtime.cpu import compiler as cpu_compiler
 from float8.kernels.runtime.cuda import compiler as cuda_compiler
 from float8.kernels.runtime.device import Device, describe
@@ -28,17 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     device, subjects = _device(arguments.device), registry.subjects(arguments.every_tiling, arguments.large)
     names = [subject.name for subject in subjects]
-    only = [registry.FORMER_NAMES.get(name, name) for name in arguments.only]
-    if unknown := [name for name in only if name not in names]:
+    if unknown := [name for name in arguments.only if name not in names]:
         raise ValueError(f"no kernel is called {unknown[0]}; they are {', '.join(names)}")
-    subjects = [subject for subject in subjects if subject.name in (only or names)]
-    controls = [control for control in CONTROLS if runner.applies(control, device)]
+    subjects = [subject for subject in subjects if subject.name in (arguments.only or names)]
+    controls = [control for control in registry.controls() if runner.applies(control, device)]
     print(_versions(device), flush=True)
     if arguments.speed:
         for line in speed.table(device):
             print(line, flush=True)
         return 0
-    build_ahead(subjects, controls, device)
+    registry.build_ahead(subjects, controls, device)
 
     width, verdicts, checked = max(map(len, names)), collections.Counter[str](), {}
 
@@ -55,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         if control.kernel in checked:
             verdict, text = runner.check_control(control, checked[control.kernel], device)
             detail = f": {text}" if arguments.verbose or verdict != "caught" else ""
-            show(verdict, control.kernel, f"{control.bug}, at {control.gate}{detail}")
+            show(verdict, control.kernel, f"{control.bug.name}, at {control.bug.gate}{detail}")
 
     passed, failed, caught, missed = (verdicts[verdict] for verdict in ("pass", "FAIL", "caught", "MISSED"))
     print(

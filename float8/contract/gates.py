@@ -1,31 +1,35 @@
 """The gates that run a kernel. Non-finite, shapes and sums judge alike, and differ in their cases."""
 
 import concurrent.futures
+import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from float8 import _torch
-from float8.contract.case import REPEAT, Call, Case
+from float8.contract.case import REPEAT, Case, Subject
 from float8.contract.memory import Memory, as_integers
 from float8.contract.oracle import Expected, widened
-from float8.kernels.kernel import Arithmetic, Kernel
 from float8.kernels.runtime.device import Device
 
 _RUNS = 5
+
+# Runs a kernel once, on operands that are already in place.
+Call = Callable[[], Sequence[Tensor]]
 
 
 class Violation(Exception):
     """A kernel ran, and its result breaks the contract."""
 
 
-def judge(kernel: Kernel, arithmetic: Arithmetic, case: Case, device: Device) -> float:
+def judge(subject: Subject, case: Case, device: Device) -> float:
     """The largest share of its bound that any element used. Raises Violation, or Refused."""
     memory = Memory(device.handle, has_guards=case.gate != REPEAT and not case.zero_rows)
-    call = case.bind(kernel, device, memory)
+    operands, arithmetic = case.call(memory), subject.kernel.arithmetic
+    call = functools.partial(case.outputs, subject.plan(case, operands, device), operands)
     if case.gate == REPEAT:
         _require_repeats(call(), _reruns(call, device.handle))
         if device.handle.type != "cuda":

@@ -26,11 +26,16 @@ class Memory(TorchFunctionMode):
         self._margin = _GUARD_BYTES if has_guards else 0
         self._must_stay: list[tuple[str, Tensor, Tensor]] = []
 
-    def place(self, tensor: Tensor, layout: str = "plain") -> Tensor:
-        """A copy. "padded" has gaps that keep it aligned, "odd" has gaps that do not, "transposed" is column-major.
+    def place(self, tensor: Tensor, layout: str = "plain", zero_rows: int = 0) -> Tensor:
+        """Gives a copy in the layout, or else a plain one that follows so many rows of zeros.
 
+        "padded" has gaps that keep it aligned, "odd" has gaps that do not, and "transposed" is column-major.
         "padded_transposed" is column-major with aligned columns, and may be a stack of matrices.
         """
+        if zero_rows:
+            whole = as_integers(tensor).new_zeros(zero_rows + len(tensor), *tensor.shape[1:], device=self.device)
+            whole[zero_rows:] = as_integers(tensor)
+            return whole.view(tensor.dtype)
         strides, offset = tensor.contiguous().stride(), {"padded": 16, "odd": 3}.get(layout, 0)
         if layout == "padded_transposed":
             column_stride = tensor.shape[-2] // 16 * 16 + 16
@@ -42,15 +47,6 @@ class Memory(TorchFunctionMode):
         if self._margin:
             self._must_stay.append((f"an input {list(tensor.shape)} or its guard bytes", arena, arena.clone()))
         return placed
-
-    def place_below(self, zero_rows: int, tensor: Tensor, layout: str = "plain") -> Tensor:
-        """A copy that follows this many rows of zeros."""
-        if not zero_rows:
-            return self.place(tensor, layout)
-        integers = as_integers(tensor).to(self.device)
-        whole = integers.new_zeros(zero_rows + len(tensor), *tensor.shape[1:])
-        whole[zero_rows:] = integers
-        return whole.view(tensor.dtype)
 
     def damage(self) -> str | None:
         return next((name for name, now, before in self._must_stay if not torch.equal(now, before)), None)

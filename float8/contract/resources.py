@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from float8.contract.launchers import PlannedLaunch
 from float8.kernels.runtime.cuda import compiler
+from float8.kernels.runtime.cuda.launch import PlannedLaunch
 from float8.kernels.runtime.device import Device
 
 TARGETS = [
@@ -16,9 +16,8 @@ _REGISTERS_PER_MULTIPROCESSOR = 2**16
 
 
 def faults(launch: PlannedLaunch, device: Device, instruction: str = "") -> list[str]:
-    variant = launch.variant
-    _, log, ptx = compiler.compiled(variant, device.capability)
-    resident = int(dict(variant.macros).get("RESIDENT", 1))
+    _, log, ptx = launch.build()
+    resident = int(dict(launch.variant.macros).get("RESIDENT", 1))
     found = re.findall(r"Potential Performance Loss.*", log)  # as when WGMMAs cannot overlap
 
     if spilled := _largest(r"(\d+) bytes spill stores", log):

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 
 from float8.contract import gates
-from float8.contract.case import GATES, Refused
+from float8.contract.case import GATES, Refused, Subject
 from float8.contract.controls import Control
-from float8.contract.registry import Subject
 from float8.kernels.runtime.device import Device
 
 _MOST_FAILURES_SHOWN = 12
@@ -39,7 +38,7 @@ def check_kernel(subject: Subject, device: Device) -> Outcome:
             continue  # hearing the same refusal again would cost gigabytes
         try:
             with _made_current(device):
-                worst = max(worst, gates.judge(subject.kernel, subject.arithmetic, case, device))
+                worst = max(worst, gates.judge(subject, case, device))
         except Refused as refusal:
             refusals[str(refusal)] += 1
             continue
@@ -64,12 +63,12 @@ def applies(control: Control, device: Device) -> bool:
 def check_control(control: Control, subject: Subject, device: Device) -> Outcome:
     """Only a wrong result counts as caught: a patch that crashes or does not compile proves nothing about a gate."""
     try:
-        kernel = control.plant(subject)
+        subject, device = control.plant(subject, device)
         refusal = "no case reaches the bug"
         for case in control.cases(subject):
             try:
                 with _made_current(device):
-                    share = gates.judge(kernel, subject.arithmetic, case, device)
+                    share = gates.judge(subject, case, device)
                 return Outcome("MISSED", f"{case} stays within {share:.3f} of the bound")
             except Refused as error:
                 refusal = str(error)

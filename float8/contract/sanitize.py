@@ -4,39 +4,40 @@ The operands have no guard bytes, which would hide a stray access from the sanit
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
 from float8.contract import gates, registry
-from float8.contract.building import build_ahead
-from float8.contract.case import SHAPES, Case
-from float8.contract.launchers import planned_launches
+from float8.contract.case import SHAPES, Case, Subject
 from float8.contract.memory import Memory
 from float8.kernels.runtime.device import Device, describe
 
 
-def chosen_subjects(device: Device, names: Sequence[str] = ()) -> list[registry.Subject]:
-    """Each with the first shapes case of every variant, which for a forced tiling is ragged on all sides."""
+def chosen_subjects(device: Device, names: Collection[str] = ()) -> list[Subject]:
+    """Gives each CUDA kernel the first shapes case of every variant. For a forced tiling it is ragged all round."""
     chosen = []
     for subject in registry.subjects():
-        if subject.is_cuda and (not names or subject.name in names):
-            cases: list[Case] = [case for case in subject.cases if case.gate == SHAPES]
-            forced = [case for case in cases if getattr(case, "tiling", None)]
-            others = [case for case in cases if case not in forced and (not forced or case.layout != "plain")]
-            firsts = planned_launches(subject.kernel, forced + others, device).values()
-            chosen.append(subject._replace(cases=list(dict.fromkeys(firsts))))
+        if subject.kernel.is_cuda and (not names or subject.name in names):
+            cases = [case for case in subject.cases if case.gate == SHAPES]
+            forced = [case for case in cases if case.tiling]
+            others = [case for case in cases if not case.tiling and (not forced or case.layout != "plain")]
+            firsts: dict[object, Case] = {}
+            for case in forced + others:
+                firsts |= {launch: case for launch in subject.needs(case, device) if launch not in firsts}
+            chosen.append(subject._replace(cases=list(dict.fromkeys(firsts.values()))))
     return chosen
 
 
-def launch_all(subjects: Sequence[registry.Subject], device: Device) -> int:
+def launch_all(subjects: Sequence[Subject], device: Device) -> int:
     wrong = 0
     for subject in subjects:
         for case in subject.cases:
             print(f"{subject.name}: {case}", flush=True)
-            outputs = case.bind(subject.kernel, device, Memory(device.handle))()
+            call = case.call(Memory(device.handle))
+            outputs = case.outputs(subject.plan(case, call, device), call)
             try:
-                for pair in zip(outputs, case.expected(subject.arithmetic), strict=True):
+                for pair in zip(outputs, case.expected(subject.kernel.arithmetic), strict=True):
                     gates.compare(*pair)
             except gates.Violation as violation:
                 print(f"    FAIL: {violation}")
@@ -48,11 +49,11 @@ def launch_all(subjects: Sequence[registry.Subject], device: Device) -> int:
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("float8: error: the sanitizer's cases need a CUDA GPU, and torch sees none")
-    known = [subject.name for subject in registry.subjects() if subject.is_cuda]
-    names = [registry.FORMER_NAMES.get(name, name) for name in sys.argv[1:]]
+    known = [subject.name for subject in registry.subjects() if subject.kernel.is_cuda]
+    names = sys.argv[1:]
     if unknown := set(names) - set(known):
         sys.exit(f"float8: error: {', '.join(unknown)} is not one of {', '.join(known)}")
     gpu = describe(torch.device("cuda", torch.cuda.current_device()))
     chosen = chosen_subjects(gpu, names)
-    build_ahead(chosen, [], gpu)
+    registry.build_ahead(chosen, [], gpu)
     sys.exit(launch_all(chosen, gpu) > 0)

@@ -12,7 +12,8 @@ from transformers.integrations import moe
 from float8 import ops
 from float8._torch import may_transform
 from float8.model._transformers import DEFAULT_GATE, GATE
-from float8.tensor import Float8Tensor, eager_mixture
+from float8.tensor import Float8Tensor
+from float8.tensor.experts import repeat_mixture
 
 NAME = "float8"
 # By the name of the class. Any other function runs as it is, between the two products.
@@ -36,7 +37,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     function = None if has_own_gate else _FUNCTIONS.get(type(module.act_fn).__name__)
     form = module.is_transposed, function, module.has_gate
     if not (torch.compiler.is_compiling() or has_torch_function_unary(None)):  # no function mode is on
-        out = eager_mixture.repeat_mixture(hidden_states, top_k_index, top_k_weights, up, down, *biases, *form)
+        out = repeat_mixture(hidden_states, top_k_index, top_k_weights, up, down, *biases, *form)
         if out is not None:
             return out
 

@@ -1,51 +1,31 @@
-"""What a kernel declares about itself. It speaks only of itself: `dispatch.py` compares it with the others."""
+"""What a kernel declares. It speaks only of itself, and its operation compares it with the others."""
 
 import abc
 import fnmatch
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from float8.kernels.gemm.problem import Matmul
-from float8.recipe import WHOLE, Block
+from float8.recipe import Block
 
 DISABLING_VARIABLE = "FLOAT8_DISABLED_KERNELS"
 NO_ESTIMATE = math.inf
+
+# A planned kernel. It takes a call of its operation, whose tensors must be laid out as those that it was planned for.
+Run = Callable[[Any], Any]
 
 
 class Fault(str):
     """A refusal by a kernel that should have been able. It gets a warning, and fails the contract."""
 
 
-def never_refuses(*job: Any) -> None:
+def never_refuses(problem: Any) -> None:
     return None
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    refusal: Callable[..., str | None]  # why it cannot do a job, or None
-    run: Callable[..., Any]
-    depends_on_torch_build: bool = field(default=False, kw_only=True)  # so it proves itself on every machine
-    is_exact: bool = field(default=True, kw_only=True)  # of a job that is no product: it gives the reference's values
-
-    @property
-    def is_reference(self) -> bool:
-        return self.name.startswith("reference")
-
-    def disabled_reason(self) -> str | None:
-        """The reference stays, so that every job has some kernel."""
-        is_named = any(fnmatch.fnmatchcase(self.name, glob) for glob in disabling_globs())
-        return f"{DISABLING_VARIABLE} names it" if is_named and not self.is_reference else None
-
-
-def disabling_globs() -> list[str]:
-    return os.environ.get(DISABLING_VARIABLE, "").replace(",", " ").split()
 
 
 class Arithmetic(NamedTuple):
@@ -59,18 +39,8 @@ class Arithmetic(NamedTuple):
     is_mxfp8: bool = False  # with powers of two as the weight's scales, it rounds x to such groups too
 
 
-class Layout(NamedTuple):
-    """Of a weight and its scales."""
-
-    block: Block
-    is_transposed: bool = False  # its columns are contiguous, as a gradient finds them
-
-
-ROW_AND_BLOCK_SCALES = Layout((128, 128)), Layout((1, WHOLE))
-
-
 class Tiling(abc.ABC):
-    """One way in which a kernel can divide a product. The contract tests each at and around its edges."""
+    """One way in which a kernel can divide its work. The contract tests each at and around its edges."""
 
     @property
     @abc.abstractmethod
@@ -82,46 +52,63 @@ class Tiling(abc.ABC):
     def kind(self) -> Hashable:
         """Tilings of one kind run the same code with other sizes."""
 
-    def fits(self, p: Matmul) -> bool:
+    @abc.abstractmethod
+    def microseconds(self, problem: Any) -> float: ...
+
+    def fits(self, problem: Any) -> bool:
+        """Whether the device has the registers and the shared memory for it."""
+        return True
+
+    def is_plausible(self, problem: Any) -> bool:
+        """A quick guess that spares working out most estimates."""
         return True
 
 
-@dataclass(frozen=True, kw_only=True)
-class MatmulKernel(Kernel):
-    """`refusal` and `run` take a Matmul, and `run` may take a tiling too. It returns a Multiply."""
-
-    arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009
-    microseconds: Callable[[Matmul], float] = lambda p: NO_ESTIMATE
-    trial: Callable[[Matmul], str | None] = never_refuses  # a slow refusal, such as a build, that only a winner needs
-    groupings: tuple[str | None, ...] = (None,)  # those of a Matmul that it takes
-    # Siblings with equal keys go to `run` together. Each must still give the bytes that it gives alone.
-    sharing_key: Callable[[Matmul], Hashable] | None = None
-    # Of the package's CUDA kernels:
-    variant: Callable[[Matmul], Any] | None = None  # what `run` would compile
-    choose_tiling: Callable[[Matmul], Tiling] | None = None
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    refusal: Callable[[Any], str | None]  # why it cannot do a problem, or None
+    plan: Callable[..., Run]  # takes the problem, and then a tiling if the kernel has any
+    _: KW_ONLY
     tilings: Sequence[Tiling] = ()
-    layouts: Sequence[Layout] = ROW_AND_BLOCK_SCALES  # those that compile to different code
-    n_multiple: int = 1
+    estimate: Callable[[Any], float] = lambda problem: NO_ESTIMATE  # in microseconds, for a kernel without tilings
+    trial: Callable[[Any], str | None] = never_refuses  # a slow refusal, such as a build, that only a winner needs
+    proves_itself: Literal["always", "on new hardware", "never"] = "on new hardware"
+    is_exact: bool = True  # whether it gives the very values that the reference gives
+    arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009
     instruction: str = ""  # a pattern that its PTX must hold
 
     @property
-    def multiplies_fp8(self) -> bool:
-        """Then it is handed x as Quantized [m, k], and biases that start on 16-byte boundaries."""
-        return self.arithmetic.fp8_run > 0
+    def is_reference(self) -> bool:
+        return self.name.startswith("reference")
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether it is one of the package's own CUDA kernels."""
+        return self.name.startswith(("cuda_", "sm90_"))
+
+    def disabled_reason(self) -> str | None:
+        """The reference stays, so that every problem has some kernel."""
+        is_named = any(fnmatch.fnmatchcase(self.name, glob) for glob in disabling_globs())
+        return f"{DISABLING_VARIABLE} names it" if is_named and not self.is_reference else None
+
+    def best_tiling(self, problem: Any) -> Tiling | None:
+        plausible = [tiling for tiling in self.tilings if tiling.is_plausible(problem) and tiling.fits(problem)]
+        fitting = plausible or [tiling for tiling in self.tilings if tiling.fits(problem)]
+        return min(fitting, key=lambda tiling: tiling.microseconds(problem), default=None)
+
+    def microseconds(self, problem: Any) -> float:
+        tiling = self.best_tiling(problem)
+        return tiling.microseconds(problem) if tiling else self.estimate(problem)
 
 
-def fp8_cores_refusal(p: Matmul) -> str | None:
-    if not p.device.capability:
-        return "needs an NVIDIA GPU"
-    if p.device.capability < 89:
-        return f"needs fp8 tensor cores (sm89 or newer), and this GPU is sm{p.device.capability}"
-    return "NVIDIA's tensor cores do not read e4m3fnuz" if p.weight.dtype == torch.float8_e4m3fnuz else None
+def torch_kernel(name: str, function: Callable, refusal: Callable[[Any], str | None] = never_refuses) -> Kernel:
+    """A kernel with nothing to plan, whose function takes a call's fields as its arguments."""
+    return Kernel(name, refusal, lambda problem: lambda call: function(*call))
 
 
-def weight_only_refusal(p: Matmul) -> str | None:
-    if p.must_quantize_activations:
-        return f"does not quantize activations, and the recipe's are {p.activations!r}"
-    return None
+def disabling_globs() -> list[str]:
+    return os.environ.get(DISABLING_VARIABLE, "").replace(",", " ").split()
 
 
 def bounded(block: Block, shape: Sequence[int]) -> Block:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from float8 import ops, reference
 from float8._torch import tree_leaves, tree_map_only
-from float8.kernels import casts, proof
+from float8.kernels import casts
 from float8.kernels.casts.cuda import merge_lora as cuda_merge_lora
 from float8.lora.plan import Target, matrix_shape
 from float8.lora.updates import LowRank, Update, add_updates
@@ -126,10 +126,9 @@ class WeightMerge:
                 is_turned = w._layout.transposed != self._is_transposed
                 adapters = [_adapter(update, index if is_stack else None, is_turned) for update in self.updates]
                 arguments = qdata, scale, block, adapters, key, index * qdata.numel()
-                kernel = proof.first_able(casts.BY_JOB["merge_lora"], (qdata, adapters), arguments)
-                if kernel is cuda_merge_lora.KERNEL and _is_plain_matrix(base):
-                    self._prepared[_kind(base)] = cuda_merge_lora.PreparedMerge(*arguments)
-                return kernel.run(*arguments)
+                if _is_plain_matrix(base) and (prepared := casts.prepare_merge(*arguments)):
+                    self._prepared[_kind(base)] = prepared
+                return casts.merge_lora(*arguments)
             matrix, rounding = (
                 values[index] if is_stack else values,
                 casts.stochastic_rounding(key, index * qdata.numel()),

@@ -28,8 +28,8 @@ def set_data(w: Float8Tensor, value: Tensor) -> None:
         w.data = new
     w.__class__ = type(new)
     storage = {name: item for name, item in new.__dict__.items() if name in STORAGE_ATTRIBUTES}
-    if w._last_product is not None and new._layout == w._layout:  # as when it is offloaded or loaded
-        storage["_last_product"] = w._last_product
+    if w._last_plan is not None and new._layout == w._layout:  # as when it is offloaded or loaded
+        storage["_last_plan"] = w._last_plan
     w.__dict__ = w._user_attributes() | storage
 
 

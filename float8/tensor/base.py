@@ -58,7 +58,7 @@ class Float8Tensor(Wrapper):
     _layout: Layout
     _inner_names = ("_qdata", "_scale", "_input_scale")
     _is_param = False  # nn.Parameter sets it
-    _last_product: Any = None  # kept by eager.py, since a layer usually meets the same shape again
+    _last_plan: Any = None  # kept by last_plan.py, since a layer usually meets the same shape again
 
     def __new__(
         cls,
@@ -273,7 +273,7 @@ class Float8ConvWeight(Float8Tensor):
 
 
 # The last two follow from the others, and exist only once something has needed them.
-STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_description", "_last_product")
+STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_description", "_last_plan")
 
 
 def wrap(

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from float8 import ops, routing
-from float8._torch import is_forward_mode_on
+from float8._torch import is_forward_mode_on, may_autocast, may_transform, never_a_compiled_frame
 from float8.autograd import refuse_tangents
-from float8.kernels.experts.mixture import Experts
+from float8.kernels.experts.mixture import MIXTURE
+from float8.kernels.experts.problems import Experts, Mixture
 from float8.kernels.gemm.problem import MatmulOptions
+from float8.kernels.specs import specs_of
 from float8.quantized import Quantized
-from float8.tensor import eager_mixture
+from float8.tensor import last_plan
 from float8.tensor.base import Float8Tensor
 from float8.tensor.matmul import linear_operands, operands_below_autograd
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
@@ -53,6 +55,41 @@ def _grouped_experts(x: Tensor, offsets: Tensor, w: Float8Tensor, bias: Tensor |
     return ops.grouped_linear(x, offsets, qdata, scale, input_scale, *block, *options, bias)
 
 
+def _as_last_plan_sees_it(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Any, down: Any, up_bias: Any, down_bias: Any, form: tuple
+) -> tuple[tuple[Tensor, ...], tuple]:
+    optional = [each for each in (up._input_scale, down._input_scale, up_bias, down_bias) if each is not None]
+    tensors = x, ids, weights, up._qdata, down._qdata, up._scale, down._scale, *optional
+    return tensors, (form, up._layout, down._layout, up_bias is None, down_bias is None)
+
+
+def _are_aligned(x: Tensor, up: Float8Tensor, down: Float8Tensor) -> bool:
+    return not (x.data_ptr() | up._qdata.data_ptr() | down._qdata.data_ptr()) % 16
+
+
+def _is_as_kernels_take_it(call: Mixture, up: Float8Tensor, down: Float8Tensor) -> bool:
+    if may_transform() or may_autocast() or call.x.dtype != up._layout.dtype or call.ids.dtype != torch.int64:
+        return False
+    is_as_stored = call.up.weight.qdata is up._qdata and call.down.weight.qdata is down._qdata
+    inputs = call.x, call.ids, call.weights, call.up.bias, call.down.bias
+    return (
+        is_as_stored and all(each is None or each.is_contiguous() for each in inputs) and _are_aligned(call.x, up, down)
+    )
+
+
+@never_a_compiled_frame
+def repeat_mixture(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Any, down: Any, up_bias: Any, down_bias: Any, *form: Any
+) -> Tensor | None:
+    """The result of `_experts`, if the call is just like the stacks' last one."""
+    tensors, whole_form = _as_last_plan_sees_it(x, ids, weights, up, down, up_bias, down_bias, form)
+    if not ((last := last_plan.recall((up, down), whole_form, tensors)) and _are_aligned(x, up, down)):
+        return None
+    first = Experts(Quantized(up._qdata, up._scale, last.block), up_bias, up._input_scale)
+    second = Experts(Quantized(down._qdata, down._scale, last.block), down_bias, down._input_scale)
+    return last.run(Mixture(x, ids, weights, first, second))
+
+
 @handles(OPERATORS, torch.ops.float8._experts.default)
 def _experts(
     x: Tensor,
@@ -67,13 +104,16 @@ def _experts(
     gated: bool,
 ) -> Tensor:
     form = transposed, function, gated
-    if (out := eager_mixture.repeat_mixture(x, ids, weights, up, down, up_bias, down_bias, *form)) is not None:
+    if (out := repeat_mixture(x, ids, weights, up, down, up_bias, down_bias, *form)) is not None:
         return out
     (first, first_scale, options), (second, second_scale, others) = (_operands(w, transposed) for w in (up, down))
     if (first.block, options) == (second.block, others):
         experts = Experts(first, up_bias, first_scale), Experts(second, down_bias, second_scale)
-        if (out := eager_mixture.first_mixture((x, ids, weights), (up, down), experts, options, form)) is not None:
-            return out
+        call = Mixture(x, ids, weights, *experts, routing.Activation(function, gated), options)
+        tensors, whole_form = _as_last_plan_sees_it(x, ids, weights, up, down, up_bias, down_bias, form)
+        if last_plan.may_skip_operator((up, down), tensors) and _is_as_kernels_take_it(call, up, down):
+            last_plan.remember(up, run := MIXTURE.plan(specs_of(call)), first.block, whole_form, tensors)
+            return run(call)
         stacks = [first.qdata, second.qdata], [first.scale, second.scale], [up_bias, down_bias]
         input_scales = [first_scale, second_scale]
         return ops.mixture_of_experts(x, ids, weights, *stacks, input_scales, function, gated, *first.block, *options)

@@ -5,25 +5,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Parameter
 
 from float8 import ops
-from float8._torch import is_fake, is_forward_mode_on, may_autocast, may_observe_operators, may_transform
+from float8._torch import is_fake, is_forward_mode_on, may_autocast, may_transform
 from float8.autograd import is_in_gradient_formula, refuse_tangents
-from float8.kernels import dispatch
-from float8.kernels.gemm.problem import MatmulOptions, Operands, matmul_of
+from float8.kernels.gemm import MATMUL
+from float8.kernels.gemm.problem import MatmulOptions, Operands
+from float8.kernels.kernel import aligned
+from float8.kernels.registry import Explanation
+from float8.kernels.specs import specs_of
 from float8.quantized import Quantized
 from float8.recipe import block_of
-from float8.tensor import eager
+from float8.tensor import last_plan
 from float8.tensor.base import UNCUT, Float8Tensor
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, TRACING, Wrapper, handles
 
 aten = torch.ops.aten
+_new: Any = tuple.__new__  # a named tuple's own constructor takes a tenth as long as a whole launch
 _ALWAYS_ROUNDED = "dynamic", "static"
 
 
 def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, MatmulOptions]:
-    """For `x @ w.mT`: the weight as kernels take it, its input scale and its options."""
+    """Gives the weight of `x @ w.mT` as kernels take it, with its input scale and its options."""
     qdata, scale, recipe = w._qdata, w._scale, w._layout.recipe
     block = block_of(recipe)
     if w._layout.window != UNCUT:
@@ -70,8 +73,12 @@ def _cast_inputs(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> tuple[Tenso
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if type(weight) is not Float8Tensor:
         return NotImplemented
-    if weight._last_product is not None and (result := eager.repeat_last(input, weight, bias)) is not None:
-        return result
+    qdata, scale = weight._qdata, weight._scale
+    tensors = (input, qdata, scale) if bias is None else (input, qdata, scale, bias)
+    last = last_plan.recall((weight,), bias is None, tensors)
+    if last and not (input.data_ptr() | qdata.data_ptr()) % 16:
+        weights = (_new(Quantized, (qdata, scale, last.block)),)
+        return last.run(_new(Operands, (input, weights, (bias,), weight._input_scale, None, None, None, None)))[0]
     if isinstance(input, Wrapper) or weight._qdata.ndim != 2:
         return NotImplemented
     if bias is not None and (bias.ndim != 1 or bias.shape[0] == 1 or isinstance(bias, Wrapper)):
@@ -86,14 +93,15 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if may_autocast() or input.dtype != weight._layout.dtype:
         input, bias = _cast_inputs(input, weight, bias)
     operand, input_scale, options = linear_operands(weight)
+    tensors = (input, qdata, scale) if bias is None else (input, qdata, scale, bias)
+    if last_plan.may_skip_operator((weight,), tensors):
+        biases = (None if bias is None else bias.contiguous(),)
+        call = Operands(aligned(input), (operand,), biases, input_scale, options=options)
+        multiply = MATMUL.plan(specs_of(call))
+        if operand.qdata is qdata and call.x is input and biases[0] is bias and not qdata.data_ptr() % 16:
+            last_plan.remember(weight, multiply, operand.block, bias is None, tensors)
+        return multiply(call)[0]
     needs_gradient = tracks_gradients and (input.requires_grad or (bias is not None and bias.requires_grad))
-    is_plain = (
-        type(input) is type(weight._qdata) is Tensor
-        and not (input.is_meta or input.is_neg())
-        and (bias is None or (type(bias) in (Tensor, Parameter) and not bias.is_neg()))
-    )
-    if is_plain and not (needs_gradient or may_observe_operators()):
-        return eager.linear(input, weight, bias, operand, input_scale, options)
     if is_fake(operand.qdata) and not (needs_gradient or torch.compiler.is_exporting()):
         return TRACING["linear"](input, operand, bias, input_scale, options)
     return ops.linear(input, operand.qdata, operand.scale, bias, input_scale, *operand.block, *options)
@@ -172,32 +180,10 @@ def _addmm_with_bias(*args: Any, **kwargs: Any) -> Any:
     return _linear(args[1], args[2].t(), args[0])
 
 
-class Explanation:
-    """The kernel that a product takes, and why each other one does not run."""
-
-    def __init__(self, kernel: str, refusals: dict[str, str | None]) -> None:
-        self.kernel = kernel
-        self.refusals = {name: reason for name, reason in refusals.items() if reason is not None}
-        self._names = list(refusals)
-
-    def __repr__(self) -> str:
-        def verdict(name: str) -> str:
-            return "runs" if name == self.kernel else self.refusals.get(name, "could run, but comes later")
-
-        width = max(map(len, self._names))
-        return "\n".join(
-            f"{'*' if name == self.kernel else ' '} {name:{width}}  {verdict(name)}" for name in self._names
-        )
-
-
 def explain(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Explanation:
     """Says which kernel `F.linear(x, w, bias)` takes, and why not the others. Print the result."""
     if not isinstance(w, Float8Tensor) or w.ndim != 2:
         raise TypeError(f"explain takes a 2-D Float8Tensor as its weight, not a {type(w).__name__} {list(w.shape)}")
     x, bias = _cast_inputs(x, w, bias)
     weight, input_scale, options = linear_operands(w)
-    p = matmul_of(Operands(x, (weight,), (bias,), input_scale), options)
-    chosen, ranked = dispatch.choose(p), dispatch.ranked(p)
-    refusals = {kernel.name: dispatch.refusal(kernel, p) or kernel.trial(p) for kernel in dispatch.MATMULS}
-    refusals |= {kernel.name: dispatch.failure(kernel, p) for kernel in ranked[: ranked.index(chosen)]}
-    return Explanation(chosen.name, refusals)
+    return MATMUL.explain(Operands(x, (weight,), (bias,), input_scale, options=options))

@@ -8,18 +8,20 @@ import torch
 
 from float8 import _torch
 from float8.contract import gates, oracle, registry, runner
-from float8.contract.case import SHAPES, SUMS
-from float8.contract.controls import CONTROLS, EARLY_ROUNDING
+from float8.contract.case import SHAPES, SUMS, Subject
 from float8.contract.memory import Memory
-from float8.kernels.casts import contract as casts
+from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm import scaled_mm as routes
 from float8.kernels.gemm.contract import products
-from float8.kernels.kernel import MatmulKernel, never_refuses
+from float8.kernels.gemm.contract.controls import CONTROLS, EARLY_ROUNDING
+from float8.kernels.gemm.kernel import MatmulKernel
+from float8.kernels.kernel import never_refuses
 from float8.kernels.runtime.device import describe
 
 CPU = describe(torch.device("cpu"))
 KERNELS = {kernel.name: kernel for kernel in registry.subjects()}
-REFERENCE_CASTS = [f"reference_{job}" for job in casts.BY_JOB]
+REFERENCE_CASTS = [f"reference_{name}" for name in ("quantize", "dequantize", "stochastic_round", "merge_lora")]
+ARITHMETIC = {name: subject.kernel.arithmetic for name, subject in KERNELS.items()}
 HARD_SUMS = [case for case in products.COMMON if case.gate == SUMS]
 
 
@@ -44,7 +46,7 @@ def hopper_sums(x, weight):
     return sums[..., 0].float()
 
 
-def hopper(promotes):
+def hopper(promotes, arithmetic=ARITHMETIC["sm90_gemm"]):
     def plan(p):
         def multiply(operands):
             (x, x_scale, x_block), ((qdata, scale, _),), (bias,), *_ = operands
@@ -60,30 +62,33 @@ def hopper(promotes):
     def refusal(p):
         return "no" if p.k % 16 or (p.has_block_scales and p.block[1] % 128) else None
 
-    return MatmulKernel("hopper", refusal, plan, arithmetic=KERNELS["sm90_gemm"].arithmetic)
+    return Subject(MATMUL, MatmulKernel("hopper", refusal, plan, arithmetic=arithmetic), products.COMMON)
 
 
 def test_promoted_sums_pass_every_gate():
-    kernel = registry.Subject(hopper(promotes=True), products.COMMON)
+    kernel = hopper(promotes=True)
     verdict, text = runner.check_kernel(kernel, CPU)
     assert verdict == "pass", text
 
 
 def test_truncation_needs_its_share_of_the_bound():
     case = products.ProductCase(64, 64, 128, activations="dynamic", dtype=torch.float32)
-    gates.judge(hopper(promotes=True), KERNELS["sm90_gemm"].arithmetic, case, CPU)
+    gates.judge(hopper(promotes=True, arithmetic=ARITHMETIC["sm90_gemm"]), case, CPU)
+    call = case.call(Memory(CPU.handle))
     with pytest.raises(gates.Violation, match="times the bound"):
-        gates.judge(hopper(promotes=True), oracle.Arithmetic(), case, CPU)
+        gates.compare(
+            *case.outputs(hopper(promotes=True).plan(case, call, CPU), call), *case.expected(oracle.Arithmetic())
+        )
 
 
 def test_unpromoted_sums_pass_only_the_bound_of_fast_accumulation():
     case = products.ProductCase(7, 16, 4096, activations="dynamic", gate=SUMS)
     with pytest.raises(gates.Violation, match="256 times the bound"):
-        gates.judge(hopper(promotes=False), KERNELS["scaled_mm_row"].arithmetic, case, CPU)
+        gates.judge(hopper(promotes=False, arithmetic=ARITHMETIC["scaled_mm_row"]), case, CPU)
     fast = replace(case, fast_accumulation=True)
-    assert gates.judge(hopper(promotes=False), KERNELS["scaled_mm_row"].arithmetic, fast, CPU) > 0
+    assert gates.judge(hopper(promotes=False, arithmetic=ARITHMETIC["scaled_mm_row"]), fast, CPU) > 0
     with pytest.raises(gates.Violation):
-        gates.judge(hopper(promotes=False), KERNELS["sm90_gemm"].arithmetic, fast, CPU)
+        gates.judge(hopper(promotes=False, arithmetic=ARITHMETIC["sm90_gemm"]), fast, CPU)
 
 
 @pytest.mark.parametrize("accumulator", [torch.bfloat16, torch.float16])
@@ -95,7 +100,7 @@ def test_a_16_bit_accumulator_misses_every_bound_by_100x(accumulator, terms_at_o
     for left, right in zip(x.split(terms_at_once, 1), weight.split(terms_at_once, 1), strict=True):
         total = (total + left @ right.T).to(accumulator)
     assert total.isfinite().all()
-    for arithmetic in {kernel.arithmetic for kernel in KERNELS.values()}:
+    for arithmetic in set(ARITHMETIC.values()):
         if case.activations != "none" or not arithmetic.fp8_run:
             (expected,) = case.expected(arithmetic)
             assert ((total - expected.values).abs() / expected.bound).max() >= 100
@@ -104,15 +109,15 @@ def test_a_16_bit_accumulator_misses_every_bound_by_100x(accumulator, terms_at_o
 def test_small_integers_get_no_allowance_for_truncation():
     for case in products.COMMON:
         if case.has_integers and case.activations != "none" and case.gate == SHAPES:
-            (plain,), (fp8,) = case.expected(oracle.Arithmetic()), case.expected(KERNELS["sm90_gemm"].arithmetic)
+            (plain,), (fp8,) = case.expected(oracle.Arithmetic()), case.expected(ARITHMETIC["sm90_gemm"])
             assert torch.equal(plain.bound, fp8.bound), case
 
 
-@pytest.mark.parametrize("control", [c for c in CONTROLS if c.bug == EARLY_ROUNDING], ids=lambda c: c.kernel)
+@pytest.mark.parametrize("control", [c for c in CONTROLS if c.bug.name == EARLY_ROUNDING.name], ids=lambda c: c.kernel)
 def test_the_subtlest_control_has_room_to_spare(control):
     kernel = KERNELS[control.kernel]
     case = control.cases(kernel)[0]
-    (expected,), bias = case.expected(kernel.arithmetic), products.operands(case).bias.double()
+    (expected,), bias = case.expected(kernel.kernel.arithmetic), products.operands(case).bias.double()
     rounded_twice = ((expected.values - bias).to(case.dtype) + bias).to(case.dtype)
     assert ((rounded_twice - expected.values).abs() / expected.bound)[0, ::2].max() > 3
 
@@ -145,7 +150,7 @@ def test_the_large_cases_at_a_small_size(name):
     large = [case for case in kernel.cases if case.zero_rows]
     assert large and all(case.zero_rows * getattr(case, "k", getattr(case, "columns", 0)) >= 2**31 for case in large)
     for case in large:
-        assert gates.judge(kernel.kernel, kernel.arithmetic, replace(case, zero_rows=3), CPU) <= 1
+        assert gates.judge(kernel, replace(case, zero_rows=3), CPU) <= 1
 
 
 @pytest.mark.parametrize(

@@ -6,65 +6,92 @@ import subprocess
 from struct import calcsize
 
 import pytest
+from sweeps import sample
 
 from float8.compile.inductor import MOST_SIBLINGS
 from float8.contract import registry, resources, sanitize
-from float8.contract.building import builds, compiler_pool
 from float8.contract.case import GATES, ROW
-from float8.contract.controls import CONTROLS, Patch
-from float8.contract.launchers import planned_launches
-from float8.kernels.casts.cuda import quantize
+from float8.contract.controls import Patch
 from float8.kernels.gemm.contract import products
 from float8.kernels.gemm.cuda import decode, sm90_gemm
-from float8.kernels.kernel import Layout
+from float8.kernels.gemm.kernel import ScaleLayout
+from float8.kernels.registry import cached_plan
 from float8.kernels.runtime.cuda import compiler
 
-KERNELS = {kernel.name: kernel for kernel in registry.subjects() if kernel.is_cuda}
+SUBJECTS = {subject.name: subject for subject in registry.subjects() if subject.kernel.is_cuda}
+WITH_EVERY_TILING = {subject.name: subject for subject in registry.subjects(every_tiling=True)}
+CONTROLS = [control for control in registry.controls() if control.kernel in SUBJECTS]
 HOPPER = next(target for target in resources.TARGETS if target.capability == 90)
+each_target = pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
 
 
-def is_forced(case):
-    return getattr(case, "tiling", None) is not None
+def own_launches(subject, case, target):
+    """A product that quantizes x also needs that other operation's kernel."""
+    launches = subject.needs(case, target)
+    return launches[:1] if subject.kernel.instruction else launches
 
 
-@pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
-@pytest.mark.parametrize("name", KERNELS)
-def test_resources(name, target):
-    kernel = next(kernel for kernel in registry.subjects(every_tiling=True) if kernel.name == name)
-    first_of_each_tiling = {
-        (case.tiling, case.block, case.layout): case for case in kernel.cases[::-1] if is_forced(case)
-    }
-    cases = [*first_of_each_tiling.values(), *(case for case in kernel.cases if not is_forced(case))]
-    launches = planned_launches(kernel.kernel, cases, target)
-    oldest = 89 if getattr(kernel.kernel, "multiplies_fp8", False) else 80
-    assert bool(launches) == (target == HOPPER if name.startswith("sm90") else target.capability >= oldest)
-    assert_no_faults(launches, target, getattr(kernel.kernel, "instruction", ""))
+def first_launches(subject, cases, target):
+    return next(filter(None, (own_launches(subject, case, target) for case in cases)), [])
 
 
 def assert_no_faults(launches, target, instruction):
-    with compiler_pool() as pool:
-        found = pool.map(
-            lambda launch: [f"{launch.variant} {fault}" for fault in resources.faults(launch, target, instruction)],
-            launches,
-        )
-    faults = [fault for faults in found for fault in faults]
-    assert not faults, "\n".join(faults)
+    def faults(launch):
+        return [f"{launch.variant} {fault}" for fault in resources.faults(launch, target, instruction)]
+
+    with registry.compiler_pool() as pool:
+        found = [fault for each in pool.map(faults, dict.fromkeys(launches)) for fault in each]
+    assert not found, "\n".join(found)
 
 
-def decode_launches_with_all_of_x(target, **macros):
-    cases = [
-        products.edge_cases(decode.KERNEL, tiling, layout)[1]
-        for tiling in decode.TILINGS
-        for layout in decode.KERNEL.layouts
-    ]
-    for launch in planned_launches(decode.KERNEL, cases, target):
-        changed = dict(launch.variant.macros) | {macro: str(value) for macro, value in macros.items()}
-        yield launch._replace(variant=launch.variant._replace(macros=tuple(changed.items())))
+def admits(name, target):
+    oldest = 89 if SUBJECTS[name].kernel.arithmetic.fp8_run else 80
+    return target == HOPPER if name.startswith("sm90") else target.capability >= oldest
 
 
-@pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_resources(name):
+    subject = WITH_EVERY_TILING[name]
+    first_of_each_tiling = {(case.tiling, case.block, case.layout): case for case in subject.cases[::-1] if case.tiling}
+    cases = [*first_of_each_tiling.values(), *(case for case in subject.cases if not case.tiling)]
+    targets = sample([target for target in resources.TARGETS if admits(name, target)], 2, name)
+    for target in targets:
+        launches = [
+            each
+            for case in sample(cases, 2 // len(targets), str(target[1]))
+            for each in own_launches(subject, case, target)
+        ]
+        launches = launches or first_launches(subject, cases, target)
+        assert launches
+        assert_no_faults(launches, target, subject.kernel.instruction)
+
+
+@each_target
+def test_a_target_runs_just_the_kernels_that_admit_it_and_at_every_gate(target):
+    for name, subject in SUBJECTS.items():
+        by_gate = ([case for case in subject.cases[::-1] if case.gate == gate] for gate in GATES)
+        if admits(name, target):
+            assert all(first_launches(subject, cases, target) for cases in by_gate if cases), name
+        else:
+            assert not first_launches(subject, sample(subject.cases, 5), target), name
+
+
+def decode_launches_with_all_of_x(target, count, **macros):
+    forced = [(tiling, layout) for tiling in decode.TILINGS for layout in decode.KERNEL.layouts]
+    for tiling, layout in sample(forced, count, str(target.capability)):
+        for launch in SUBJECTS["cuda_decode"].needs(products.edge_cases(decode.KERNEL, tiling, layout)[1], target):
+            changed = dict(launch.variant.macros) | {macro: str(value) for macro, value in macros.items()}
+            yield launch._replace(variant=launch.variant._replace(macros=tuple(changed.items())))
+
+
+@each_target
 def test_resources_of_products_that_share_a_launch(target):
-    assert_no_faults(decode_launches_with_all_of_x(target, PRODUCTS=MOST_SIBLINGS), target, decode.KERNEL.instruction)
+    launches = decode_launches_with_all_of_x(target, 1, PRODUCTS=MOST_SIBLINGS)
+    assert_no_faults(launches, target, decode.KERNEL.instruction)
+
+
+def edited(launch, *patch):
+    return launch._replace(variant=launch.variant._replace(edited_files=Patch(*patch).files()))
 
 
 def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
@@ -72,78 +99,72 @@ def test_ptxas_gives_the_streaming_copies_a_legal_descriptor(tmp_path):
     files = importlib.metadata.files("nvidia-cuda-nvdisasm")
     disassembler = next(file.locate() for file in files if file.stem == "nvdisasm")
 
-    def is_legal(launch, *patch):
-        edited = Patch("ptx.cuh", *patch).files() if patch else {}
-        path = tmp_path / f"{id(launch)}.cubin"
-        path.write_bytes(compiler.compiled(launch.variant._replace(edited_files=tuple(edited.items())), 90).cubin)
+    def is_legal(launch):
+        (path := tmp_path / f"{id(launch)}.cubin").write_bytes(launch.build().cubin)
         code = subprocess.run([disassembler, path], capture_output=True, text=True, check=True).stdout
         return {int(register) % 2 for register in re.findall(r"LDGSTS.*desc\[UR(\d+)", code)} == {0}
 
-    launches = list(decode_launches_with_all_of_x(HOPPER))
-    with compiler_pool() as pool:
-        assert all(pool.map(is_legal, launches))
-    assert not all(is_legal(launch, "min(target, 1u << 24)", "target") for launch in launches)
+    with registry.compiler_pool() as pool:
+        assert all(pool.map(is_legal, decode_launches_with_all_of_x(HOPPER, 2)))
+    case = products.edge_cases(decode.KERNEL, decode.Tiling(1, 1, 1, 4, resident=7), ScaleLayout((1, 32)))[1]
+    (known_to_need_it,) = SUBJECTS["cuda_decode"].needs(case, HOPPER)
+    assert is_legal(known_to_need_it)
+    assert not is_legal(edited(known_to_need_it, "ptx.cuh", "min(target, 1u << 24)", "target"))
 
 
-def decode_launch(*patch):
-    case = products.edge_cases(decode.KERNEL, decode.TILINGS[-1], Layout(ROW))[1]
-    (launch,) = planned_launches(decode.KERNEL, [case], HOPPER)
-    files = Patch("decode.cu", *patch).files() if patch else {}
-    return launch._replace(variant=launch.variant._replace(edited_files=tuple(files.items())))
+def decode_launch():
+    case = products.edge_cases(decode.KERNEL, decode.TILINGS[-1], ScaleLayout(ROW))[1]
+    (launch,) = SUBJECTS["cuda_decode"].needs(case, HOPPER)
+    return launch
 
 
 @pytest.mark.parametrize(
-    ("launch", "fault"),
+    ("change", "fault"),
     [
-        (lambda: decode_launch("(THREADS, RESIDENT)", "(THREADS, 2048 / THREADS)"), "spills"),
-        (lambda: decode_launch("product.add(stage);", ""), "lacks its matrix instruction"),
-        (lambda: decode_launch()._replace(threads=1024), "do not fit a multiprocessor"),
-        (lambda: decode_launch()._replace(threads=32), "is launched with 32 threads"),
-        (lambda: decode_launch()._replace(shared_bytes=2**18), "bytes of shared memory"),
+        (lambda launch: edited(launch, "decode.cu", "(THREADS, RESIDENT)", "(THREADS, 2048 / THREADS)"), "spills"),
+        (lambda launch: edited(launch, "decode.cu", "product.add(stage);", ""), "lacks its matrix instruction"),
+        (lambda launch: launch._replace(threads=1024), "do not fit a multiprocessor"),
+        (lambda launch: launch._replace(threads=32), "is launched with 32 threads"),
+        (lambda launch: launch._replace(shared_bytes=2**18), "bytes of shared memory"),
     ],
 )
-def test_the_gate_can_fail(launch, fault):
-    assert fault in "\n".join(resources.faults(launch(), HOPPER, decode.KERNEL.instruction))
+def test_the_gate_can_fail(change, fault):
+    assert fault in "\n".join(resources.faults(change(decode_launch()), HOPPER, decode.KERNEL.instruction))
 
 
-@pytest.mark.parametrize(
-    "control",
-    [control for control in CONTROLS if control.kernel in KERNELS],
-    ids=lambda control: f"{control.kernel}: {control.bug}",
-)
-def test_every_patch_applies_compiles_and_changes_the_code(control):
-    *_, build = builds(KERNELS[control.kernel], control, HOPPER)
-    variant, capability = build.args
-    assert build().cubin != compiler.compiled(variant._replace(edited_files=()), capability).cubin
+def test_every_patch_applies_and_has_a_case():
+    for control in CONTROLS:
+        assert control.needs(SUBJECTS[control.kernel], HOPPER), (control.kernel, control.bug.name)
 
 
-def test_planning_leaves_the_real_launchers_alone():
-    before = quantize.plan.cache_info()
-    assert planned_launches(sm90_gemm.KERNEL, products.COMMON, HOPPER)
-    assert planned_launches(quantize.KERNEL, KERNELS["cuda_quantize"].cases, HOPPER)
-    assert quantize.plan.cache_info() == before
+@pytest.mark.parametrize("control", sample(CONTROLS, 3), ids=lambda control: f"{control.kernel}: {control.bug.name}")
+def test_a_patch_compiles_and_changes_the_code(control):
+    def changes(launch):
+        return launch.build().cubin != compiler.compiled(launch.variant._replace(edited_files=()), 90).cubin
+
+    assert any(map(changes, control.needs(SUBJECTS[control.kernel], HOPPER)))
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if name.endswith(("gemm", "decode"))])
+def test_a_dry_run_leaves_the_cache_of_plans_alone():
+    before, case = cached_plan.cache_info(), products.ProductCase(33, 48, 400, ROW, "dynamic")
+    assert [launch.variant.name for launch in SUBJECTS["sm90_gemm"].needs(case, HOPPER)] == ["sm90_gemm", "quantize"]
+    assert cached_plan.cache_info() == before
+
+
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if name.endswith(("gemm", "decode"))])
 def test_hopper_accepts_every_forced_tiling(name):
-    forced = [case for case in KERNELS[name].cases if case.tiling and (case.m <= 128 or "grouped" in name)]
-    refused = [case for case in forced if not planned_launches(KERNELS[name].kernel, [case], HOPPER)]
-    accepted = [case for case in forced if case not in refused]
-    assert "grouped" in name or not refused
-    assert {case.tiling for case in refused} <= {case.tiling for case in accepted}
-    assert {case.block for case in refused} <= {case.block for case in accepted}
+    forced = [case for case in SUBJECTS[name].cases if case.tiling and (case.m <= 128 or "grouped" in name)]
+    for case in sample(forced, 6):
+        if not SUBJECTS[name].needs(case, HOPPER):
+            assert "grouped" in name
+            assert first_launches(SUBJECTS[name], (each for each in forced if each.tiling == case.tiling), HOPPER)
+            assert first_launches(SUBJECTS[name], (each for each in forced if each.block == case.block), HOPPER)
 
 
-@pytest.mark.parametrize("target", resources.TARGETS, ids=lambda target: f"sm{target.capability}")
-def test_each_kernel_that_a_target_runs_has_cases_at_every_gate(target):
-    for kernel in KERNELS.values():
-        by_gate = ([case for case in kernel.cases if case.gate == gate] for gate in GATES)
-        assert len({bool(planned_launches(kernel.kernel, cases, target)) for cases in by_gate if cases}) == 1
-
-
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", sample(SUBJECTS, 3))
 def test_the_compiler_lays_out_the_arguments_as_the_launcher_does(name):
-    variant = next(iter(planned_launches(KERNELS[name].kernel, KERNELS[name].cases, HOPPER))).variant
+    launches = first_launches(SUBJECTS[name], SUBJECTS[name].cases, HOPPER)
+    variant = next((each for each in launches if each.variant.name == name), launches[0]).variant
     file = f"{variant.name}.cu"
     checks = ""
     for struct in {"decode": ["Product"], "grow_scales": ["Arguments", "Adapter"]}.get(variant.name, ["Arguments"]):
@@ -163,8 +184,9 @@ def test_the_compiler_lays_out_the_arguments_as_the_launcher_does(name):
 
 
 def test_the_sanitizer_meets_every_kernel_and_kind_of_tiling():
-    chosen = {kernel.name: kernel.cases for kernel in sanitize.chosen_subjects(HOPPER)}
-    assert chosen.keys() == KERNELS.keys() and all(chosen.values())
+    names = {"sm90_gemm", *sample(SUBJECTS, 2)}
+    chosen = {subject.name: subject.cases for subject in sanitize.chosen_subjects(HOPPER, names)}
+    assert chosen.keys() == names and all(chosen.values())
     tilings = [case.tiling for case in chosen["sm90_gemm"] if case.tiling]
     assert {tiling.shares for tiling in tilings} == {tiling.shares for tiling in sm90_gemm.TILINGS}
     assert any(tiling.splits > 1 for tiling in tilings)

@@ -9,21 +9,22 @@ from support import assert_equal
 
 import float8
 from float8 import Float8Tensor
-from float8.kernels import casts, dispatch
+from float8.kernels import casts
+from float8.kernels.gemm import MATMUL
 from float8.model._transformers import has_transformers
 
 
 @pytest.fixture
 def bytes_read(monkeypatch):
     """The size of each fp8 matrix that reaches a product or is dequantized, from inside an operator too."""
-    sizes, plan, dequantize = [], dispatch.plan, casts.dequantize
+    sizes, plan, dequantize = [], MATMUL.plan, casts.dequantize
 
     def counted(multiply, operands):
         if operands.offsets is None and operands.ids is None:  # a grouped product goes on to one for each expert
             sizes.extend(weight.qdata.numel() for weight in operands.weights)
         return multiply(operands)
 
-    monkeypatch.setattr(dispatch, "plan", lambda *args: functools.partial(counted, plan(*args)))
+    monkeypatch.setattr(MATMUL, "plan", lambda *args: functools.partial(counted, plan(*args)))
     monkeypatch.setattr(
         casts, "dequantize", lambda qdata, *args: sizes.append(qdata.numel()) or dequantize(qdata, *args)
     )

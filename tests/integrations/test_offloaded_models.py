@@ -9,7 +9,7 @@ from denoisers import OFFLOADS, fp8_flux, random_lora, run_flux, streams_on_the_
 from support import assert_equal, assert_same_storage
 
 import float8
-from float8.tensor import eager
+from float8.kernels.gemm import MATMUL
 
 
 def test_a_file_with_one_scale_for_each_weight_runs_from_disk(tmp_path):
@@ -39,14 +39,17 @@ def test_a_save_does_not_lose_loras_that_are_merged_on_load(tmp_path):
         float8.save(model, tmp_path)
 
 
-def test_a_weight_remembers_its_product_but_not_its_old_data():
+def test_a_weight_remembers_its_product_but_not_its_old_data(monkeypatch):
     w, x = torch.nn.Parameter(float8.quantize(torch.randn(64, 64)), requires_grad=False), torch.randn(4, 64)
     for _ in range(3):
         F.linear(x, w)
     old_data, other = weakref.ref(w._qdata), float8.quantize(torch.randn(64, 64))
     w.data = other
     assert old_data() is None
-    assert_equal(eager.repeat_last(x, w, None), F.linear(x, other))
+    expected = F.linear(x, other)
+    with monkeypatch.context() as patch:
+        patch.setattr(MATMUL, "plan", None)
+        assert_equal(F.linear(x, w), expected)
     w.data = float8.quantize(torch.randn(32, 64))
     assert F.linear(x, w).shape == (4, 32)
 

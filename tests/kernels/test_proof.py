@@ -3,39 +3,50 @@
 import itertools
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from planning import named
 from products import assert_is_product
 from support import E4M3, E5M2, FNUZ, assert_equal, relative_error, run_python, weight
+from sweeps import sample
+from torch.utils._pytree import tree_map_only
 
 import float8
 from float8 import Recipe, reference
+from float8.contract import registry
 from float8.contract.controls import Patch
-from float8.contract.launchers import edited_kernel
-from float8.kernels import casts, cpu, dispatch, proof
-from float8.kernels.experts import mixture
-from float8.kernels.gemm.cuda import decode
-from float8.kernels.kernel import Kernel, never_refuses
-from float8.kernels.runtime.cpu import compiler as cpu_compiler
+from float8.contract.memory import Memory
+from float8.kernels import casts, proof
+from float8.kernels.gemm import MATMUL, fallback
+from float8.kernels.kernel import torch_kernel
+from float8.kernels.registry import OPERATIONS, cached_plan
+from float8.kernels.runtime.device import describe
+from float8.kernels.specs import specs_of
 
 
 @pytest.fixture(autouse=True)
 def new_hardware(monkeypatch):
     monkeypatch.setattr(proof, "contract_has_run_on", lambda device: False)
     monkeypatch.setattr(proof, "verdicts", {})
-    monkeypatch.setattr(proof, "faulty_kernels", set())
-    dispatch.plan.cache_clear(), mixture._plan.cache_clear()
+    monkeypatch.setattr(proof, "warned_of", set())
+    cached_plan.cache_clear()
     yield
-    dispatch.plan.cache_clear(), mixture._plan.cache_clear()
+    cached_plan.cache_clear()
 
 
 def patched(device, old, new):
-    if device == "cuda":
-        return edited_kernel(decode.KERNEL, Patch("decode.cu", old[device], new).files())
-    sources = cpu_compiler.read_sources() | Patch("decode.cpp", old[device], new).files()
-    return cpu.kernels(cpu_compiler.PORTABLE, sources).matmuls[0]
+    file, kernel = (
+        ("decode.cu", named("cuda_decode")) if device == "cuda" else ("decode.cpp", named("cpu_portable_decode"))
+    )
+
+    def with_the_patch(function):
+        files = Patch(file, old[device], new).files()
+        return lambda p, *tiling: function(replace(p, device=p.device._replace(edited_files=files)), *tiling)
+
+    return replace(kernel, plan=with_the_patch(kernel.plan), trial=with_the_patch(kernel.trial))
 
 
 def uncompilable(device):
@@ -46,7 +57,7 @@ def raising(device):
     def multiply(operands):
         raise RuntimeError("no kernel image")
 
-    return replace(dispatch.fallback.REFERENCE, run=lambda p: multiply)
+    return replace(fallback.REFERENCE, plan=lambda p: multiply)
 
 
 def wrong(device):
@@ -59,8 +70,8 @@ def wrong(device):
     [(uncompilable, "(fails on|cannot compile) decode"), (raising, "no kernel image"), (wrong, "results are wrong")],
 )
 def test_the_next_kernel_answers_with_one_warning_that_explain_repeats(monkeypatch, device, plant, cause):
-    planted = replace(plant(device), name="planted", microseconds=lambda p: 0)
-    monkeypatch.setattr(dispatch, "MATMULS", [planted, *dispatch.MATMULS])
+    planted = replace(plant(device), name="planted", estimate=lambda p: 0)
+    monkeypatch.setattr(MATMUL, "kernels", [planted, *MATMUL.kernels])
     with pytest.warns(UserWarning, match=f"in place of planted: .*{cause}") as caught:
         for rows, dtype in itertools.product((1, 3, 3), (torch.bfloat16, torch.float16)):
             w, x = weight(48, 1024, dtype=dtype, device=device), torch.randn(rows, 1024, dtype=dtype, device=device)
@@ -77,11 +88,11 @@ def test_each_kind_of_call_is_proved_once_and_draws_no_random_numbers(monkeypatc
 
     def plan(p):
         planned.append(p)
-        multiply, is_hit = dispatch.fallback.REFERENCE.run(p), p.dtype == torch.float16 and not p.weight.has_bias
+        multiply, is_hit = fallback.REFERENCE.plan(p), p.dtype == torch.float16 and not p.weight.has_bias
         return lambda operands: [out.bfloat16().view(p.dtype) if is_hit else out for out in multiply(operands)]
 
-    monkeypatch.setattr(dispatch, "MATMULS", [replace(dispatch.fallback.REFERENCE, name="planted", run=plan)])
-    dispatch.MATMULS.append(dispatch.fallback.REFERENCE)
+    monkeypatch.setattr(MATMUL, "kernels", [replace(fallback.REFERENCE, name="planted", plan=plan)])
+    MATMUL.kernels.append(fallback.REFERENCE)
     weights, x = [weight(n, 64, dtype=torch.float16) for n in (512, 1024)], torch.randn(400, 64).half()
     state = torch.get_rng_state()
     assert {float8.explain(x[:m], w, x.new_zeros(len(w))).kernel for w in weights for m in (300, 400)} == {"planted"}
@@ -94,19 +105,19 @@ def test_running_out_of_memory_condemns_no_kernel(monkeypatch):
     def plan(p):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(dispatch, "MATMULS", [replace(dispatch.fallback.REFERENCE, name="planted", run=plan)])
+    monkeypatch.setattr(MATMUL, "kernels", [replace(fallback.REFERENCE, name="planted", plan=plan)])
     with pytest.raises(torch.OutOfMemoryError):
         F.linear(torch.ones(8), weight(8, 8))
-    assert "planted" not in {name for name, _ in proof.verdicts}
+    assert "planted" not in {name for name, *_ in proof.verdicts}
 
 
 @pytest.mark.parametrize("fault", [lambda dense: dense * 1.01, lambda dense: 1 / 0])
-def test_a_conversion_proves_itself_on_values_that_are_not_zero(monkeypatch, fault):
-    planted = Kernel("planted", never_refuses, lambda *job: fault(reference.dequantize(*job)))
-    monkeypatch.setitem(casts.BY_JOB, "dequantize", [planted, *casts.BY_JOB["dequantize"]])
-    assert not float8.quantize(torch.zeros(8, 32)).dequantize().any()
+def test_a_conversion_is_found_out_though_its_first_input_is_zeros(monkeypatch, fault):
+    planted = torch_kernel("planted", lambda *job: fault(reference.dequantize(*job)))
+    monkeypatch.setattr(casts.DEQUANTIZE, "kernels", [planted, *casts.DEQUANTIZE.kernels])
     w = weight(8, 32)
     with pytest.warns(UserWarning, match="in place of planted: failed its proof") as caught:
+        assert not float8.quantize(torch.zeros(8, 32)).dequantize().any()
         assert_equal([w.dequantize(), w.dequantize()], [w.qdata.float() * w.scale] * 2)
     assert len(caught) == 1
 
@@ -150,6 +161,25 @@ def test_right_kernels_pass(monkeypatch, where, disabled, dtype):
     assert proof.verdicts and not any(proof.verdicts.values())
 
 
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
+def test_the_proof_of_any_operation_passes_right_results_and_fails_wrong_ones(operation, device):
+    def negated(*plan):
+        run = right.plan(*plan)
+        return lambda call: tree_map_only(torch.Tensor, lambda out: (1 - out.float()).to(out.dtype), run(call))
+
+    subjects = [subject for subject in registry.subjects() if subject.operation is operation]
+    where = torch.zeros((), device=device).device
+    for case in sample(next(each for each in subjects if each.kernel.is_reference).cases, 3 if device == "cpu" else 12):
+        problem = operation.describe(specs_of(case.call(Memory(where)), describe(where)))
+        for kernel in operation.ranked(problem):
+            right = replace(kernel, name=f"right {kernel.name}", proves_itself="always")
+            if not kernel.trial(problem):
+                assert proof.failure(operation, right, problem) is None, (kernel.name, str(case))
+                assert "results are wrong" in proof.failure(
+                    operation, replace(right, name=f"wrong {kernel.name}", plan=negated), problem
+                )
+
+
 @pytest.mark.gpu
 def test_a_capture_cannot_prove_a_kernel_and_so_takes_the_reference():
     w, graph = weight(48, 64, dtype=torch.bfloat16).cuda(), torch.cuda.CUDAGraph()
@@ -160,6 +190,8 @@ def test_a_capture_cannot_prove_a_kernel_and_so_takes_the_reference():
     graph.replay()
     assert_is_product(result, x, w)
     assert float8.explain(x, w).kernel == "cuda_decode"
+    with mock.patch.object(reference, "linear", side_effect=AssertionError):  # it only stood in for the capture
+        assert_is_product(F.linear(x, w), x, w)
 
 
 @pytest.mark.gpu

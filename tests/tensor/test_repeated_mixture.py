@@ -48,7 +48,7 @@ def test_a_repeat_is_not_planned_again(layer, inputs, monkeypatch, mode):
     expected = as_a_first_call(layer, x.neg(), 3 - ids, weights)
     with mode():
         layer(x.clone(), ids.clone(), weights)
-        monkeypatch.setattr(mixture, "plan", None)
+        monkeypatch.setattr(mixture.MIXTURE, "plan", None)
         assert_equal(layer(x.neg(), 3 - ids, weights), expected)
 
 

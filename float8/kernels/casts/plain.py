@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels.kernel import Kernel, bounded
+from float8.kernels.casts.problems import Dequantize
+from float8.kernels.kernel import bounded, torch_kernel
 from float8.recipe import Block
 
 _LOOKUPS_AT_ONCE = 2**24  # their indices take four bytes each
@@ -43,10 +44,10 @@ def _values(fp8: torch.dtype, dtype: torch.dtype, device: torch.device) -> Tenso
     return reference.decode(torch.arange(256, dtype=torch.uint8, device="cpu").view(fp8)).to(device, dtype)
 
 
-def _refusal(qdata: Tensor, dtype: torch.dtype) -> str | None:
-    if qdata.is_cpu:
+def _refusal(p: Dequantize) -> str | None:
+    if p.qdata.device.handle.type == "cpu":
         return "needs an accelerator: a CPU wants pieces that stay in its cache"
-    return None if qdata.numel() else "the matrix is empty"
+    return None if p.qdata.numel() else "the matrix is empty"
 
 
-DEQUANTIZE = Kernel("torch_dequantize", _refusal, dequantize)
+DEQUANTIZE = torch_kernel("torch_dequantize", dequantize, _refusal)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from float8 import reference
 from float8.kernels import casts
-from float8.kernels.casts.cuda import quantize
+from float8.kernels.casts.problems import Quantize
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import aligned
-from float8.kernels.runtime.cuda import compiler
+from float8.kernels.specs import TensorSpec
 from float8.quantized import Quantized
 from float8.recipe import WHOLE, activation_dtype
 
@@ -35,17 +35,18 @@ def objection_to_fp8(p: Matmul) -> str | None:
 
 
 def quantized(p: Matmul, x: Tensor, input_scale: Tensor | None) -> Quantized:
-    """Some or all of x's rows, as a matrix."""
+    """Quantizes some or all of x's rows, as a matrix."""
     rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
     return reference.quantize_activations(rows, p.block, p.weight.dtype, input_scale, p.activation_cap, casts.quantize)
 
 
+def rounded(p: Matmul, x: Tensor, input_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Rows of x with the values that fp8 would leave them, if the recipe demands that, and otherwise x itself."""
+    return casts.dequantize(*quantized(p, x, input_scale), dtype) if p.must_quantize_activations else x
+
+
 def as_fp8(p: Matmul, multiply: Multiply) -> Multiply:
-    quantize_x = (
-        (lambda operands: operands.x._replace(qdata=operands.x.qdata.view(p.m, p.k)))
-        if p.x_is_fp8
-        else _plan_quantizer(p)
-    )
+    quantize_x = _plan_quantizer(p)
 
     def quantize_and_multiply(operands: Operands) -> list[Tensor]:
         (bias,) = operands.biases
@@ -63,32 +64,23 @@ def widened(p: Matmul, multiply: Multiply) -> Multiply:
     return widen_and_multiply
 
 
-def _job(p: Matmul) -> quantize.Job:
-    block = (1 if p.grouping else WHOLE, WHOLE) if p.activations == "static" else (1, p.block[1])
-    fp8, has_stored_scale = activation_dtype(p.weight.dtype), p.activations == "static"
-    return quantize.Job(p.device, p.m, p.k, p.k, True, p.dtype, fp8, block, has_stored_scale)
-
-
-def has_cuda_quantizer(p: Matmul) -> bool:
-    is_gpu = p.device.handle.type == "cuda"
-    return is_gpu and not (quantize.KERNEL.disabled_reason() or quantize.job_refusal(_job(p)))
-
-
-def quantizer_variant(p: Matmul) -> compiler.Variant:
-    return quantize.variant(_job(p))
-
-
 def _plan_quantizer(p: Matmul) -> Callable[[Operands], Quantized]:
-    """Choosing a kernel on each call would take as long as launching it."""
-    job = _job(p)
+    shape, is_static = (p.m, p.k), p.activations == "static"
+    if p.x_is_fp8:
+        return lambda operands: operands.x._replace(qdata=operands.x.qdata.view(shape))
+    x, block = TensorSpec(shape, (p.k, 1), p.dtype, p.device), (1, p.block[1])
+    scale = x.new(p.m if p.grouping else 1, 1, dtype=torch.float32) if is_static else None
+    if is_static:
+        block = 1 if p.grouping else WHOLE, WHOLE
+    options = block, activation_dtype(p.weight.dtype), 0.0, p.activation_cap
+    run = casts.QUANTIZE.plan(Quantize(x, *options, scale))
 
-    def with_any_kernel(x: Tensor, scale: Tensor | None) -> Quantized:
-        return Quantized(*casts.quantize(x.view(p.m, p.k), job.block, job.fp8, 0.0, p.activation_cap, scale), job.block)
+    def quantize(operands: Operands) -> Quantized:
+        scale = _input_scales_of_rows(operands) if is_static and p.grouping else operands.input_scale
+        qdata, scale = run(Quantize(operands.x.view(shape), *options, scale))
+        return Quantized(qdata, scale, block)
 
-    run = quantize.plan(job, 0.0, p.activation_cap) if has_cuda_quantizer(p) else with_any_kernel
-    if p.grouping and job.has_stored_scale:
-        return lambda operands: run(operands.x, _input_scales_of_rows(operands))
-    return lambda operands: run(operands.x, operands.input_scale)
+    return quantize
 
 
 def _input_scales_of_rows(operands: Any) -> Tensor:

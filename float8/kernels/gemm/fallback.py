@@ -6,20 +6,16 @@ import torch
 from torch import Tensor
 
 from float8 import reference
-from float8.kernels import casts
-from float8.kernels.gemm import activations, costs
+from float8.kernels import casts, costs
+from float8.kernels.gemm import activations
+from float8.kernels.gemm.kernel import MatmulKernel, library_work
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
-from float8.kernels.kernel import NO_ESTIMATE, Arithmetic, MatmulKernel, never_refuses
+from float8.kernels.kernel import NO_ESTIMATE, Arithmetic, never_refuses
 from float8.recipe import WHOLE, count_blocks
 
 SCRATCH_BYTES = 32 * 2**20
 _SMALL_RESULT = 2**21
 _WIDENING_CAPABILITIES = {torch.float16: 70, torch.bfloat16: 80}  # from which `torch.mm` has float32 results
-
-
-def _activations(x: Tensor, input_scale: Tensor | None, p: Matmul, dtype: torch.dtype) -> Tensor:
-    """Rows of x with the values that fp8 would leave them, where the recipe demands it."""
-    return casts.dequantize(*activations.quantized(p, x, input_scale), dtype) if p.must_quantize_activations else x
 
 
 def _dequantized_refusal(p: Matmul) -> str | None:
@@ -31,13 +27,13 @@ def _dequantized_refusal(p: Matmul) -> str | None:
 
 
 def _dequantized_microseconds(p: Matmul) -> float:
-    if p.m <= 128 or not p.device.capability:
-        return NO_ESTIMATE  # nearly all of it would be dequantizing
+    if not p.device.capability:
+        return NO_ESTIMATE
     pieces, size = count_blocks(p.n, _rows_per_piece(p)), p.dtype.itemsize
-    dequantizing = 5 * pieces + costs.moving(p, (1 + size) * p.n * p.k)
-    rounding_x = 2 * costs.quantizing(p) if p.must_quantize_activations else 0
+    dequantizing = costs.streaming(p.device, (1 + size) * p.n * p.k, launches=2 * costs.UNOVERLAPPED * pieces)
+    rounding_x = 2 * costs.streaming(p.device, (1 + size) * p.m * p.k) if p.must_quantize_activations else 0
     rate = p.device.rates.library if size == 2 else 64  # wider dtypes have no tensor cores
-    return dequantizing + rounding_x + costs.library_product(p, rate, value_bytes=size)
+    return dequantizing + rounding_x + costs.microseconds(library_work(p, rate, value_bytes=size), p.device)
 
 
 def _rows_per_piece(p: Matmul) -> int:
@@ -56,7 +52,7 @@ def _plan_dequantized(p: Matmul) -> Multiply:
 
     def multiply(operands: Operands) -> list[Tensor]:
         x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
-        x = _activations(x.view(p.m, p.k), input_scale, p, p.dtype)
+        x = activations.rounded(p, x.view(p.m, p.k), input_scale, p.dtype)
         result = x.new_empty(p.out_shape)
         out = result.view(p.m, p.n)
         # This flag asks for sums in float16, and torch then refuses a float32 result.
@@ -88,7 +84,7 @@ def _plan_reference(p: Matmul) -> Multiply:
         x, ((qdata, scale, _),), (bias,), input_scale, *_ = operands
         x, out = x.view(p.m, p.k), x.new_empty(p.out_shape)
         for start in range(0, p.m, step):
-            rows = _activations(x[start : start + step], input_scale, p, wide)
+            rows = activations.rounded(p, x[start : start + step], input_scale, wide)
             out.view(p.m, p.n)[start : start + step] = reference.linear(rows, qdata, scale, p.block, bias)
         return [out]
 
@@ -100,6 +96,6 @@ DEQUANTIZED = MatmulKernel(
     _dequantized_refusal,
     _plan_dequantized,
     arithmetic=Arithmetic(rounds_operands=True, may_round_before_bias=True),
-    microseconds=_dequantized_microseconds,
+    estimate=_dequantized_microseconds,
 )
 REFERENCE = MatmulKernel("reference", never_refuses, _plan_reference)

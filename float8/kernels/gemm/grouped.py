@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8.kernels.gemm.kernel import MatmulKernel
 from float8.kernels.gemm.problem import Matmul, MatmulOptions, Multiply, Operands
-from float8.kernels.kernel import MatmulKernel, aligned, never_refuses
+from float8.kernels.kernel import aligned, never_refuses
 from float8.kernels.runtime.device import is_capturing
 from float8.quantized import Quantized
 
@@ -17,7 +18,7 @@ from float8.quantized import Quantized
 ByExpert = Callable[[Tensor, Any], Tensor]
 
 
-def one_by_one(multiply: Callable[[Operands, MatmulOptions], list[Tensor]]) -> MatmulKernel:
+def one_by_one(multiply: Multiply) -> MatmulKernel:
     """`multiply` does each expert's product, with whichever kernel suits it."""
 
     def by_expert(operands: Operands, options: MatmulOptions, rows: Tensor, expert: Any) -> Tensor:
@@ -26,7 +27,7 @@ def one_by_one(multiply: Callable[[Operands, MatmulOptions], list[Tensor]]) -> M
 
         (qdata, scale, block), (bias,) = operands.weights[0], operands.biases
         weight = Quantized(own(qdata.view(torch.uint8)).view(qdata.dtype), own(scale), block)
-        return multiply(Operands(aligned(rows), (weight,), (own(bias),), own(operands.input_scale)), options)[0]
+        return multiply(Operands(aligned(rows), (weight,), (own(bias),), own(operands.input_scale), options=options))[0]
 
     def plan(p: Matmul) -> Multiply:
         options = MatmulOptions(p.activations, p.fast_accumulation, p.activation_cap)

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8 import _torch, reference
-from float8.kernels.gemm import activations, costs, fallback, scaled_mm
+from float8.kernels import costs
+from float8.kernels.gemm import activations, fallback, scaled_mm
+from float8.kernels.gemm.kernel import MatmulKernel, library_work
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
-from float8.kernels.kernel import NO_ESTIMATE, Arithmetic, MatmulKernel, aligned
+from float8.kernels.kernel import Arithmetic, aligned
 from float8.kernels.runtime.device import is_capturing
 from float8.recipe import Block
 
@@ -53,14 +55,13 @@ def _refusal(p: Matmul) -> str | None:
 
 
 def _microseconds(p: Matmul) -> float:
-    if p.m <= costs.MOSTLY_EMPTY_ROWS:
-        return NO_ESTIMATE
-    converting = costs.moving(p, 13 * p.m * p.k + p.n * p.k)
-    return _WAITING_MICROSECONDS + converting + costs.library_product(p, p.device.rates.fp8_library, value_bytes=1)
+    converting = costs.streaming(p.device, 13 * p.m * p.k + p.n * p.k)
+    multiplying = costs.microseconds(library_work(p, p.device.rates.fp8_library, value_bytes=1), p.device)
+    return _WAITING_MICROSECONDS + converting + multiplying
 
 
 def _plan(p: Matmul) -> Multiply:
-    with_other_scales = fallback.DEQUANTIZED.run(replace(p, activations="none"))
+    with_other_scales = fallback.DEQUANTIZED.plan(replace(p, activations="none"))
 
     def multiply(operands: Operands) -> list[Tensor]:
         x, ((qdata, scale, _),), (bias,), *_ = operands
@@ -80,6 +81,6 @@ KERNEL = MatmulKernel(
     _refusal,
     _plan,
     arithmetic=Arithmetic(may_round_before_bias=True, is_mxfp8=True),
-    depends_on_torch_build=True,
-    microseconds=_microseconds,
+    proves_itself="always",
+    estimate=_microseconds,
 )

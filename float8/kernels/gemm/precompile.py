@@ -9,14 +9,15 @@ import functools
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from float8.kernels.gemm.problem import Matmul
-from float8.kernels.runtime.cuda.compiler import Variant, compiled
+from float8.kernels.registry import Operation
+from float8.kernels.runtime import dry_run
 
 MOST_THREADS = 8
 # The best tiling changes where x fills a tile, and slowly in between. These are the ends of such stretches.
@@ -29,16 +30,23 @@ _workers: set[threading.Thread] = set()
 
 
 @functools.cache
-def for_other_row_counts(p: Matmul, variants_of: Callable[[Matmul], Iterable[Variant]]) -> None:
-    def find_variants() -> None:
+def for_other_row_counts(operation: Operation, p: Matmul) -> None:
+    def find_launches() -> None:
+        tried, found = set(), set()
         for m in ROW_COUNTS:
-            for variant in variants_of(replace(p, batch_shape=(m,))):
-                if variant not in found:
-                    found.add(variant)
-                    _submit(m, functools.partial(compiled, variant, p.device.capability))
+            kernel = operation.ranked(problem := replace(p, batch_shape=(m,)))[0]
+            tiling = kernel.best_tiling(problem)
+            # Nothing else that depends on the rows chooses code, and planning would keep the caller from Python's lock.
+            choice = kernel, tiling, tiling and problem.rows_per_group <= tiling.shape[0]
+            if choice not in tried:
+                tried.add(choice)
+                for launch in {
+                    *dry_run.needed_by(functools.partial(operation.prepare, kernel, problem, tiling))
+                } - found:
+                    found.add(launch)
+                    _submit(m, launch.build)
 
-    found: set[Variant] = set()
-    _submit(0, find_variants)
+    _submit(0, find_launches)
 
 
 def _submit(rows: int, job: Callable[[], Any]) -> None:

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8.kernels.runtime.device import Device, describe
+from float8.kernels.kernel import bounded
+from float8.kernels.runtime.device import Device
+from float8.kernels.specs import TensorOrSpec, TensorSpec
 from float8.quantized import Quantized
 from float8.recipe import ACTIVATION_MODES, DENSE_DTYPES, Block, count_blocks, format_of, grid_shape
+
+_SAMPLE_ROWS, _SAMPLE_COLUMNS, _SAMPLE_GROUPS = 160, 256, 3
 
 
 class MatmulOptions(NamedTuple):
@@ -23,16 +27,17 @@ class MatmulOptions(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """All but the weights are contiguous, and x starts on a 16-byte boundary."""
+    """The call of a product. All tensors but the weights are contiguous, and x starts on a 16-byte boundary."""
 
-    x: Any  # a Tensor [..., k], or Quantized [..., k] with a grid over its m rows
+    x: TensorOrSpec  # a Tensor [..., k], or Quantized [..., k] with a grid over its m rows
     weights: tuple[Quantized, ...]  # each [n, k], or [groups, n, k]. They have the same block
-    biases: tuple[Tensor | None, ...] = (None,)  # each [n], or [groups, n]
-    input_scale: Tensor | None = None  # for static activations: [1, 1], or [groups, 1, 1]
+    biases: tuple[TensorOrSpec, ...] = (None,)  # each [n], or [groups, n]
+    input_scale: TensorOrSpec = None  # for static activations: [1, 1], or [groups, 1, 1]
     # Stacked experts need one of these two. A row that no expert takes gives zeros.
-    offsets: Tensor | None = None  # int32 [groups]: where each expert's rows of x end
-    ids: Tensor | None = None  # int64 [rows of x, choices]: the experts of each row. The result is [rows, choices, n]
+    offsets: TensorOrSpec = None  # int32 [groups]: where each expert's rows of x end
+    ids: TensorOrSpec = None  # int64 [rows of x, choices]: the experts of each row. The result is [rows, choices, n]
     dtype: torch.dtype | None = None  # of the results, if x is Quantized
+    options: MatmulOptions = MatmulOptions()  # only planning reads them
 
 
 # Gives a new tensor for each weight, which is no view.
@@ -52,7 +57,7 @@ class WeightLayout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """Operands and MatmulOptions, without their data."""
+    """The problem of a product, which is what kernels read from the specs of its Operands."""
 
     device: Device
     batch_shape: tuple[int, ...]  # the results' leading dimensions, which hold their m rows
@@ -87,7 +92,7 @@ class Matmul:
     def must_quantize_activations(self) -> bool:
         return self.activations in ("dynamic", "static")
 
-    @property
+    @functools.cached_property
     def has_block_scales(self) -> bool:
         """Whether the scale changes along k."""
         return count_blocks(self.k, self.block[1]) > 1
@@ -97,12 +102,17 @@ class Matmul:
         """How many experts have rows, if each row draws one at random."""
         return self.groups * (1 - (1 - 1 / max(self.groups, 1)) ** self.m)
 
-    @property
+    @functools.cached_property
     def rows_per_group(self) -> float:
         return self.m / max(self.active_groups, 1)
 
+    @functools.cached_property
+    def weight_bytes(self) -> float:
+        """The size of the data and scales of those experts that have rows."""
+        return self.active_groups * self.n * self.k * (1 + 4 / math.prod(bounded(self.block, (self.n, self.k))))
+
     def count_row_tiles(self, height: int) -> float:
-        """The same for tiles of rows, since each group starts a new one. A group's size is then nearly normal."""
+        """How many tiles of rows there are on average. Each group, whose size is nearly normal, starts a new one."""
         if self.grouping == "ids":
             return self.m
         if self.groups == 1:
@@ -116,62 +126,57 @@ class Matmul:
         """Each weight's own product."""
         return [dataclasses.replace(self, weights=(weight,)) for weight in self.weights]
 
-
-def signature(operands: Operands) -> tuple:
-    """The arguments of `describe_matmul`, as plain tuples: this runs on every call of an operator."""
-
-    def type_of(tensor: Tensor | None) -> tuple | None:
-        return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
-
-    x, weights, biases, input_scale, offsets, ids, dtype = operands
-    x_type, x_scale = ((x.qdata.shape, dtype, x.qdata.device), x.scale) if type(x) is Quantized else (type_of(x), None)
-    layouts = [
-        (type_of(qdata), qdata.stride(), qdata.data_ptr() % 16 == 0, type_of(scale), scale.stride(), type_of(bias))
-        for (qdata, scale, _), bias in zip(weights, biases, strict=True)
-    ]
-    others = type_of(input_scale), type_of(offsets), type_of(ids)
-    return x_type, type_of(x_scale), tuple(layouts), weights[0].block, *others
+    def sample(self) -> "Matmul":
+        """A small product that runs the same code, once it is given the same tiling."""
+        m, n = min(1 << (self.m - 1).bit_length(), _SAMPLE_ROWS), min(self.n, _SAMPLE_COLUMNS + self.n % 16)
+        strides, grid = (1, n) if self.weight.strides[1] != 1 else (self.k, 1), grid_shape((n, self.k), self.block)
+        weight = self.weight._replace(n=n, strides=strides, scale_strides=(grid[1], 1))
+        if self.grouping:
+            weight = weight._replace(group_stride=n * self.k, scale_group_stride=math.prod(grid))
+        batch_shape, groups = (m, 1) if self.grouping == "ids" else (m,), min(self.groups, _SAMPLE_GROUPS)
+        return dataclasses.replace(self, batch_shape=batch_shape, weights=(weight,), groups=groups)
 
 
-def describe_matmul(
-    x: tuple,
-    x_scale: Any,
-    weights: tuple,
-    block: Block,
-    input_scale: Any,
-    offsets: Any,
-    ids: Any,
-    options: MatmulOptions,
-) -> Matmul:
-    """Checks a `signature`. Kernels take raw addresses, so nothing after this would notice a mismatch."""
-    x_shape, dtype, device = x
-    grouping = "offsets" if offsets else "ids" if ids else None
+def describe_matmul(specs: Any) -> Matmul:
+    """Checks the specs of Operands. Kernels take raw addresses, so nothing after this would notice a mismatch."""
+    x, weights, biases, input_scale, offsets, ids, dtype, options = specs
+    is_fp8 = type(x) is Quantized
+    x, x_scale, dtype = (x.qdata, x.scale, dtype) if is_fp8 else (x, None, x.dtype)
+    grouping, block, device = "offsets" if offsets else "ids" if ids else None, weights[0].block, x.device
+
+    def expect(name: str, found: TensorSpec | None, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        if found and (found.shape, found.dtype, found.device) != (shape, dtype, device):
+            actual = f"{list(found.shape)} of {found.dtype} on {found.device}"
+            raise RuntimeError(f"{name} must be {list(shape)} of {dtype} on {device}, but is {actual}")
+
     if dtype not in DENSE_DTYPES:
         raise RuntimeError(f"an fp8 weight multiplies floating-point input, not {dtype}")
     if options.activations not in ACTIVATION_MODES:
         raise RuntimeError(f"activations must be one of {ACTIVATION_MODES}, not {options.activations!r}")
     layouts = []
-    for weight, strides, is_aligned, scale, scale_strides, bias in weights:
-        (*stack, n, k), weight_dtype, weight_device = weight
-        format_of(weight_dtype)
-        if len(stack) != bool(grouping) or (grouping and len(x_shape) != 2):
-            raise RuntimeError(f"input {list(x_shape)} cannot be multiplied by a weight {[*stack, n, k]} in this way")
-        if not x_shape or x_shape[-1] != k:
-            raise RuntimeError(f"input {list(x_shape)} cannot be multiplied by a weight that takes {k} features")
-        if weight_device != device:
-            raise RuntimeError(f"the input is on {device} but the weight is on {weight_device}")
-        _expect("scale", scale, (grid_shape((*stack, n, k), block), torch.float32, device))
-        _expect("bias", bias, bias and ((*stack, n), dtype, device))
-        layout = n, weight_dtype, strides[-2:], is_aligned, scale_strides[-2:], bias is not None
-        layouts.append(WeightLayout(*layout, *strides[:-2], *scale_strides[:-2]))
-    is_static = options.activations == "static"
-    _expect("input_scale", input_scale, ((*stack, 1, 1), torch.float32, device) if is_static else None)
-    _expect("x_scale", x_scale, x_scale and (grid_shape((math.prod(x_shape[:-1]), k), (1, block[1])), *scale[1:]))
-    _expect("offsets", offsets, offsets and (tuple(stack), torch.int32, device))
-    _expect("ids", ids, ids and ((x_shape[0], ids[0][-1]), torch.int64, device))
+    for (qdata, scale, _), bias in zip(weights, biases, strict=True):
+        *stack, n, k = qdata.shape
+        format_of(qdata.dtype)
+        if len(stack) != bool(grouping) or (grouping and len(x.shape) != 2):
+            raise RuntimeError(f"input {list(x.shape)} cannot be multiplied by a weight {[*stack, n, k]} in this way")
+        if not x.shape or x.shape[-1] != k:
+            raise RuntimeError(f"input {list(x.shape)} cannot be multiplied by a weight that takes {k} features")
+        if qdata.device != device:
+            raise RuntimeError(f"the input is on {device} but the weight is on {qdata.device}")
+        expect("scale", scale, grid_shape(qdata.shape, block), torch.float32)
+        expect("bias", bias, (*stack, n), dtype)
+        layout = n, qdata.dtype, qdata.strides[-2:], qdata.is_aligned, scale.strides[-2:], bias is not None
+        layouts.append(WeightLayout(*layout, *qdata.strides[:-2], *scale.strides[:-2]))
+    if bool(input_scale) != (options.activations == "static"):
+        needed = "absent" if input_scale else f"{[*stack, 1, 1]} of torch.float32 on {device}, but is absent"
+        raise RuntimeError(f"input_scale must be {needed} with activations={options.activations!r}")
+    expect("input_scale", input_scale, (*stack, 1, 1), torch.float32)
+    expect("x_scale", x_scale, grid_shape((math.prod(x.shape[:-1]), k), (1, block[1])), torch.float32)
+    expect("offsets", offsets, tuple(stack), torch.int32)
+    expect("ids", ids, ids and (x.shape[0], ids.shape[-1]), torch.int64)
     return Matmul(
-        device=describe(device),
-        batch_shape=tuple(ids[0] if ids else x_shape[:-1]),
+        device=device,
+        batch_shape=tuple(ids.shape if ids else x.shape[:-1]),
         k=k,
         dtype=dtype,
         weights=tuple(layouts),
@@ -183,15 +188,3 @@ def describe_matmul(
         groups=math.prod(stack),
         grouping=grouping,
     )
-
-
-def matmul_of(operands: Operands, options: MatmulOptions) -> Matmul:
-    return describe_matmul(*signature(operands), options)  # type: ignore[call-arg]
-
-
-def _expect(name: str, found: tuple | None, wanted: tuple | None) -> None:
-    def spell(tensor: tuple | None) -> str:
-        return "absent" if tensor is None else "{} of {} on {}".format(list(tensor[0]), *tensor[1:])
-
-    if found != wanted:
-        raise RuntimeError(f"{name} must be {spell(wanted)}, but is {spell(found)}")

@@ -9,16 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8 import _torch, reference
-from float8.kernels.gemm import activations, costs
+from float8.kernels import costs
+from float8.kernels.gemm import activations
+from float8.kernels.gemm.kernel import MatmulKernel, fp8_cores_refusal, library_work, with_quantizing
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
-from float8.kernels.kernel import NO_ESTIMATE, Arithmetic, MatmulKernel, aligned, fp8_cores_refusal
+from float8.kernels.kernel import Arithmetic, aligned
 from float8.quantized import Quantized
 from float8.recipe import WHOLE, grid_shape
 
 # Takes x, the weight, a bias and the description.
 Mode = Callable[[Quantized, Quantized, Tensor | None, Matmul], Tensor]
 
-_LARGE = 5 * 10**10  # multiplications
+_LARGE = 5 * 10**10  # multiplications. Below this, fast accumulation would cost accuracy and gain next to nothing
+_FAST_ACCUMULATION_GAIN = 1.25  # with no sums to promote, a library comes near the tensor cores' own rate
 
 
 def _multiply(x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor, bias: Tensor | None, p: Matmul) -> Tensor:
@@ -78,12 +81,9 @@ def common_refusal(p: Matmul) -> str | None:
 
 
 def _microseconds(p: Matmul) -> float:
-    if p.m <= costs.MOSTLY_EMPTY_ROWS:
-        return NO_ESTIMATE
-    multiplications = p.m * p.n * p.k
-    if p.fast_accumulation and not p.has_block_scales and multiplications >= _LARGE:
-        return 1.3e-7 * multiplications / p.device.multiprocessors  # with no sums to promote, near the cores' own rate
-    return costs.quantizing(p) + costs.library_product(p, p.device.rates.fp8_library, value_bytes=1)
+    is_fast = p.fast_accumulation and not p.has_block_scales and p.m * p.n * p.k >= _LARGE
+    gain = _FAST_ACCUMULATION_GAIN if is_fast else 1
+    return costs.microseconds(with_quantizing(p, library_work(p, gain * p.device.rates.fp8_library, 1)), p.device)
 
 
 def _plan(mode: Mode, p: Matmul) -> Multiply:
@@ -129,8 +129,8 @@ def _kernel(name: str, mode: Mode, own_refusal: Callable[[Matmul], str | None]) 
         lambda p: common_refusal(p) or own_refusal(p),
         functools.partial(_plan, mode),
         arithmetic=Arithmetic(fp8_run=128, obeys_fast_accumulation=mode is not block_wise, may_round_before_bias=True),
-        depends_on_torch_build=True,
-        microseconds=_microseconds,
+        proves_itself="always",  # it changes with torch's build
+        estimate=_microseconds,
         trial=lambda p: probe(mode, _sample_of(p)),
     )
 

@@ -16,12 +16,12 @@ class Rates(NamedTuple):
 
 
 # Hopper's are measured. The others follow from NVIDIA's specifications, of which libraries reach about nine tenths.
-_RATES = {80: Rates(1024, 0, 900, 0), 90: Rates(1200, 1200, 1490, 2400), 100: Rates(1024, 1024, 2600, 4800)}
+_RATES = {80: Rates(1024, 0, 900, 0), 90: Rates(1200, 775, 1490, 2400), 100: Rates(1024, 1024, 2600, 4800)}
 _WORKSTATION, _GEFORCE = Rates(512, 1024, 460, 920), Rates(256, 512, 240, 480)
 
 
 class Device(NamedTuple):
-    """Tests fake one to reach other machines' refusals. The defaults of the last three are an H200's."""
+    """Tests fake one to reach other machines' refusals. The default clock and bandwidth are an H200's."""
 
     handle: torch.device
     capability: int = 0  # 90 for sm90, and 0 for anything but an NVIDIA GPU
@@ -29,6 +29,10 @@ class Device(NamedTuple):
     megahertz: float = 1980
     bandwidth: float = 4.8e6  # of its memory, in bytes for each microsecond
     is_geforce: bool = False
+    edited_files: tuple[tuple[str, str], ...] = ()  # names, and texts to compile for it in place of the package's
+
+    def __str__(self) -> str:
+        return str(self.handle)
 
     @property
     def rates(self) -> Rates:

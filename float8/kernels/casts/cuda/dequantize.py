@@ -1,41 +1,45 @@
-"""dequantize.cu."""
+"""Launches dequantize.cu."""
 
-import torch
 from torch import Tensor
 
-from float8.kernels.kernel import Kernel, bounded
+from float8.kernels.casts.problems import Dequantize
+from float8.kernels.kernel import Kernel, Run, bounded
 from float8.kernels.runtime.cuda import compiler
-from float8.kernels.runtime.cuda.launch import prepared_launch
-from float8.kernels.runtime.device import describe
-from float8.recipe import Block, count_blocks
+from float8.kernels.runtime.cuda.launch import Launch, allocator
+from float8.recipe import count_blocks
 
 _THREADS, _ROWS = 128, 4
 
 
-def refusal(qdata: Tensor, dtype: torch.dtype) -> str | None:
-    if reason := compiler.refusal(describe(qdata.device), dtype):
+def refusal(p: Dequantize) -> str | None:
+    if reason := compiler.refusal(p.qdata.device, p.dtype):
         return reason
-    if qdata.numel() == 0 or qdata.stride(1) != 1:
+    if p.qdata.numel() == 0 or p.qdata.strides[1] != 1:
         return "needs rows that are contiguous and not empty"
-    return "takes under 2^31 rows and columns" if max(qdata.shape) >= 2**31 else None
+    return "takes under 2^31 rows and columns" if max(p.qdata.shape) >= 2**31 else None
 
 
-def variant(dense: torch.dtype, fp8: torch.dtype, aligned: bool) -> compiler.Variant:
-    return compiler.variant("dequantize", DENSE=dense, FP8=fp8, ALIGNED=aligned)
-
-
-def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
-    rows, columns = qdata.shape
-    block = bounded(block, qdata.shape)
-    aligned = (qdata.data_ptr() | qdata.stride(0) | columns | block[1]) % 8 == 0
-    blocks = count_blocks(rows, _ROWS) * count_blocks(columns, 8 * _THREADS)
-    launch = prepared_launch(variant(dtype, qdata.dtype, aligned), describe(qdata.device), blocks, _THREADS)
-    out = qdata.new_empty((rows, columns), dtype=dtype)
-    addresses = {"codes": qdata.data_ptr(), "scale": scale.data_ptr(), "out": out.data_ptr()}
+def plan(p: Dequantize) -> Run:
+    (rows, columns), (stride, _), fp8, device, is_aligned = p.qdata
+    block = bounded(p.block, (rows, columns))
+    is_aligned = is_aligned and (stride | columns | block[1]) % 8 == 0
+    variant = compiler.variant("dequantize", DENSE=p.dtype, FP8=fp8, ALIGNED=is_aligned)
+    launch = Launch(variant, device, count_blocks(rows, _ROWS) * count_blocks(columns, 8 * _THREADS), _THREADS)
     sizes = {"rows": rows, "columns": columns, "block_rows": block[0], "block_columns": block[1]}
-    strides = {"scale_row_stride": scale.stride(0), "scale_column_stride": scale.stride(1)}
-    launch(compiler.struct_of("dequantize.cu").pack(**addresses, **sizes, **strides, codes_stride=qdata.stride(0)))
-    return out
+    strides = {
+        "codes_stride": stride,
+        "scale_row_stride": p.scale.strides[0],
+        "scale_column_stride": p.scale.strides[1],
+    }
+    pack = compiler.struct_of("dequantize.cu").packer(**sizes, **strides)
+    allocate = allocator(device, (rows, columns), p.dtype)
+
+    def run(call: Dequantize) -> Tensor:
+        out = allocate()
+        launch(pack(codes=call.qdata.data_ptr(), scale=call.scale.data_ptr(), out=out.data_ptr()))
+        return out
+
+    return run
 
 
-KERNEL = Kernel("cuda_dequantize", refusal, dequantize)
+KERNEL = Kernel("cuda_dequantize", refusal, plan)

@@ -1,4 +1,4 @@
-"""The cases for both products of a mixture's experts, with the activation between them.
+"""The cases and controls for a whole mixture: both products, with the activation between them.
 
 The first product's terms are few bits wide, so its sums are exact in any order and the hidden rows are known.
 """
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from float8.contract import oracle
-from float8.contract.case import BLOCK, E5M2, FP16, NON_FINITE, REPEAT, ROW, TENSOR, Call, Case, normal_codes, require
+from float8.contract.case import BLOCK, E5M2, FP16, NON_FINITE, REPEAT, ROW, SHAPES, TENSOR, Case, normal_codes
+from float8.contract.controls import DROPPED_TAIL, LOST_NAN, NEIGHBOUR, WRONG_EXPERT, patched
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, Operand, widened
-from float8.kernels.experts.cuda.sm90_feed_forward import SHAPES, Tiling
-from float8.kernels.kernel import Arithmetic, Kernel
-from float8.kernels.runtime.device import Device
+from float8.kernels.experts.problems import Experts, Mixture
+from float8.kernels.kernel import Arithmetic, Kernel, Run, Tiling
+from float8.kernels.registry import Operation
+from float8.quantized import Quantized
 from float8.recipe import FORMATS, Block, grid_shape
 from float8.routing import Activation
 
@@ -37,8 +39,7 @@ class _Stack(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FeedForwardCase(Case):
-    tiling: Tiling
+class MixtureCase(Case):
     sizes: tuple[int, ...]  # how many choices each expert gets. Some more go to none
     block: Block = ROW
     activation: Activation = Activation("relu", gated=True)  # noqa: RUF009
@@ -68,16 +69,27 @@ class FeedForwardCase(Case):
         codes = normal_codes((len(sizes), self.hidden, self.width), self.fp8, generator)
         down = stack(codes, 2.0 ** -math.ceil(math.log2(4 * FORMATS[self.fp8].largest)))
         if self.gate == NON_FINITE:
-            x[1, -1] = torch.nan
+            x[1:2, -1] = torch.nan
             up.qdata.view(torch.uint8)[-1, -1, 0] = down.qdata.view(torch.uint8)[0, 0, -1] = FORMATS[self.fp8].nan_code
         return x, ids, up, down
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+    def call(self, memory: Memory) -> Mixture:
         x, ids, *stacks = self.operands()
-        placed = (tuple(None if each is None else memory.place(each) for each in stack) for stack in stacks)
-        arguments = memory.place(x), memory.place(ids), *placed, self.block, self.activation, self.tiling
-        require(kernel.refusal(*arguments))
-        return lambda: [kernel.run(*arguments)]
+        up, down = (
+            Experts(
+                Quantized(memory.place(qdata), memory.place(scale), self.block),
+                None if bias is None else memory.place(bias),
+            )
+            for qdata, scale, bias in stacks
+        )
+        return Mixture(
+            memory.place(x), memory.place(ids), memory.place(torch.zeros(ids.shape)), up, down, self.activation
+        )
+
+    def outputs(self, run: Run, call: Mixture) -> list[Tensor]:
+        """Each choice gets a run in which it alone has a weight, so that no sum can hide an error in its row."""
+        weights = torch.eye(self.top_k, device=call.x.device)[:, None].expand(-1, len(call.x), -1)
+        return [torch.stack([run(call._replace(weights=each.contiguous())) for each in weights], dim=1)]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         x, ids, up, down = self.operands()
@@ -89,14 +101,13 @@ class FeedForwardCase(Case):
                 hidden, doubt = self._activated(widened(first.values.to(self.dtype)))
                 second, weight = self._product(hidden, down, expert)
                 error = doubt.nan_to_num() @ weight.abs().nan_to_num().T
-                values[choices], bound[choices] = (
-                    second.values,
-                    second.bound + error * (1 + torch.finfo(self.dtype).eps),
-                )
-        return [Expected("out", values, bound)]
+                values[choices] = second.values
+                bound[choices] = second.bound + error * (1 + torch.finfo(self.dtype).eps)
+        values, bound = (each.view(*ids.shape, self.hidden) for each in (values, bound))
+        return [Expected("out", values + 0 * values.sum(1, keepdim=True), bound)]  # a weight of 0 keeps a NaN
 
     def _product(self, rows: Tensor, stack: _Stack, expert: int) -> tuple[Expected, Tensor]:
-        """And the expert's weight."""
+        """Gives the rows' product with one expert, and that expert's dense weight."""
         codes, bias = widened(stack.qdata[expert]), None if stack.bias is None else stack.bias[expert]
         weight = Operand(codes, oracle.spread(stack.scale[expert].double(), self.block, codes.shape))
         result = oracle.product(Operand(rows, torch.ones_like(rows)), weight, bias, self.dtype, Arithmetic())
@@ -110,18 +121,30 @@ class FeedForwardCase(Case):
         return widened(values.float().to(self.dtype)), doubt * (self.activation.function not in _EXACT_FUNCTIONS)
 
 
-def _at_edges(tiling: Tiling, block: Block) -> FeedForwardCase:
-    """Experts with no rows, with one, and with just over, just as many as and just under a tile's."""
-    return FeedForwardCase(tiling, (tiling.x_rows + 1, 0, tiling.x_rows, 1, tiling.x_rows - 1, 3), block)
+def _at_edges(tiling: Tiling, block: Block) -> MixtureCase:
+    """Experts get no rows, one, and just over, just as many as and just under a tile's. Two blocks take all tiles."""
+    rows = tiling.shape[0]
+    return MixtureCase((rows + 1, 0, rows, 1, rows - 1, 3), block, tiling=tiling, multiprocessors=2)
 
 
-# Of few blocks, each takes several tiles of both products. Of many, some wait for others' tiles, and some get none.
-_SMALL = FeedForwardCase(Tiling(3, 16, blocks=64), (5, 0, 19))
-CASES = [
-    *(_at_edges(Tiling(*shape, blocks=2), block) for shape in SHAPES for block in (BLOCK, ROW)),
-    *(replace(_SMALL, gate=gate, block=block) for gate in (NON_FINITE, REPEAT) for block in (BLOCK, ROW)),
-    replace(_SMALL, activation=Activation("silu", gated=True), hidden=1296, has_bias=False, top_k=1),
-    replace(_SMALL, activation=Activation("relu2"), block=BLOCK, dtype=FP16, fp8=E5M2),
-    replace(_SMALL, activation=Activation("gelu"), block=TENSOR, hidden=16, width=16),
-    replace(_SMALL, sizes=(0, 0)),
+def cases(operation: Operation, kernel: Kernel, every_tiling: bool) -> list[MixtureCase]:
+    small = MixtureCase((5, 0, 19), multiprocessors=64)  # some blocks wait for others' tiles, and some get none
+    return [
+        *(_at_edges(tiling, block) for tiling in kernel.tilings for block in (BLOCK, ROW)),
+        *(replace(small, gate=gate, block=block) for gate in (NON_FINITE, REPEAT) for block in (BLOCK, ROW)),
+        replace(small, activation=Activation("silu", gated=True), hidden=1296, has_bias=False, top_k=1),
+        replace(small, activation=Activation("relu2"), block=BLOCK, dtype=FP16, fp8=E5M2),
+        replace(small, activation=Activation("gelu"), block=TENSOR, hidden=16, width=16),
+        replace(small, sizes=(0, 0)),
+        *(replace(small, sizes=(2, 0, 3), top_k=7, gate=gate) for gate in (SHAPES, NON_FINITE, REPEAT)),  # one token
+    ]
+
+
+_NAME, _FILE = "sm90_feed_forward", "sm90_feed_forward.cu"
+CONTROLS = [
+    # Only the expert's weights are wrong: with the wrong count of finished tiles, the kernel would wait for ever.
+    patched(_NAME, WRONG_EXPERT, _FILE, "task.group * p.weight", "task.group / 2 * p.weight"),
+    patched(_NAME, NEIGHBOUR, "matmul.cuh", "min(step,", "min(step - (step > 0),"),
+    patched(_NAME, DROPPED_TAIL, _FILE, "(product(a).k + STEP - 1) / STEP", "product(a).k / STEP"),
+    patched(_NAME, LOST_NAN, "activation.cuh", "eight.narrow(", "for (float& v : values) v = fmaxf(v, -9e4f);{old}"),
 ]

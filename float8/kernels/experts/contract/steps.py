@@ -1,6 +1,6 @@
-"""The cases for the steps around a mixture's products. All but the activation must be exact."""
+"""The cases and controls for the steps around a mixture's products. All but the activation must be exact."""
 
-import math
+import abc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from float8.contract import oracle
-from float8.contract.case import E4M3, FP16, FP32, NON_FINITE, REPEAT, ROW, Call, Case, plant_non_finite_values, require
+from float8.contract.case import E4M3, FP16, FP32, NON_FINITE, REPEAT, ROW, SHAPES, Case, plant_non_finite_values
+from float8.contract.controls import LOST_NAN, LOW_PRECISION, ROUNDED_IN_CUDA, WRONG_EXPERT, patched
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, widened
-from float8.kernels.experts.contract import mixture
 from float8.kernels.experts.contract.mixture import FUNCTIONS
+from float8.kernels.experts.problems import Activate, ActivateQuantize, ScatterRows, SortByExpert, WeightedSum
 from float8.kernels.kernel import Arithmetic, Kernel
-from float8.kernels.runtime.device import Device
+from float8.kernels.registry import Operation
 from float8.recipe import Block
 from float8.routing import Activation
 
@@ -35,26 +36,22 @@ class _StepCase(Case):
     def positions(self) -> Tensor:
         return torch.randperm(self.tokens * self.top_k, generator=self.generator()).int().view(-1, self.top_k)
 
-    def arguments(self) -> Sequence[Any]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def arguments(self) -> Any:
+        """The step's call, with its tensors on the CPU."""
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
-        arguments = [memory.place(each) if isinstance(each, Tensor) else each for each in self.arguments()]
-        require(kernel.refusal(*arguments))
-
-        def call() -> list[Tensor]:
-            outputs = kernel.run(*arguments)
-            return [outputs] if isinstance(outputs, Tensor) else [each for each in outputs if each is not None]
-
-        return call
+    def call(self, memory: Memory) -> Any:
+        call = self.arguments()
+        return call._make(memory.place(each) if isinstance(each, Tensor) else each for each in call)
 
 
 @dataclass(frozen=True)
 class SortCase(_StepCase):
     experts: int = 8
 
-    def arguments(self) -> Sequence[Any]:
-        return torch.randint(-1, self.experts + 2, (self.tokens, self.top_k), generator=self.generator()), self.experts
+    def arguments(self) -> Any:
+        ids = torch.randint(-1, self.experts + 2, (self.tokens, self.top_k), generator=self.generator())
+        return SortByExpert(ids, self.experts)
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         ids = [each if 0 <= each < self.experts else self.experts for each in self.arguments()[0].flatten().tolist()]
@@ -68,9 +65,9 @@ class SortCase(_StepCase):
 class ScatterCase(_StepCase):
     scale_columns: int = 0
 
-    def arguments(self) -> Sequence[Any]:
+    def arguments(self) -> Any:
         scale = self.values(self.tokens, self.scale_columns).float() if self.scale_columns else None
-        return self.values(self.tokens, self.columns), scale, self.positions()
+        return ScatterRows(self.values(self.tokens, self.columns), scale, self.positions())
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         *matrices, positions = self.arguments()
@@ -87,10 +84,12 @@ class ActivationCase(_StepCase):
     activation: Activation = Activation("silu", gated=True)  # noqa: RUF009
     block: Block | None = None  # of the scales, if the result is quantized
 
-    def arguments(self) -> Sequence[Any]:
+    def arguments(self) -> Any:
         x = self.values(self.tokens, self.columns << self.activation.gated)
         x[x.isinf()] = torch.nan  # what a function gives for inf differs between torch's own devices
-        return x, self.activation, *((self.block, self.fp8, math.inf) if self.block else ())
+        return (
+            ActivateQuantize(x, self.activation, self.block, self.fp8) if self.block else Activate(x, self.activation)
+        )
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         x, dense = widened(self.arguments()[0]), torch.finfo(self.dtype)
@@ -111,9 +110,10 @@ class SumCase(_StepCase):
     is_sorted: bool = True
     weight_dtype: torch.dtype = FP32
 
-    def arguments(self) -> Sequence[Any]:
+    def arguments(self) -> Any:
         weights = torch.rand(self.tokens, self.top_k, generator=self.generator()).to(self.weight_dtype)
-        return self.values(weights.numel(), self.columns), weights, self.positions() if self.is_sorted else None
+        positions = self.positions() if self.is_sorted else None
+        return WeightedSum(self.values(weights.numel(), self.columns), weights, positions)
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         x, weights, positions = self.arguments()
@@ -128,8 +128,7 @@ def _at_gates(case: _StepCase, *others: _StepCase) -> list[_StepCase]:
     return [case, replace(case, gate=NON_FINITE), replace(case, gate=REPEAT), *others]
 
 
-BY_JOB: dict[str, Sequence[Case]] = {
-    "feed_forward": mixture.CASES,
+_CASES: dict[str, Sequence[Case]] = {
     "sort_by_expert": [
         SortCase(37, top_k=3),
         SortCase(1, experts=1),
@@ -152,3 +151,26 @@ BY_JOB: dict[str, Sequence[Case]] = {
     ),
     "weighted_sum": _at_gates(SumCase(37, 264, 3), SumCase(1, 8, 8, is_sorted=False, weight_dtype=FP16, dtype=FP16)),
 }
+
+_TERM = "values[j] * weights[i]"
+CONTROLS = [
+    patched("cuda_sort_by_expert", WRONG_EXPERT, "sort_by_expert.cu", "= position + own;", "= position + own - 1;"),
+    patched(
+        "cuda_activate",
+        LOST_NAN,
+        "activation.cuh",
+        "= activation_of(values[i])",
+        "= fmaxf(activation_of(values[i]), -1.f)",
+    ),
+    patched(
+        "cuda_weighted_sum",
+        LOW_PRECISION._replace(gate=SHAPES),
+        "weighted_sum.cu",
+        f"+= {_TERM}",
+        "= " + ROUNDED_IN_CUDA(f"sums[j] + {_TERM}"),
+    ),
+]
+
+
+def cases(operation: Operation, kernel: Kernel, every_tiling: bool) -> Sequence[Case]:
+    return _CASES[operation.name]

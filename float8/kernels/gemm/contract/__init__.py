@@ -1,1 +1,28 @@
-"""The contract's cases for products."""
+"""The contract's cases and controls for products."""
+
+import itertools
+from typing import Any
+
+from float8.contract.case import ROW, Case
+from float8.kernels.gemm.contract import groups, products
+from float8.kernels.gemm.contract.controls import CONTROLS as CONTROLS
+from float8.kernels.gemm.kernel import MatmulKernel, ScaleLayout
+from float8.kernels.registry import Operation
+
+
+def cases(operation: Operation, kernel: MatmulKernel, every_tiling: bool) -> list[Case]:
+    """The last tiling of each kind is forced, with the kernel's layouts in turns; or else all, with each."""
+    last_of_kinds = list({tiling.kind: tiling for tiling in kernel.tilings}.values())
+    turns = zip(itertools.cycle(last_of_kinds), itertools.cycle(kernel.layouts))
+    forced = list(itertools.islice(turns, max(len(last_of_kinds), len(kernel.layouts))))
+    if every_tiling:
+        forced = list(itertools.product(kernel.tilings, kernel.layouts))
+    if None not in kernel.groupings:
+        # Finding groups takes registers, so some tilings fit only with row scales.
+        forced = list(dict.fromkeys([*forced, *((tiling, ScaleLayout(ROW)) for tiling in last_of_kinds)]))
+        edges: list[Any] = [case for each in forced for case in groups.edge_cases(kernel, *each)]
+        return [*edges, *(groups.COMMON if kernel.tilings else groups.FOR_ANY_KERNELS)]
+    edges = [case for each in forced for case in products.edge_cases(kernel, *each)]
+    wide_sums = products.WIDE_SUMS if kernel.arithmetic.obeys_fast_accumulation else []
+    mxfp8 = products.MXFP8 if kernel.arithmetic.is_mxfp8 else []
+    return [*edges, *wide_sums, *mxfp8, *products.COMMON, *products.LARGE]

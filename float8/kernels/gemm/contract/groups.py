@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from float8.contract.case import BLOCK, E5M2, FP16, FP32, NON_FINITE, REPEAT, ROW, SHAPES, SUMS, TENSOR, Call
+from float8.contract.case import BLOCK, E5M2, FP16, FP32, NON_FINITE, REPEAT, ROW, SHAPES, SUMS, TENSOR
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected
 from float8.kernels.gemm.contract.products import SUMS_K, ProductCase, operands, placement
+from float8.kernels.gemm.kernel import MatmulKernel, ScaleLayout
 from float8.kernels.gemm.problem import Operands
-from float8.kernels.kernel import Arithmetic, Kernel, Layout, MatmulKernel, Tiling
-from float8.kernels.runtime.device import Device
+from float8.kernels.kernel import Arithmetic, Tiling
 from float8.quantized import Quantized
 
 _EXPERTS_OF_IDS = 4
@@ -26,12 +26,12 @@ class GroupedCase(ProductCase):
     ids: tuple[int, ...] = ()  # or else each row's expert
 
     def experts(self) -> list[tuple["GroupedCase", Tensor]]:
-        """Each one's case, and which rows are its own."""
+        """Gives each expert's case, and which rows are its own."""
         owners = self.ids or [expert for expert, size in enumerate(self.sizes) for _ in range(size)]
         owned = torch.tensor([*owners, *[-1] * (self.m - len(owners))])
         return [(replace(self, sizes=(i,)), owned == i) for i in range(len(self.sizes) or _EXPERTS_OF_IDS)]
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+    def call(self, memory: Memory) -> Operands:
         x, inputs = torch.full((self.m, self.k), torch.nan, dtype=self.dtype), []
         for case, rows in self.experts():
             inputs.append(operands(case))
@@ -39,14 +39,11 @@ class GroupedCase(ProductCase):
         _, codes, *stacks = (None if each[0] is None else torch.stack(each) for each in zip(*inputs, strict=True))
         scale, bias, input_scale = (None if stack is None else memory.place(stack) for stack in stacks)
         assert codes is not None and scale is not None
-        qdata = memory.place(codes, self.layout)
-        placed = Operands(memory.place(x), (Quantized(qdata, scale, self.block),), (bias,), input_scale)
+        weight = Quantized(memory.place(codes, self.layout), scale, self.block)
+        placed = Operands(memory.place(x), (weight,), (bias,), input_scale, options=self.options)
         if self.ids:
-            placed = placed._replace(ids=memory.place(torch.tensor(self.ids)[:, None]))
-        else:
-            placed = placed._replace(offsets=memory.place(torch.tensor([*itertools.accumulate(self.sizes)]).int()))
-        multiply = self.prepared(kernel, device, placed)
-        return lambda: [multiply(placed)[0].view(self.m, self.n)]
+            return placed._replace(ids=memory.place(torch.tensor(self.ids)[:, None]))
+        return placed._replace(offsets=memory.place(torch.tensor([*itertools.accumulate(self.sizes)]).int()))
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         values, bound = torch.zeros(2, self.m, self.n, dtype=torch.float64)
@@ -87,7 +84,7 @@ FOR_ANY_KERNELS = [
 ]
 
 
-def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: Layout) -> list[GroupedCase]:
+def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: ScaleLayout) -> list[GroupedCase]:
     """Groups of no rows, of one, and just over, at and under a tile's. Some rows are left."""
     (m, n, k), unit, mode = tiling.shape, kernel.n_multiple, "dynamic" if kernel.multiplies_fp8 else "none"
     sizes = m + 1, 0, m, 1, m - 1, 3

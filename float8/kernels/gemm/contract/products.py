@@ -20,21 +20,17 @@ from float8.contract.case import (
     ROW,
     SUMS,
     TENSOR,
-    Call,
     Case,
-    Refused,
     normal_codes,
     plant_non_finite_codes,
     plant_non_finite_values,
     powers_of_two,
-    require,
 )
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, Operand
-from float8.kernels import dispatch
-from float8.kernels.gemm.problem import MatmulOptions, Multiply, Operands, matmul_of
-from float8.kernels.kernel import Arithmetic, Kernel, Layout, MatmulKernel, Tiling
-from float8.kernels.runtime.device import Device
+from float8.kernels.gemm.kernel import MatmulKernel, ScaleLayout
+from float8.kernels.gemm.problem import MatmulOptions, Multiply, Operands
+from float8.kernels.kernel import Arithmetic, Tiling
 from float8.quantized import Quantized
 from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
 
@@ -61,31 +57,22 @@ class ProductCase(Case):
     has_bias: bool = True
     fast_accumulation: bool = False
     cap: float | None = None
-    tiling: Tiling | None = None
-    multiprocessors: int | None = None  # fewer than the GPU's make a persistent block take several tiles
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+    @property
+    def options(self) -> MatmulOptions:
+        return MatmulOptions(self.activations, self.fast_accumulation, self.cap)
+
+    def call(self, memory: Memory) -> Operands:
         x, qdata, scale, bias, input_scale = operands(self)
         is_plain, skipped = self.layout == "plain", self.zero_rows
-        weight = Quantized(
-            memory.place_below(skipped, qdata, self.layout),
-            memory.place_below(skipped if self.block == ROW else 0, scale, "plain" if is_plain else "transposed"),
-            self.block,
-        )
-        bias = None if bias is None else memory.place_below(skipped, bias, "plain" if is_plain else "odd")
+        scale = memory.place(scale, "plain" if is_plain else "transposed", skipped if self.block == ROW else 0)
+        weight = Quantized(memory.place(qdata, self.layout, skipped), scale, self.block)
+        bias = None if bias is None else memory.place(bias, "plain" if is_plain else "odd", skipped)
         input_scale = None if input_scale is None else memory.place(input_scale)
-        placed = Operands(memory.place(x), (weight,), (bias,), input_scale)
-        multiply = self.prepared(kernel, device, placed)
-        return lambda: [multiply(placed)[0][:, skipped:]]
+        return Operands(memory.place(x), (weight,), (bias,), input_scale, options=self.options)
 
-    def prepared(self, kernel: Kernel, device: Device, placed: Operands) -> Multiply:
-        assert isinstance(kernel, MatmulKernel)
-        device = device._replace(multiprocessors=self.multiprocessors or device.multiprocessors)
-        p = replace(matmul_of(placed, MatmulOptions(self.activations, self.fast_accumulation, self.cap)), device=device)
-        require(dispatch.refusal(kernel, p) or kernel.trial(p))
-        if self.tiling and not self.tiling.fits(p):
-            raise Refused("this GPU has too little shared memory, or too few registers, for the tiling")
-        return dispatch.prepare(kernel, p, self.tiling) if self.tiling else dispatch.prepare(kernel, p)
+    def outputs(self, run: Multiply, call: Operands) -> list[Tensor]:
+        return [run(call)[0].view(self.m, -1)[:, self.zero_rows :]]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         if self.fast_accumulation and arithmetic.obeys_fast_accumulation:
@@ -234,11 +221,11 @@ LARGE = [
 ]
 
 
-def placement(layout: Layout) -> str:
+def placement(layout: ScaleLayout) -> str:
     return "padded_transposed" if layout.is_transposed else "plain"
 
 
-def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: Layout) -> list[ProductCase]:
+def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: ScaleLayout) -> list[ProductCase]:
     """Sizes around a tile's. With few multiprocessors, a persistent block takes several tiles."""
     (m, n, k), unit = tiling.shape, kernel.n_multiple
     sizes = [

@@ -1,72 +1,28 @@
-"""mma_gemm.cu: 16-bit or fp8 activations times an fp8 weight, on any GPU from sm80 on."""
+"""Launches mma_gemm.cu: 16-bit or fp8 activations times an fp8 weight, on any GPU from sm80 on."""
 
 import functools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from torch import Tensor
 
-from float8.kernels import kernel
-from float8.kernels.gemm import costs
+from float8.kernels.costs import Work
+from float8.kernels.gemm import kernel
 from float8.kernels.gemm.cuda import matmul
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
+from float8.kernels.kernel import Arithmetic
 from float8.kernels.runtime.cuda import compiler
-from float8.kernels.runtime.cuda.launch import Launch, allocator
+from float8.kernels.runtime.cuda.launch import allocator
 from float8.recipe import count_blocks
 
 CHUNK = 64  # of mma.cuh
 MOST_SHARED_BYTES = 99 * 1024  # all that a block can have on an RTX
 _MOST_STAGES = 6
-_L2_BYTES_PER_CYCLE = 64
-_BEST_SHARE = 0.85  # of the instruction's rate: no tiling has been timed at more
-_FINDING_GROUPS = 4  # microseconds: no load can start before the offsets are read
-
-
-class Costs(NamedTuple):
-    """In cycles of a multiprocessor unless they say otherwise. benchmarks/portable.py fitted them to an H200.
-
-    It emulates fp8 `mma`, so on GPUs that do not, a product in fp8 is cheaper than these say.
-    """
-
-    start_microseconds: float
-    tile: float
-    step: float  # its latency, which resident blocks hide from each other
-    kilobyte: float  # what copying adds to that, if it stalls the warps that multiply
-    load_latency: float  # which the stages in flight share
-    weight_tile: float  # to read and widen 16 rows of a chunk
-    x_tile: float  # to read 8 rows of a chunk
-    tile_pair: float  # to issue their product
-    scaling: float  # what scales along k add: to a weight tile for 16-bit x, and to a pair for fp8
-
-
-MIXED_COSTS = Costs(
-    start_microseconds=0.667,
-    tile=3340,
-    step=35.3,
-    kilobyte=11.7,
-    load_latency=411,
-    weight_tile=25.4,
-    x_tile=0.00553,
-    tile_pair=4.18,
-    scaling=19.0,
-)
-FP8_COSTS = Costs(
-    start_microseconds=1.3,
-    tile=2400,
-    step=159,
-    kilobyte=8.46,
-    load_latency=411,
-    weight_tile=6.69,
-    x_tile=6.78,
-    tile_pair=6.33,
-    scaling=2.39,
-)
 
 
 @dataclass(frozen=True)
-class Tiling(kernel.Tiling):
+class Tiling(matmul.Tiling):
     """The macros of mma_gemm.cu by these names."""
 
     x_is_fp8: bool
@@ -123,27 +79,13 @@ class Tiling(kernel.Tiling):
                 break
         return resident, min(stages, _MOST_STAGES), room
 
-    def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
-        c = c or (FP8_COSTS if self.x_is_fp8 else MIXED_COSTS)
-        (x_rows, rows, step), (resident, stages, _), device = self.shape, self.pipeline(p), p.device
-        all_blocks = p.count_row_tiles(x_rows) * count_blocks(p.n, rows)
-        blocks = math.ceil(all_blocks / device.multiprocessors)  # on the busiest
-        waves, steps = count_blocks(blocks, resident), count_blocks(p.k, step)
-
-        pair = c.tile_pair + c.scaling * (p.has_block_scales and self.x_is_fp8)
-        weight_tile = c.weight_tile + c.scaling * (p.has_block_scales and not self.x_is_fp8)
-        weight_tiles = self.tiles / self.x_warps if self.wide_stages else self.tiles  # that a warp widens
-        each_warp = weight_tiles * weight_tile + (self.tiles * pair + c.x_tile) * self.x_tiles
-        issuing = self.mma_warps * each_warp * self.run / CHUNK
-        multiplying = x_rows * rows * step / _BEST_SHARE / (device.rates.fp8_mma if self.x_is_fp8 else device.rates.mma)
-        busy = blocks * costs.soft_max(multiplying, issuing, self.stage_bytes(p) / _L2_BYTES_PER_CYCLE)
-        copying = 0 if self.load_warps or self.wide_stages else c.kilobyte * self.stage_bytes(p) / 1024
-        stalled = waves * (c.step + copying) / min(resident, blocks)
-        each_step = costs.soft_max(busy + stalled, waves * c.load_latency / (stages - 1))
-        cycles = steps * each_step + waves * c.tile
-        loading = costs.moving(p, p.active_groups * p.n * p.k + 2 * p.m * p.n)
-        starting = c.start_microseconds + _FINDING_GROUPS * bool(p.grouping)
-        return starting + costs.soft_max(cycles / device.megahertz, loading)
+    def work(self, p: Matmul) -> Work:
+        (x_rows, rows, step), (resident, _, _) = self.shape, self.pipeline(p)
+        work = self.mma_work(p, resident, self.mma_warps, self.k_warps, x_bytes=1 if self.x_is_fp8 else 2)
+        if self.x_is_fp8:
+            return kernel.with_quantizing(p, work._replace(promoted=x_rows * rows * self.k_warps))
+        weights = rows * step * (1 if self.wide_stages else self.x_warps)  # or else each warp widens for itself
+        return work._replace(widened=weights, scaled=weights * p.has_block_scales)
 
 
 _MIXED_TILINGS = [
@@ -157,16 +99,6 @@ _MIXED_TILINGS = [
 ]
 _FP8_SHAPES = (2, 8, 4, 2, 1), (2, 8, 4, 1, 1, 2), (2, 8, 2, 1, 4), (2, 4, 2, 1, 2, 3), (1, 4, 2, 1, 4, 2)
 TILINGS = {False: _MIXED_TILINGS, True: [Tiling(True, *shape) for shape in _FP8_SHAPES]}
-
-
-def choose_tiling(x_is_fp8: bool, p: Matmul) -> Tiling:
-    return min((t for t in TILINGS[x_is_fp8] if t.fits(p)), key=lambda tiling: tiling.microseconds(p))
-
-
-def microseconds(x_is_fp8: bool, p: Matmul) -> float:
-    if p.rows_per_group <= costs.MOSTLY_EMPTY_ROWS:
-        return kernel.NO_ESTIMATE
-    return choose_tiling(x_is_fp8, p).microseconds(p) + (costs.quantizing(p) if x_is_fp8 else 0)
 
 
 def refusal(x_is_fp8: bool, p: Matmul) -> str | None:
@@ -187,32 +119,30 @@ def refusal(x_is_fp8: bool, p: Matmul) -> str | None:
     return matmul.refusal(p)
 
 
-def variant(x_is_fp8: bool, p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
-    tiling = tiling or choose_tiling(x_is_fp8, p)
-    resident, stages, shared_bytes = tiling.pipeline(p)
-    macros = {name.upper(): value for name, value in vars(tiling).items()} | {"RESIDENT": resident, "STAGES": stages}
-    return matmul.variant("mma_gemm", p, SHARED_BYTES=shared_bytes, SCALE_ROWS=tiling.scale_rows(p), **macros)
-
-
-def _plan(t: Tiling, p: Matmul) -> Multiply:
-    (x_rows, rows, _), (_, _, shared_bytes) = t.shape, t.pipeline(p)
-    blocks = matmul.most_row_tiles(p, x_rows) * count_blocks(p.n, rows)
-    launch = Launch(variant(t.x_is_fp8, p, t), p.device, blocks, 32 * (t.mma_warps + t.load_warps), shared_bytes)
+def plan(p: Matmul, tiling: Tiling) -> Multiply:
+    (resident, stages, shared_bytes), x_is_fp8 = tiling.pipeline(p), tiling.x_is_fp8
+    macros = {name.upper(): value for name, value in vars(tiling).items()}
+    macros |= {"RESIDENT": resident, "STAGES": stages, "SCALE_ROWS": tiling.scale_rows(p)}
+    threads = 32 * (tiling.mma_warps + tiling.load_warps)
+    launch = matmul.launch("mma_gemm", p, tiling.most_tiles(p), threads, shared_bytes, **macros)
     strides = {"weight_stride": p.weight.strides[0], "weight_group_stride": p.weight.group_stride}
     pack, allocate = matmul.packer("mma_gemm.cu", "Arguments", p, **strides), allocator(p.device, p.out_shape, p.dtype)
     static_strides = (bool(p.grouping), 0) if p.activations == "static" else None
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, (weight,) = operands.x, operands.weights
+        x, (weight,), (bias,), offsets = operands.x, operands.weights, operands.biases, operands.offsets
         out = allocate()
-        row_stride, column_stride = (static_strides or x.scale.stride()) if t.x_is_fp8 else (0, 0)
+        row_stride, column_stride = (static_strides or x.scale.stride()) if x_is_fp8 else (0, 0)
         arguments = pack(
-            x=(x.qdata if t.x_is_fp8 else x).data_ptr(),
-            x_scale=x.scale.data_ptr() if t.x_is_fp8 else 0,
+            x=(x.qdata if x_is_fp8 else x).data_ptr(),
+            x_scale=x.scale.data_ptr() if x_is_fp8 else 0,
             x_scale_row_stride=row_stride,
             x_scale_column_stride=column_stride,
             weight=weight.qdata.data_ptr(),
-            **matmul.addresses(operands, weight.scale, out),
+            scale=weight.scale.data_ptr(),
+            bias=0 if bias is None else bias.data_ptr(),
+            out=out.data_ptr(),
+            offsets=0 if offsets is None else offsets.data_ptr(),
         )
         launch(arguments)
         return [out]
@@ -224,11 +154,8 @@ def _kernel(name: str, x_is_fp8: bool) -> kernel.MatmulKernel:
     return kernel.MatmulKernel(
         name,
         functools.partial(refusal, x_is_fp8),
-        lambda p, tiling=None: _plan(tiling or choose_tiling(x_is_fp8, p), p),
-        arithmetic=kernel.Arithmetic(fp8_run=CHUNK if x_is_fp8 else 0, rounds_blocks=not x_is_fp8),
-        microseconds=functools.partial(microseconds, x_is_fp8),
-        variant=functools.partial(variant, x_is_fp8),
-        choose_tiling=functools.partial(choose_tiling, x_is_fp8),
+        plan,
+        arithmetic=Arithmetic(fp8_run=CHUNK if x_is_fp8 else 0, rounds_blocks=not x_is_fp8),
         tilings=TILINGS[x_is_fp8],
         n_multiple=2,
         instruction=rf"mma\.sync\.aligned\.m16n8k{32 if x_is_fp8 else 16}\.row\.col\.f32\.",

@@ -1,20 +1,23 @@
-"""What the products that pipeline.cuh feeds have in common: their limits, and how their tiles spread over the GPU."""
+"""What the products that pipeline.cuh feeds have in common: their limits, their tilings and their launches."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from float8.kernels.gemm.costs import soft_max
+from torch import Tensor
+
+from float8.kernels.costs import Work
 from float8.kernels.gemm.cuda import matmul
-from float8.kernels.gemm.problem import Matmul
-from float8.kernels.kernel import Tiling
+from float8.kernels.gemm.problem import Matmul, Multiply, Operands
+from float8.kernels.kernel import aligned
 from float8.kernels.runtime.cuda import compiler
+from float8.kernels.runtime.cuda.launch import Launch, allocator, operand_maps
 from float8.recipe import count_blocks
 
-SomeTiling = TypeVar("SomeTiling", bound=Tiling)
 STEP = 128  # of pipeline.cuh
 SCALE_THREADS = 64  # of staged_scales.cuh
 N_MULTIPLE = 8
+WGMMA_RATE = 2048  # multiply-adds in each cycle in 16 bits. In fp8 there are twice as many
 
 
 def device_refusal(p: Matmul) -> str | None:
@@ -58,51 +61,71 @@ def stacked_rows(p: Matmul) -> int:
     return (p.groups - 1) * group_rows(p) + p.n
 
 
-def count_launched_blocks(p: Matmul, tiles: int, cluster_size: int, splits: int, resident: int) -> int:
-    """Clusters that split k take one tile each. Others take turns, and no more start than the last turn needs."""
-    if p.grouping:  # `tiles` is only a bound
-        return min(tiles, max(1, p.device.multiprocessors * resident // cluster_size)) * cluster_size
-    turns = 1 if splits > 1 else count_blocks(tiles, max(1, p.device.multiprocessors * resident // cluster_size))
-    return count_blocks(tiles, turns) * cluster_size
+@dataclass(frozen=True)
+class Tiling(matmul.Tiling, abc.ABC):
+    x_rows: int
+    weight_rows: int
+    splits: int = 1  # blocks that share a tile, each summing a part of k
+    resident: int = 1  # blocks on each multiprocessor
+    shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
+    depth: int = STEP
+
+    @property
+    def cluster_size(self) -> int:
+        return 2 if self.shares else self.splits
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The tile of a whole cluster."""
+        return self.x_rows << (self.shares == "weight"), self.weight_rows << (self.shares == "x"), self.depth
+
+    def wgmma_work(self, p: Matmul, warps: int, x_bytes: int = 2) -> Work:
+        """All of the work but that of converting values, in which the kernels differ."""
+        # A cluster lies within one group of multiprocessors, so large ones leave some of them unused.
+        usable = p.device.multiprocessors * (7 if self.cluster_size > 2 else 8) // 8
+        work = self.spread(p, self.resident, warps, x_bytes, self.cluster_size / usable)
+        x_rows = min(self.x_rows, p.m)
+        loaded = self.weight_rows / (1 + (self.shares == "weight")) + x_bytes * x_rows / (1 + (self.shares == "x"))
+        return work._replace(
+            steps=count_blocks(count_blocks(p.k, self.depth), self.splits),
+            tensor_cycles=self.x_rows * self.weight_rows * self.depth * x_bytes / (2 * WGMMA_RATE),
+            l2_bytes=self.depth * loaded,
+            reduced=x_rows * self.weight_rows if self.splits > 1 else 0,
+            cluster_meetings=work.waves if self.splits > 1 else bool(self.shares),
+            group_searches=bool(p.grouping),  # blocks are persistent
+        )
+
+    def launch(self, name: str, p: Matmul, threads: int, spare_bytes: int = 0, **macros: int | str) -> Launch:
+        """Clusters that split k take one tile each. Others take turns, and no more start than the last turn needs."""
+        tiles, room = self.most_tiles(p), max(1, p.device.multiprocessors * self.resident // self.cluster_size)
+        if p.grouping:
+            clusters = min(tiles, room)
+        else:
+            clusters = tiles if self.splits > 1 else count_blocks(tiles, count_blocks(tiles, room))
+        shared_bytes = compiler.shared_bytes_per_block(p.device, self.resident) - spare_bytes // self.resident
+        macros |= {"SPLITS": self.splits, "RESIDENT": self.resident}
+        return matmul.launch(name, p, clusters * self.cluster_size, threads, shared_bytes, **macros)
 
 
-def tiles_per_multiprocessor(p: Matmul, clusters: int, cluster_size: int) -> int:
-    """On the busiest. A cluster lies within one group of multiprocessors, so large ones leave some of them unused."""
-    usable = p.device.multiprocessors * (7 if cluster_size > 2 else 8) // 8
-    return count_blocks(clusters * cluster_size, usable)
+def multiplying_16_bit_x(
+    p: Matmul, x_rows: int, launch: Launch, pack: Callable, map_weight: Callable, weight_layout: tuple, in_fours: bool
+) -> Multiply:
+    """Serves both kernels that widen the weight. With `in_fours` they copy its scales 16 bytes at a time."""
+    x_layout, device = (p.m, 2 * p.k, 2 * p.k, x_rows), p.device.handle.index
+    allocate = allocator(p.device, p.out_shape, p.dtype)
 
+    def multiply(operands: Operands) -> list[Tensor]:
+        ((qdata, scale, _),), (bias,), offsets = operands.weights, operands.biases, operands.offsets
+        out, scale = allocate(), aligned(scale) if in_fours else scale
+        arguments = pack(
+            x=operand_maps(device, operands.x.data_ptr(), *x_layout),
+            weight=map_weight(device, qdata.data_ptr(), *weight_layout),
+            scale=scale.data_ptr(),
+            bias=0 if bias is None else bias.data_ptr(),
+            out=out.data_ptr(),
+            offsets=0 if offsets is None else offsets.data_ptr(),
+        )
+        launch(arguments)
+        return [out]
 
-class GroupedCosts(NamedTuple):
-    """A kernel's constants for groups, in microseconds on an H200. benchmarks/grouped_tilings.py fits them."""
-
-    start: float
-    step: float  # its latency, which resident blocks hide from each other
-    step_per_column: float
-    step_per_result: float
-    block_scales: float  # the factor by which they lengthen a step
-    tile: float
-    tile_per_result: float
-    memory_byte: float
-    l2_byte: float
-
-    def microseconds(self, p: Matmul, shape: tuple[int, int], busy_rows: float, resident: int, l2_bytes: int) -> float:
-        """For tiles whose steps each load `l2_bytes`. The pipeline runs on from tile to tile."""
-        (rows, columns), steps = shape, count_blocks(p.k, STEP)
-        row_tiles, column_tiles = p.count_row_tiles(rows), count_blocks(p.n, columns)
-        # The busiest block's turns, over the likely numbers of tiles. A group has one more than the others, or not.
-        odds = row_tiles / p.groups % 1
-        likely = [row_tiles + deviation * math.sqrt(p.groups * odds * (1 - odds)) for deviation in (-1, -0.3, 0.3, 1)]
-        slots = p.device.multiprocessors * resident
-        turns = sum(max(1, math.ceil(round(each * column_tiles) / slots)) for each in likely) / len(likely)
-        step = soft_max(self.step, resident * columns * (self.step_per_column + self.step_per_result * busy_rows))
-        step *= self.block_scales if p.has_block_scales else 1
-        computing = turns * (steps * step + self.tile + self.tile_per_result * resident * rows * columns)
-        loading = self.memory_byte * (p.active_groups * p.n * p.k + p.m * (2 * p.n + p.k))
-        traffic = self.l2_byte * row_tiles * column_tiles * steps * l2_bytes
-        return self.start + (computing**6 + loading**6) ** (1 / 6) + traffic
-
-
-def grouped_candidates(p: Matmul, tilings: Sequence[SomeTiling]) -> list[SomeTiling]:
-    """Those that a group of the usual size would not leave mostly empty."""
-    most_rows = max(16 + 3 * p.rows_per_group, min(tiling.shape[0] for tiling in tilings))
-    return [tiling for tiling in tilings if tiling.shape[0] <= most_rows and tiling.fits(p)]
+    return multiply

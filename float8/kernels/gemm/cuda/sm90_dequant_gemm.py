@@ -1,112 +1,40 @@
-"""sm90_dequant_gemm.cu: 16-bit activations times an fp8 weight with any scales, which may lie transposed, on Hopper."""
+"""Launches sm90_dequant_gemm.cu: 16-bit activations times an fp8 weight with any scales, which may lie transposed."""
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
-from torch import Tensor
-
-from float8.kernels import kernel
-from float8.kernels.gemm.costs import moving, soft_max, weight_bytes
+from float8.kernels.costs import Work
+from float8.kernels.gemm import kernel
 from float8.kernels.gemm.cuda import matmul, sm90
-from float8.kernels.gemm.problem import Matmul, Multiply, Operands
-from float8.kernels.runtime.cuda import compiler
-from float8.kernels.runtime.cuda.launch import Launch, allocator, operand_maps, tensor_map
-from float8.recipe import WHOLE, count_blocks
+from float8.kernels.gemm.problem import Matmul, Multiply
+from float8.kernels.kernel import Arithmetic
+from float8.kernels.runtime.cuda.launch import tensor_map
+from float8.recipe import WHOLE
 
-ROWS = 128
+ROWS = 128  # of the weight, in every tile
 _WEIGHTS_PER_SCALE = 32  # with fewer, the scales would crowd out the stages
 
 
-class Costs(NamedTuple):
-    """In microseconds on an H200. benchmarks/tilings.py fits them."""
-
-    start: float
-    tile: float
-    tile_per_row: float
-    reducing_per_row: float
-    latency: float  # of 128 columns, which resident blocks hide from each other
-    dequantizing: float
-    scaling: float  # the same, where scales change along k
-    multiplying_per_row: float
-    memory: float  # over the time that the bytes take at full speed
-
-
-COSTS = Costs(
-    start=0.0996,
-    tile=1.88,
-    tile_per_row=0.000199,
-    reducing_per_row=0.0208,
-    latency=0.372,
-    dequantizing=0.393,
-    scaling=0.512,
-    multiplying_per_row=0.00532,
-    memory=0.844,
-)
-
-
-@dataclass(frozen=True)
-class Tiling(kernel.Tiling):
-    """The macros of sm90_dequant_gemm.cu by these names."""
-
-    x_rows: int
-    depth: int
-    splits: int = 1
-    resident: int = 1
-    shares_x: bool = False
-
-    @property
-    def threads(self) -> int:
-        return 2 * ROWS + (128 if self.x_rows > 128 else 32 + sm90.SCALE_THREADS)
-
-    @property
-    def cluster_size(self) -> int:
-        return 2 if self.shares_x else self.splits
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """Of a cluster's tile."""
-        return self.x_rows, ROWS << self.shares_x, self.depth
-
+class Tiling(sm90.Tiling):
     @property
     def kind(self) -> Hashable:
-        return self.depth, self.splits > 1, self.shares_x
+        return self.depth, self.splits > 1, self.shares
 
-    def count_clusters(self, p: Matmul) -> int:
-        return matmul.most_row_tiles(p, self.x_rows) * count_blocks(p.n, self.shape[1])
-
-    def microseconds(self, p: Matmul, c: Costs | None = None) -> float:
-        c = c or COSTS
-        clusters = math.ceil(p.count_row_tiles(self.x_rows)) * count_blocks(p.n, self.shape[1])
-        tiles = sm90.tiles_per_multiprocessor(p, clusters, self.cluster_size)
-        waves, steps = count_blocks(tiles, self.resident), count_blocks(count_blocks(p.k, 128), self.splits)
-        dequantizing = c.scaling if p.has_block_scales else c.dequantizing
-        crowd = waves * self.resident if waves > 1 and self.splits == 1 else tiles  # persistent blocks stay together
-        step = soft_max(crowd * dequantizing, crowd * c.multiplying_per_row * self.x_rows, waves * c.latency)
-        per_row = c.tile_per_row + c.reducing_per_row * (self.splits > 1)
-        summing = soft_max(steps * step, c.memory * moving(p, weight_bytes(p)))
-        return c.start + summing + waves * (c.tile + per_row * self.x_rows)
+    def work(self, p: Matmul) -> Work:
+        weights = ROWS * self.depth
+        return self.wgmma_work(p, warps=8)._replace(widened=weights, scaled=weights * p.has_block_scales)
 
 
 TILINGS = [
-    *(Tiling(x_rows, 128, splits, resident=2) for x_rows in (16, 32) for splits in (1, 2, 4, 6)),
-    Tiling(16, 128, 8, resident=2),
-    Tiling(64, 128, resident=2),
-    *(Tiling(64, 128, splits) for splits in (1, 2, 3, 4)),
-    *(Tiling(128, 64, splits) for splits in (2, 3)),
-    Tiling(128, 128),
-    Tiling(192, 64),
-    Tiling(256, 64, 2),
-    Tiling(256, 64, shares_x=True),  # of equal estimates the first wins, and pairs read less from L2
-    Tiling(256, 64),
+    *(Tiling(16, ROWS, splits, resident=2) for splits in (1, 4, 6, 8)),
+    *(Tiling(32, ROWS, splits, resident=2) for splits in (2, 6)),
+    Tiling(64, ROWS, resident=2),
+    *(Tiling(64, ROWS, splits) for splits in (2, 3, 4)),
+    Tiling(128, ROWS),
+    *(Tiling(x_rows, ROWS, splits, depth=64) for x_rows, splits in ((128, 2), (128, 3), (192, 1), (256, 2), (256, 1))),
+    Tiling(256, ROWS, shares="x", depth=64),
 ]
-GROUPED_TILINGS = [tiling for tiling in TILINGS if tiling.cluster_size == 1]
-
-
-def choose_tiling(p: Matmul) -> Tiling:
-    candidates = sm90.grouped_candidates(p, GROUPED_TILINGS) if p.grouping else TILINGS
-    return min(candidates, key=lambda tiling: tiling.microseconds(p))
 
 
 def _is_transposed(p: Matmul) -> bool:
@@ -123,13 +51,6 @@ def _cell(p: Matmul, depth: int) -> tuple[int, int]:
     if not p.has_block_scales:
         return ROWS, depth
     return math.gcd(p.block[0] if p.block[0] < p.n else 0, ROWS), math.gcd(p.block[1], depth)
-
-
-def _scale_order(p: Matmul, tiling: Tiling) -> str:
-    if _is_transposed(p):
-        return "columns"
-    may_start_amid_a_four = tiling.splits > 1 and tiling.depth < sm90.STEP
-    return "rows_in_fours" if sm90.has_scales_in_fours(p) and not may_start_amid_a_four else "rows"
 
 
 def refusal(p: Matmul) -> str | None:
@@ -150,61 +71,46 @@ def refusal(p: Matmul) -> str | None:
     return matmul.refusal(p)
 
 
-def variant(p: Matmul, tiling: Tiling | None = None) -> compiler.Variant:
-    tiling = tiling or choose_tiling(p)
-    cell_rows, cell_columns = _cell(p, tiling.depth)
-    return matmul.variant(
+def plan(p: Matmul, tiling: Tiling) -> Multiply:
+    (rows, length, stride), (cell_rows, cell_columns) = _stored_matrix(p), _cell(p, tiling.depth)
+    may_start_amid_a_four = tiling.splits > 1 and tiling.depth < sm90.STEP
+    in_fours = sm90.has_scales_in_fours(p) and not (_is_transposed(p) or may_start_amid_a_four)
+    launch = tiling.launch(
         "sm90_dequant_gemm",
         p,
+        threads=2 * ROWS + (128 if tiling.x_rows > 128 else 32 + sm90.SCALE_THREADS),
+        X_ROWS=tiling.x_rows,
+        DEPTH=tiling.depth,
+        SHARES_X=bool(tiling.shares),
         TRANSPOSED=_is_transposed(p),
-        SCALE_ORDER=_scale_order(p, tiling),
+        SCALE_ORDER="columns" if _is_transposed(p) else "rows_in_fours" if in_fours else "rows",
         CELL_ROWS=cell_rows,
         CELL_COLUMNS=cell_columns,
-        SHARED_BYTES=compiler.shared_bytes_per_block(p.device, tiling.resident),
-        **{name.upper(): value for name, value in vars(tiling).items()},
     )
-
-
-def plan(p: Matmul, tiling: Tiling | None = None) -> Multiply:
-    t, (rows, length, stride) = tiling or choose_tiling(p), _stored_matrix(p)
-    blocks = sm90.count_launched_blocks(p, t.count_clusters(p), t.cluster_size, t.splits, t.resident)
-    launch = Launch(variant(p, t), p.device, blocks, t.threads, compiler.shared_bytes_per_block(p.device, t.resident))
-    group_rows, box = p.weight.group_stride // stride, (t.depth, ROWS) if _is_transposed(p) else (ROWS, t.depth)
+    group_rows = p.weight.group_stride // stride
     pack = matmul.packer("sm90_dequant_gemm.cu", "Arguments", p, weight_group_rows=group_rows)
-    x_layout = p.m, 2 * p.k, 2 * p.k, t.x_rows >> t.shares_x
+    box = (tiling.depth, ROWS) if _is_transposed(p) else (ROWS, tiling.depth)
     weight_layout = (p.groups - 1) * group_rows + rows, length, stride, box
-    allocate, device = allocator(p.device, p.out_shape, p.dtype), p.device.handle.index
-    copies_fours = _scale_order(p, t) == "rows_in_fours"
-
-    def multiply(operands: Operands) -> list[Tensor]:
-        out, ((qdata, scale, _),) = allocate(), operands.weights
-        scale = kernel.aligned(scale) if copies_fours else scale
-        x = operand_maps(device, operands.x.data_ptr(), *x_layout)
-        weight = tensor_map(device, qdata.data_ptr(), *weight_layout)
-        launch(pack(x=x, weight=weight, **matmul.addresses(operands, scale, out)))
-        return [out]
-
-    return multiply
+    x_rows = tiling.x_rows >> bool(tiling.shares)
+    return sm90.multiplying_16_bit_x(p, x_rows, launch, pack, tensor_map, weight_layout, in_fours)
 
 
 KERNEL = kernel.MatmulKernel(
     "sm90_dequant_gemm",
     refusal,
     plan,
-    arithmetic=kernel.Arithmetic(rounds_blocks=True),
-    microseconds=lambda p: choose_tiling(p).microseconds(p),
-    variant=variant,
-    choose_tiling=choose_tiling,
+    arithmetic=Arithmetic(rounds_blocks=True),
     tilings=TILINGS,
     layouts=(
-        kernel.Layout((1, 32)),
-        kernel.Layout((WHOLE, 1), is_transposed=True),
-        kernel.Layout((1, WHOLE)),
-        kernel.Layout((32, 1), is_transposed=True),
-        kernel.Layout((128, 128), is_transposed=True),
-        kernel.Layout((1, 128)),
+        kernel.ScaleLayout((1, 32)),
+        kernel.ScaleLayout((WHOLE, 1), is_transposed=True),
+        kernel.ScaleLayout((1, WHOLE)),
+        kernel.ScaleLayout((32, 1), is_transposed=True),
+        kernel.ScaleLayout((128, 128), is_transposed=True),
+        kernel.ScaleLayout((1, 128)),
     ),
     n_multiple=2,
     instruction=r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.",
 )
+GROUPED_TILINGS = [tiling for tiling in TILINGS if tiling.cluster_size == 1]
 GROUPED = replace(KERNEL, name="sm90_grouped_dequant_gemm", groupings=("offsets",), tilings=GROUPED_TILINGS)

@@ -1,21 +1,25 @@
-"""Loads compiled kernels and calls them. Each is built the first time that a job might take it."""
+"""Loads compiled kernels and calls them. Each is built the first time that a problem might take it."""
 
 import ctypes
 import functools
 import re
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from float8 import _torch
-from float8.kernels.kernel import Fault
+from float8.kernels.kernel import Fault, bounded
+from float8.kernels.runtime import dry_run
 from float8.kernels.runtime.arguments import Struct
 from float8.kernels.runtime.cache import cache_folder
 from float8.kernels.runtime.cpu import compiler
-from float8.kernels.runtime.cpu.compiler import BuildError, CompileError, InstructionSet, Sources
+from float8.kernels.runtime.cpu.compiler import BuildError, CompileError, InstructionSet
+from float8.kernels.runtime.device import Device
+from float8.recipe import Block
 
 _OUT_OF_MEMORY = 1
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
@@ -32,48 +36,61 @@ def dtype_codes() -> dict[torch.dtype, int]:
     return {getattr(torch, name): code for code, name in enumerate(names.split(", "))}
 
 
-class Function:
-    """The function `run` of `name.cpp`. Call it with the bytes of its struct of arguments."""
+def grid_packer(strides: Sequence[int], block: Block, shape: Sequence[int]) -> Callable[..., bytes]:
+    """Packs the Grid of scales.h, given the address of its `scales`."""
+    rows, columns = bounded(block, shape)
+    layout = {"row_stride": strides[0], "column_stride": strides[1], "block_rows": rows, "block_columns": columns}
+    return struct_of("scales.h", "Grid").packer(**layout)
 
-    def __init__(self, name: str, instructions: InstructionSet, sources: Sources | None) -> None:
-        self.name = name
-        self.instructions = instructions
-        self._sources = sources
-        self._function: Any = None
-        self._failure: str | None = None
-        self._is_fault = False
 
-    def refusal(self, device: torch.device, dense: torch.dtype) -> str | None:
+class Library(NamedTuple):
+    """The file `name.cpp`, compiled for one instruction set. Its function `run` takes one struct."""
+
+    name: str
+    instructions: InstructionSet
+    edited_files: tuple[tuple[str, str], ...] = ()
+
+    def refusal(self, device: Device, dense: torch.dtype) -> str | None:
         """Why this kernel cannot take such tensors. It builds nothing."""
-        if device.type != "cpu":
+        if device.handle.type != "cpu":
             return "needs tensors on the CPU"
-        if reason := self.processor_refusal():
-            return reason
-        return None if dense in dtype_codes() else f"does not take {dense}"
+        reason = processor_refusal(self.instructions) or extension_refusal(self.name)
+        return reason or (None if dense in dtype_codes() else f"does not take {dense}")
 
-    def processor_refusal(self) -> str | None:
-        return processor_refusal(self.instructions) or extension_refusal(self.name)
+    def build(self) -> bytes:
+        return compiler.library(self.name, self.instructions, compiler.read_sources() | dict(self.edited_files))
 
-    def build_refusal(self) -> str | None:
+    def build_refusal(self, device: Device) -> str | None:
         """Builds the kernel, or says why that fails. Either happens once."""
-        if self._function is None and self._failure is None:
-            try:
-                sources = self._sources or compiler.read_sources()
-                self._function = _load(compiler.library(self.name, self.instructions, sources))
-            except BuildError as error:
-                self._failure, self._is_fault = str(error), isinstance(error, CompileError)
-            except OSError as error:
-                self._failure = f"cannot be built or loaded ({error})"
-        return self._failure and (Fault if self._is_fault else str)(self._failure.partition("\n")[0])
+        result = function_or_error(self._replace(edited_files=device.edited_files))
+        if not isinstance(result, BuildError):
+            return None
+        return (Fault if isinstance(result, CompileError) else str)(str(result).partition("\n")[0])
 
-    def __call__(self, arguments: bytes) -> None:
-        if self._function is None and (reason := self.processor_refusal() or self.build_refusal()):
-            raise BuildError(f"float8: the {self.instructions.name} kernel {self.name}: {self._failure or reason}")
-        status = self._function(_pool(), arguments)
-        if status == _OUT_OF_MEMORY:
-            raise MemoryError(f"float8: the kernel {self.name} cannot allocate its scratch memory")
-        if status:
-            raise RuntimeError(f"float8: torch cannot run the threads of the kernel {self.name}")
+    def load(self, device: Device) -> Callable[[bytes], None]:
+        if not dry_run.note(library := self._replace(edited_files=device.edited_files)):
+            loaded: Any = self.refusal(device, torch.float32) or function_or_error(library)
+            if not callable(loaded):
+                raise BuildError(f"float8: the {self.instructions.name} kernel {self.name}: {loaded}")
+
+        def run(arguments: bytes) -> None:
+            status = loaded(_pool(), arguments)
+            if status == _OUT_OF_MEMORY:
+                raise MemoryError(f"float8: the kernel {self.name} cannot allocate its scratch memory")
+            if status:
+                raise RuntimeError(f"float8: torch cannot run the threads of the kernel {self.name}")
+
+        return run
+
+
+@functools.cache
+def function_or_error(library: Library) -> Any:
+    try:
+        return _load(library.build())
+    except BuildError as error:
+        return error
+    except OSError as error:
+        return BuildError(f"cannot be built or loaded ({error})")
 
 
 @functools.cache
@@ -105,9 +122,8 @@ def _may_use_amx() -> bool:
 @functools.cache
 def _pool() -> Any:
     """The struct Pool of parallel.h."""
-    parallel_for = getattr(
-        ctypes.CDLL(_torch.EXTENSION_PATH), "torch_parallel_for", None
-    )  # of torch's stable C interface
+    # It is part of torch's stable C interface.
+    parallel_for = getattr(ctypes.CDLL(_torch.EXTENSION_PATH), "torch_parallel_for", None)
     if parallel_for is None:
         raise BuildError("needs torch_parallel_for, which this build of torch does not export")
     return (ctypes.c_int64 * 2)(ctypes.cast(parallel_for, ctypes.c_void_p).value or 0, 0)

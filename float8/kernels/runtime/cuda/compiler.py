@@ -4,7 +4,6 @@ import functools
 import json
 import re
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ def variant(name: str, **macros: int | str | torch.dtype) -> Variant:
             return CUDA_TYPES[value]
         return value if isinstance(value, str) else str(int(value))
 
-    return Variant(name, tuple((macro, spell(value)) for macro, value in macros.items()))
+    return Variant(name, tuple((macro, spell(value)) for macro, value in sorted(macros.items())))
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -76,8 +75,8 @@ def nvrtc_refusal(capability: int) -> str | None:
 
 
 def refusal(device: Device, *dtypes: torch.dtype) -> str | None:
-    """Why no kernel of this folder can run on the device with these dtypes."""
-    if not device.capability:
+    """Why none of the package's CUDA kernels can run on the device with these dtypes."""
+    if not device.capability or device.handle.type != "cuda":
         return "needs an NVIDIA GPU"
     if device.capability < OLDEST_CAPABILITY:
         return f"needs sm{OLDEST_CAPABILITY} or newer, and this GPU is sm{device.capability}"
@@ -102,13 +101,14 @@ def read_sources() -> dict[str, str]:
 
 @functools.cache
 def struct_of(file: str, name: str = "Arguments") -> Struct:
-    return Struct(name, list(_with_includes(file)))
+    return Struct(name, list(_with_includes(file, read_sources()).values()))
 
 
-def _with_includes(file: str) -> Iterator[str]:
-    yield (text := read_sources()[file])
-    for header in re.findall(r'^#include "(.+)"', text, re.MULTILINE):
-        yield from _with_includes(header)
+def _with_includes(file: str, sources: dict[str, str]) -> dict[str, str]:
+    texts = {file: sources[file]}
+    for header in re.findall(r'^#include "(.+)"', sources[file], re.MULTILINE):
+        texts |= _with_includes(header, sources)
+    return texts
 
 
 def _compile(kernel: Variant, capability: int, sources: dict[str, str]) -> Compiled:
@@ -139,9 +139,8 @@ def compiled(kernel: Variant, capability: int) -> Compiled:
         cubin, *reports = _compile(kernel, capability, sources)
         return zlib.compress(json.dumps(reports).encode() + b"\0" + cubin, 1)
 
-    sources = read_sources() | dict(kernel.edited_files)
-    own_sources = {name: text for name, text in sources.items() if name.endswith(".cuh") or name == f"{kernel.name}.cu"}
-    inputs = repr((checked(nvrtc.nvrtcVersion()), _options(kernel, capability), own_sources))
+    sources = _with_includes(f"{kernel.name}.cu", read_sources() | dict(kernel.edited_files))
+    inputs = repr((checked(nvrtc.nvrtcVersion()), _options(kernel, capability), sources))
     reports, _, cubin = zlib.decompress(cached_binary(kernel.name, inputs, build)).partition(b"\0")
     return Compiled(cubin, *json.loads(reports))
 

@@ -6,18 +6,19 @@ Launching is the hot path of eager decoding: whatever does not change from call 
 import contextlib
 import ctypes
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from float8._torch import current_device, current_raw_stream, empty_on_current_gpu
-from float8.kernels.runtime.cuda.compiler import Variant, checked, compiled
+from float8.kernels.runtime import dry_run
+from float8.kernels.runtime.cuda.compiler import Compiled, Variant, checked, compiled
 from float8.kernels.runtime.device import Device
+from float8.kernels.specs import contiguous_strides
 
 
 class _ArgumentBuffer(threading.local):
@@ -32,6 +33,18 @@ class _ArgumentBuffer(threading.local):
 _arguments = _ArgumentBuffer()
 
 
+class PlannedLaunch(NamedTuple):
+    """What a dry run notes of a Launch."""
+
+    variant: Variant
+    capability: int
+    threads: int
+    shared_bytes: int
+
+    def build(self) -> Compiled:
+        return compiled(self.variant, self.capability)
+
+
 class Launch:
     """A kernel with its launch shape. Call it with the bytes of the kernel's struct.
 
@@ -41,6 +54,9 @@ class Launch:
     def __init__(self, kernel: Variant, device: Device, blocks: int, threads: int, shared_bytes: int = 0) -> None:
         from cuda.bindings import driver
 
+        kernel = kernel._replace(edited_files=kernel.edited_files + device.edited_files)
+        if dry_run.note(PlannedLaunch(kernel, device.capability, threads, shared_bytes)):
+            return
         self._driver = driver
         self._index = device.handle.index
         self._function = _load(kernel, device, shared_bytes)
@@ -64,13 +80,10 @@ class Launch:
             checked(result)
 
 
-prepared_launch = functools.lru_cache(maxsize=4096)(Launch)
-
-
 def allocator(device: Device, shape: tuple, dtype: torch.dtype, strides: tuple | None = None) -> Callable[[], Tensor]:
     """Makes empty tensors. `torch.empty` takes as long as a launch, so it serves only where it has to."""
-    handle, index = device.handle, device.handle.index
-    strides = strides or tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    handle, index, shape = device.handle, device.handle.index, tuple(shape)
+    strides = strides or contiguous_strides(shape)
     is_possible = empty_on_current_gpu is not None and handle.type == "cuda"
 
     def allocate() -> Tensor:
@@ -90,7 +103,7 @@ def _config(blocks: int, threads: int, shared_bytes: int, starts_early: bool, st
     config.sharedMemBytes = shared_bytes
     config.hStream = driver.CUstream(stream)
     if starts_early:
-        # The launch overlaps the previous kernel's tail. Every kernel calls wait_for_previous_kernel() first.
+        # Programmatic dependent launch (PDL) overlaps the last kernel's tail, so each calls wait_for_previous_kernel().
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1

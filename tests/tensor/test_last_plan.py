@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from float8.kernels import dispatch
+from float8.kernels.gemm import MATMUL
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_a_repeat_is_not_planned_again(layer, monkeypatch, mode):
     with mode():
         expected = F.linear(x.neg(), w.clone(), bias)
         F.linear(*layer)
-        monkeypatch.setattr(dispatch, "plan", None)
+        monkeypatch.setattr(MATMUL, "plan", None)
         assert_equal(F.linear(x.neg(), w, bias), expected)
 
 

@@ -1,20 +1,17 @@
 """torch's block-scaled product needs a Blackwell, so a stand-in reads the scales as NVIDIA lays them out."""
 
-from dataclasses import replace
-
 import pytest
 import torch
+from planning import matmul_of, operands_of
 from products import assert_is_product
 from support import E4M3, weight
 from torch.testing._internal.common_quantized import to_blocked
 
 import float8
 from float8.contract import registry, runner
-from float8.kernels import dispatch, proof
-from float8.kernels.gemm import mxfp8
-from float8.kernels.gemm.problem import Operands, matmul_of
+from float8.kernels import proof
+from float8.kernels.gemm import MATMUL, mxfp8
 from float8.kernels.runtime.device import Device
-from float8.tensor.matmul import linear_operands
 
 BLACKWELL = Device(torch.device("cpu"), 120, 170)
 
@@ -43,9 +40,7 @@ def native_calls(monkeypatch):
 
 def call(rows=200):
     w, x = weight(144, 416, granularity=(1, 32), dtype=torch.bfloat16), torch.randn(rows, 416).bfloat16()
-    operand, _, options = linear_operands(w)
-    operands = Operands(x, (operand,))
-    return w, operands, replace(matmul_of(operands, options), device=BLACKWELL)
+    return w, operands_of(x, w), matmul_of(operands_of(x, w), BLACKWELL)
 
 
 def test_it_passes_the_contract(native_calls):
@@ -56,16 +51,16 @@ def test_it_passes_the_contract(native_calls):
 
 def test_other_scales_are_never_cut_to_powers_of_two(native_calls):
     w, operands, p = call()
-    assert_is_product(mxfp8.KERNEL.run(p)(operands)[0], operands.x, w, kernel="dequantize_matmul")
+    assert_is_product(mxfp8.KERNEL.plan(p)(operands)[0], operands.x, w, kernel="dequantize_matmul")
     assert not native_calls
 
 
 def test_the_proof_reaches_the_native_product_and_catches_a_wrong_layout(native_calls, monkeypatch):
     *_, p = call()
-    assert proof.product_failure(mxfp8.KERNEL, p, dispatch.prepare) is None and native_calls
+    assert proof.failure(MATMUL, mxfp8.KERNEL, p) is None and native_calls
     proof.verdicts.clear()
     monkeypatch.setattr(mxfp8, "swizzled", lambda grid, swizzled=mxfp8.swizzled: swizzled(grid).flip(1))
-    assert "results are wrong" in proof.product_failure(mxfp8.KERNEL, p, dispatch.prepare)
+    assert "results are wrong" in proof.failure(MATMUL, mxfp8.KERNEL, p)
 
 
 def test_activations_get_the_smallest_scales_that_do_not_saturate():

@@ -7,19 +7,19 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from planning import CPU, matmul_of, named
 from support import FP8_DTYPES, assert_equal, quick
 
 from float8.contract import gates, runner
-from float8.contract.registry import Subject
-from float8.kernels import cpu
+from float8.contract.case import Subject
+from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.contract.products import COMMON, ProductCase
-from float8.kernels.gemm.problem import MatmulOptions, Operands, matmul_of
+from float8.kernels.gemm.problem import Operands
 from float8.kernels.runtime.cpu import compiler, loading
-from float8.kernels.runtime.device import describe
 from float8.quantized import Quantized
 from float8.recipe import grid_shape
 
-BF16, CPU = torch.bfloat16, describe(torch.device("cpu"))
+BF16 = torch.bfloat16
 EMULATION = {"bf16_instructions.h": Path(__file__).with_name("emulated_bf16_instructions.h").read_text("utf-8")}
 STORED_BLOCKS = [(1, 0), (0, 0), (0, 1), (128, 128), (1, 32), (1, 128), (5, 96)]
 LAYOUTS = [
@@ -35,10 +35,10 @@ def gemm(request):
     with pytest.MonkeyPatch.context() as patch:
         if is_emulated:
             patch.setattr(loading, "extension_refusal", lambda name: None)
-        if reason := loading.Function(name, compiler.AVX512, None).processor_refusal():
+        if reason := loading.Library(name, compiler.AVX512).refusal(CPU, BF16):
             pytest.skip(reason)
-        kernels = cpu.kernels(compiler.AVX512, compiler.read_sources() | EMULATION if is_emulated else None)
-        yield next(kernel for kernel in kernels.matmuls if kernel.name.endswith(name))
+        device = CPU._replace(edited_files=tuple(EMULATION.items())) if is_emulated else CPU
+        yield Subject(MATMUL, named(f"cpu_avx512_{name}"), COMMON), device
 
 
 def operands_of(x, qdata, scale, block, transposed=False):
@@ -47,9 +47,10 @@ def operands_of(x, qdata, scale, block, transposed=False):
 
 def multiply(gemm, *job):
     operands = operands_of(*job)
-    p = matmul_of(operands, MatmulOptions())
-    assert gemm.refusal(p) is None
-    return gemm.run(p)(operands)[0]
+    subject, device = gemm
+    p = matmul_of(operands, device)
+    assert subject.kernel.refusal(p) is None
+    return subject.kernel.plan(p)(operands)[0]
 
 
 def random_weight(n, k, block):
@@ -57,7 +58,7 @@ def random_weight(n, k, block):
 
 
 def test_the_contract(gemm):
-    verdict, text = runner.check_kernel(Subject(gemm, COMMON), CPU)
+    verdict, text = runner.check_kernel(*gemm)
     assert verdict == "pass", text
 
 
@@ -68,7 +69,7 @@ def test_any_shape_and_layout(gemm, m, n, k, block_and_layout, data):
     fp8, has_bias = data.draw(st.sampled_from(FP8_DTYPES)), data.draw(st.booleans())
     activations = data.draw(st.sampled_from(["none", "none", "dynamic", "static"]))
     case = ProductCase(m, n, k, block, activations, has_bias=has_bias, fp8=fp8, layout=layout)
-    assert gates.judge(gemm, gemm.arithmetic, case, CPU) <= 1
+    assert gates.judge(gemm[0], case, gemm[1]) <= 1
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_any_shape_and_layout(gemm, m, n, k, block_and_layout, data):
     ids=str,
 )
 def test_several_bands_panels_and_chunks(gemm, case):
-    assert gates.judge(gemm, gemm.arithmetic, case, CPU) <= 1
+    assert gates.judge(gemm[0], case, gemm[1]) <= 1
 
 
 @each_orientation
@@ -127,4 +128,4 @@ def test_a_row_has_the_same_bits_in_any_batch_layout_and_number_of_threads(gemm,
 )
 def test_refusals(gemm, dtype, block, transposed, reason):
     operands = operands_of(torch.ones(16, 64, dtype=dtype), *random_weight(64, 64, block), transposed)
-    assert gemm.refusal(matmul_of(operands, MatmulOptions())) == reason
+    assert gemm[0].kernel.refusal(matmul_of(operands)) == reason

@@ -1,5 +1,6 @@
 """Which kernel each machine gets. Other machines are faked, since a refusal only reads a description."""
 
+import functools
 import math
 import re
 import threading
@@ -9,34 +10,35 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from planning import NoFp8Arithmetic, matmul_of, named, operands_of
 from products import assert_is_product
 from support import E4M3, FNUZ, FP8_DTYPES, weight
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import float8
 from float8 import reference
-from float8.kernels import casts, dispatch, proof
+from float8.kernels import casts, proof, specs
 from float8.kernels.casts import plain
-from float8.kernels.gemm import fallback, precompile, problem, scaled_mm
+from float8.kernels.gemm import MATMUL, fallback, precompile, scaled_mm
 from float8.kernels.gemm.cuda import sm90_gemm, sm90_mixed_gemm
-from float8.kernels.gemm.problem import Matmul, Operands, WeightLayout
-from float8.kernels.runtime.cuda import compiler
+from float8.kernels.gemm.problem import Matmul, WeightLayout
+from float8.kernels.registry import cached_plan
+from float8.kernels.runtime import dry_run
+from float8.kernels.runtime.cuda import compiler, launch
 from float8.kernels.runtime.device import Device
-from float8.tensor.matmul import linear_operands
 
 
 @pytest.fixture(autouse=True)
 def fresh_plans():
-    dispatch.plan.cache_clear()
+    cached_plan.cache_clear()
     yield
-    dispatch.plan.cache_clear()
+    cached_plan.cache_clear()
 
 
 @pytest.fixture
 def every_mode_works(monkeypatch):
     monkeypatch.setattr(scaled_mm, "probe", lambda route, product: None)
-    monkeypatch.setattr(proof, "product_failure", lambda *job: None)
+    monkeypatch.setattr(proof, "failure", lambda *job: None)
     monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: None)
 
 
@@ -56,7 +58,7 @@ def test_each_gpu_gets_its_kernels(every_mode_works, monkeypatch):
 
     def row(capability):
         cases = [{"m": 1}, {"m": 100}, {"m": 8192}, {"block": (128, 128)}, {"block": (0, 0), "activations": "static"}]
-        return f"sm{capability}: " + " ".join(dispatch.choose(product(capability, **case)).name for case in cases)
+        return f"sm{capability}: " + " ".join(MATMUL.choose(product(capability, **case)).name for case in cases)
 
     assert_expected_inline(
         "\n".join(map(row, (75, 80, 86, 89, 90, 100, 120))),
@@ -77,7 +79,7 @@ sm120: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor"""
         ({"m": 16, "activations": "none"}, "cuda_decode"),
         ({"m": 8, "n": 28672}, "cuda_decode"),
         ({"m": 9, "n": 28672}, "sm90_mixed_gemm"),
-        ({"m": 17, "n": 1024}, "sm90_mixed_gemm"),
+        ({"m": 17, "n": 3072}, "sm90_mixed_gemm"),
         ({"m": 17, "n": 1024, "weight_dtype": FNUZ}, "cuda_decode"),
         ({"m": 17, "n": 1024, "activations": "dynamic"}, "sm90_gemm"),
         ({"m": 17, "n": 28672}, "sm90_gemm"),
@@ -105,12 +107,12 @@ sm120: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor"""
     ],
 )
 def test_hopper_passes_on_what_a_kernel_refuses(every_mode_works, changes, kernel):
-    assert dispatch.choose(product(**changes)).name == kernel
+    assert MATMUL.choose(product(**changes)).name == kernel
 
 
 def test_without_nvrtc_torch_answers(every_mode_works, monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: "NVRTC does not load")
-    assert [dispatch.choose(product(m=m)).name for m in (1, 1024)] == ["dequantize_matmul", "scaled_mm_row"]
+    assert [MATMUL.choose(product(m=m)).name for m in (1, 1024)] == ["dequantize_matmul", "scaled_mm_row"]
 
 
 def test_a_build_without_row_wise_scaling_is_asked_once(monkeypatch):
@@ -122,20 +124,21 @@ def test_a_build_without_row_wise_scaling_is_asked_once(monkeypatch):
 
     monkeypatch.setattr(float8._torch, "scaled_mm", refuse)
     ada = Device(torch.device("cpu"), 89, 17)
-    row_wise = next(entry for entry in dispatch.MATMULS if entry.name == "scaled_mm_row")
+    row_wise = named("scaled_mm_row")
     reasons = {row_wise.trial(product(m=m, n=n, device=ada)) for m in (500, 900) for n in (1024, 2048)}
     assert reasons == {"this torch build refuses it: Rowwise scaling is not currently supported on your device"}
     assert len(calls) == 1
 
 
 def test_explain(every_mode_works, monkeypatch):
-    monkeypatch.setattr(problem, "describe", lambda device: Device(torch.device("cuda", 0), 86, 84))
+    w = weight(32, 64, dtype=torch.bfloat16)
+    monkeypatch.setattr(specs, "describe", lambda device: Device(torch.device("cuda", 0), 86, 84))
     monkeypatch.setattr(
-        dispatch,
-        "MATMULS",
-        [entry for entry in dispatch.MATMULS if not re.search("cpu|sm90_grouped|cuda_grouped", entry.name)],
+        MATMUL,
+        "kernels",
+        [entry for entry in MATMUL.kernels if not re.search("cpu|sm90_grouped|cuda_grouped", entry.name)],
     )
-    explanation = float8.explain(torch.ones(200, 64).bfloat16(), weight(32, 64, dtype=torch.bfloat16))
+    explanation = float8.explain(torch.ones(200, 64).bfloat16(), w)
     assert_expected_inline(
         repr(explanation),
         """\
@@ -159,19 +162,11 @@ def test_explain(every_mode_works, monkeypatch):
 @pytest.mark.parametrize("capability", [0, 75])
 @pytest.mark.parametrize("activations", ["auto", "dynamic"])
 def test_an_old_gpu_is_answered_correctly(monkeypatch, capability, activations):
-    monkeypatch.setattr(problem, "describe", lambda device: Device(device, capability, 40))
+    monkeypatch.setattr(specs, "describe", lambda device: Device(device, capability, 40))
     w = weight(70, 272, granularity="block", activations=activations, dtype=torch.float16, device="cuda")
     x = torch.randn(300, 272, dtype=torch.float16, device="cuda")
     assert float8.explain(x, w).kernel == "dequantize_matmul"
     assert_is_product(F.linear(x, w), x, w)
-
-
-class NoFp8Arithmetic(TorchDispatchMode):
-    """As on MPS, an fp8 tensor can only be viewed."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op.is_view or not any(getattr(leaf, "dtype", None) in FP8_DTYPES for leaf in tree_leaves(args)), op
-        return op(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("fp8", FP8_DTYPES)
@@ -180,29 +175,11 @@ def test_the_fallbacks_need_no_fp8_support_and_work_in_pieces(monkeypatch, entry
     monkeypatch.setattr(fallback, "SCRATCH_BYTES", 4000)
     monkeypatch.setattr(fallback.casts, "dequantize", reference.dequantize)
     w, x, bias = weight(70, 50, granularity=(3, 20), fp8=fp8), torch.randn(33, 50), torch.randn(70)
-    operand, _, options = linear_operands(w)
-    operands = Operands(x, (operand,), (bias,))
-    multiply = entry.run(problem.matmul_of(operands, options))
+    operands = operands_of(x, w, bias)
+    multiply = entry.plan(matmul_of(operands))
     with NoFp8Arithmetic():
         (result,) = multiply(operands)
     assert_is_product(result, x, w, bias)
-
-
-@pytest.mark.parametrize("fp8", FP8_DTYPES)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize("granularity", ["row", "tensor", (3, 20), (35, 25)])
-def test_torch_dequantizes_to_the_reference_values(device, fp8, dtype, granularity):
-    (qdata, scale, block), _, _ = linear_operands(weight(70, 50, granularity=granularity, fp8=fp8, device=device))
-    assert torch.equal(plain.dequantize(qdata, scale, block, dtype), reference.dequantize(qdata, scale, block, dtype))
-
-
-@pytest.mark.parametrize("fp8", FP8_DTYPES)
-def test_a_lookup_needs_no_fp8_support(monkeypatch, fp8):
-    monkeypatch.setattr(plain, "_LOOKUPS_AT_ONCE", 100)
-    codes = torch.arange(256, dtype=torch.uint8).view(16, 16).view(fp8)
-    with NoFp8Arithmetic():
-        values = plain.look_up(codes, torch.float16)
-    torch.testing.assert_close(values, codes.half(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("granularity", ["row", "block"])
@@ -216,23 +193,22 @@ def test_the_plain_path_takes_a_handful_of_operators(monkeypatch, granularity):
 
     monkeypatch.setattr(fallback.casts, "dequantize", plain.dequantize)
     w = float8.quantize(torch.empty(4096, 4096, dtype=torch.float16, device="meta"), float8.Recipe(granularity))
-    operand, _, options = linear_operands(w)
-    operands = Operands(torch.empty(1, 4096, dtype=torch.float16, device="meta"), (operand,))
+    operands = operands_of(torch.empty(1, 4096, dtype=torch.float16, device="meta"), w)
     with Counter() as operators:
-        fallback.DEQUANTIZED.run(problem.matmul_of(operands, options))(operands)
+        fallback.DEQUANTIZED.plan(matmul_of(operands))(operands)
     assert operators.count == 3
 
 
 @pytest.mark.parametrize(("version", "is_refused"), [("2.11.0+cu130", True), ("2.12.0", False)])
 def test_the_row_wise_kernel_that_can_hang_on_sm89_is_not_taken(monkeypatch, version, is_refused):
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-    row_wise = next(entry for entry in dispatch.MATMULS if entry.name == "scaled_mm_row")
+    row_wise = named("scaled_mm_row")
     assert [bool(row_wise.refusal(product(capability))) for capability in (89, 120)] == [is_refused, False]
 
 
 @pytest.mark.parametrize(("tilings", "most_rows"), [(sm90_gemm, 8192), (sm90_mixed_gemm, sm90_mixed_gemm.MOST_ROWS)])
 def test_a_new_batch_size_seldom_needs_a_new_kernel(tilings, most_rows):
-    assert len({tilings.choose_tiling(product(m=m)) for m in range(17, most_rows + 1, 3)}) <= 16
+    assert len({tilings.KERNEL.best_tiling(product(m=m)) for m in range(17, most_rows + 1, 3)}) <= 16
 
 
 @pytest.mark.parametrize(
@@ -246,14 +222,14 @@ def test_a_new_batch_size_seldom_needs_a_new_kernel(tilings, most_rows):
 )
 def test_a_user_can_step_around_kernels(every_mode_works, monkeypatch, globs, kernels):
     monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", globs)
-    assert [dispatch.choose(product(m=m)).name for m in (1, 100, 1024)] == kernels
+    assert [MATMUL.choose(product(m=m)).name for m in (1, 100, 1024)] == kernels
 
 
 def test_disabled_kernels_are_explained_and_results_stay_right(device, monkeypatch):
     monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "*")
     w, x = weight(48, 64, activations="dynamic", device=device), torch.randn(3, 64, device=device)
     assert float8.explain(x, w).refusals["cuda_decode"] == "FLOAT8_DISABLED_KERNELS names it"
-    assert [kernel.name for kernel in casts.BY_JOB["dequantize"] if not kernel.disabled_reason()] == [
+    assert [kernel.name for kernel in casts.DEQUANTIZE.kernels if not kernel.disabled_reason()] == [
         "reference_dequantize"
     ]
     assert_is_product(F.linear(x, w), x, w)
@@ -261,20 +237,22 @@ def test_disabled_kernels_are_explained_and_results_stay_right(device, monkeypat
 
 def test_a_glob_that_matches_no_kernel_is_pointed_out(every_mode_works, monkeypatch):
     monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "sm90_gemm,sm90gemm")
-    with pytest.warns(UserWarning, match="has sm90gemm, which no kernel matches. They are sm90_mixed_gemm, "):
-        dispatch.choose(product())
+    with pytest.warns(UserWarning, match="has sm90gemm, which no kernel matches. They are .*, sm90_mixed_gemm, "):
+        MATMUL.choose(product())
 
 
 @pytest.mark.parametrize(("n", "k"), [(1024, 4096), (4096, 4096), (4096, 14336)])
 def test_what_longer_prompts_need_is_compiled_ahead(every_mode_works, monkeypatch, n, k):
     compiled = []
     monkeypatch.setattr(precompile, "MOST_THREADS", 2)
-    monkeypatch.setattr(precompile, "compiled", lambda variant, capability: compiled.append(variant))
+    monkeypatch.setattr(launch, "compiled", lambda variant, capability: compiled.append(variant))
     monkeypatch.setattr(precompile, "_jobs", type(precompile._jobs)())
-    precompile.for_other_row_counts(product(n=n, k=k), dispatch._variants)
+    precompile.for_other_row_counts(MATMUL, product(n=n, k=k))
     while workers := [thread for thread in threading.enumerate() if thread.name == "float8-precompile"]:
         workers[0].join()
-    needed = {variant for m in range(1, 4097, 7) for variant in dispatch._variants(product(m=m, n=n, k=k))}
+    problems = (product(m=m, n=n, k=k) for m in range(1, 4097, 7))
+    plans = (functools.partial(MATMUL.prepare, MATMUL.ranked(p)[0], p) for p in problems)
+    needed = {each.variant for plan in plans for each in dry_run.needed_by(plan)}
     assert needed <= set(compiled) and len(compiled) == len(set(compiled))
 
 

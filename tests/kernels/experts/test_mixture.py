@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from support import assert_equal, exact, relative_error, weight
 
 from float8 import Float8Tensor, ops, routing
-from float8.kernels import dispatch
-from float8.kernels.experts import mixture
+from float8.kernels.experts import mixture, steps
+from float8.kernels.experts.problems import Activate
+from float8.kernels.registry import cached_plan
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 272, 144, 8, 2
 experts_op, grouped_op = torch.ops.float8._experts.default, torch.ops.float8._grouped_experts.default
@@ -56,7 +57,7 @@ def test_every_recipe_and_size(device, dtype, granularity, activations):
         if tokens > 2 and (is_rounded or tokens > 100 or device == "cpu"):  # the others may meet another kernel
             rows, positions, offsets = ops.sort_rows(x, ids, EXPERTS)
             rows = grouped_op(rows, offsets, layer[0], layer[2], False)
-            rows = ops.routing.run("activate", rows, routing.Activation("silu", gated=True))
+            rows = steps.ACTIVATE(Activate(rows, routing.Activation("silu", gated=True)))
             rows = grouped_op(rows, offsets, layer[1], layer[3], False)
             assert_equal(ops.weighted_sum(rows, weights, positions), actual)
 
@@ -104,7 +105,7 @@ def test_a_repeat_reads_its_own_tensors_and_is_planned_again_only_for_another_la
     )
     fused(inputs, first)
     with monkeypatch.context() as patch:
-        patch.setattr(mixture, "dispatch", None)
+        patch.setattr(mixture.MIXTURE, "choose", None)
         assert relative_error(fused(inputs, second), in_float64(inputs, second)) < 0.008
     down = second[1]
     wider = torch.cat([down.qdata.view(torch.uint8)] * 2, dim=-1).view(down.qdata.dtype)
@@ -130,14 +131,14 @@ def test_one_launch_gives_the_bytes_of_the_steps_that_stand_in_for_it(granularit
         pytest.skip("needs sm90")
     layer, inputs = stacks("cuda", granularity=granularity, activations="none"), routed(37, "cuda")
     results, launched = [], []
-    for disabled in "sm90_feed_forward,sm90_grouped_dequant_gemm", "":  # that product sums in another order
+    for disabled in "sm90_feed_forward,*_dequant_gemm,cuda_grouped_*", "cuda_grouped_*":  # those sum in other orders
         monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", disabled)
-        dispatch.plan.cache_clear(), mixture._plan.cache_clear()
+        cached_plan.cache_clear()
         with torch.profiler.profile() as profile:
             results.append(fused(inputs, layer))
             torch.cuda.synchronize()
         launched.append("sm90_feed_forward" in {event.name for event in profile.events()})
-    dispatch.plan.cache_clear()
+    cached_plan.cache_clear()
     assert launched == [False, True]
     assert_equal(*results)
 

@@ -8,14 +8,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from planning import CPU, named, run_cast
 from products import assert_is_product
 from support import E4M3, assert_equal, run_python, weight
 
 import float8
 from float8 import reference
-from float8.kernels import cpu, dispatch
-from float8.kernels.gemm import cpu as products
+from float8.contract.controls import Patch
+from float8.kernels.casts.problems import Dequantize
+from float8.kernels.registry import cached_plan
 from float8.kernels.runtime.cpu import compiler, loading
+from float8.kernels.specs import specs_of
 
 BF16, AMX = "avx512_bf16", "avx512_bf16 amx_bf16"
 
@@ -26,7 +29,7 @@ on_x86 = pytest.mark.skipif(torch.cpu.get_capabilities()["architecture"] != "x86
 @pytest.fixture
 def forgetful():
     """Nothing that was learnt about the machine comes into the test, or leaves it."""
-    caches = compiler.find_compiler, loading.processor_refusal, dispatch.plan
+    caches = compiler.find_compiler, loading.processor_refusal, loading.function_or_error, cached_plan
     for cache in caches:
         cache.cache_clear()
     yield
@@ -36,17 +39,14 @@ def forgetful():
 
 @pytest.fixture
 def job():
-    return torch.randn(3, 40).to(E4M3), torch.rand(3, 1), (1, 0), torch.float32
+    return Dequantize(torch.randn(3, 40).to(E4M3), torch.rand(3, 1), (1, 0), torch.float32)
 
 
-def new_dequantize(sources=None):
-    return cpu.kernels(compiler.PORTABLE, sources).dequantize
-
-
-def patched(old, new):
-    sources = compiler.read_sources()
-    assert old in sources["dequantize.cpp"]
-    return sources | {"dequantize.cpp": sources["dequantize.cpp"].replace(old, new)}
+def newly_loaded(job, *patch):
+    """The portable kernel's result, from a library that comes from the disk cache or the compiler."""
+    loading.function_or_error.cache_clear()
+    device = CPU._replace(edited_files=Patch("dequantize.cpp", *patch).files()) if patch else CPU
+    return run_cast(named("cpu_portable_dequantize"), job, device)
 
 
 def cpu_lines(explanation):
@@ -106,9 +106,9 @@ def test_choice_on_other_processors(forgetful, monkeypatch, capability, extensio
 
 
 @on_x86
-@pytest.mark.parametrize("name", products.Functions._fields)
+@pytest.mark.parametrize("name", [name[:-4] for name in compiler.read_sources() if name.endswith(".cpp")])
 def test_avx512_builds_on_any_x86_machine(name):
-    assert loading.Function(name, compiler.AVX512, None).build_refusal() is None
+    assert loading.Library(name, compiler.AVX512).build_refusal(CPU) is None
 
 
 @on_x86
@@ -125,13 +125,13 @@ def test_an_extension_that_cannot_be_used_never_runs(forgetful, monkeypatch, ext
     pretend(monkeypatch, "AVX512", extensions, may_use_amx)
     assert float8.explain(x, w).refusals["cpu_avx512_amx_gemm"] == reason
     with pytest.raises(RuntimeError, match=reason):
-        loading.Function("amx_gemm", compiler.AVX512, None)(b"")
+        loading.Library("amx_gemm", compiler.AVX512).load(CPU)
 
 
 def test_an_instruction_set_that_the_processor_lacks_never_runs(forgetful, monkeypatch, job):
     pretend(monkeypatch, "AVX2")
     with pytest.raises(RuntimeError, match="needs AVX512, and torch runs this processor as AVX2"):
-        cpu.kernels(compiler.AVX512).dequantize.run(*job)
+        run_cast(named("cpu_avx512_dequantize"), job)
 
 
 def test_without_a_compiler_plain_torch_answers_and_explain_says_why(tmp_path):
@@ -170,26 +170,26 @@ def test_a_broken_compiler_is_a_refusal(forgetful, monkeypatch, tmp_path, job, s
         cxx.chmod(0o755)
     monkeypatch.setenv("CXX", str(cxx))
     monkeypatch.setenv("FLOAT8_CACHE_DIR", str(tmp_path))
-    assert new_dequantize().refusal(job[0], job[3]).startswith(reason.format(cxx=cxx))
+    assert named("cpu_portable_dequantize").trial(specs_of(job)).startswith(reason.format(cxx=cxx))
 
 
 def test_the_cache_spares_the_compiler_until_it_is_damaged(monkeypatch, tmp_path, job):
     builds, build = [], compiler.compile_library
     monkeypatch.setattr(compiler, "compile_library", lambda *what: builds.append(what) or build(*what))
     monkeypatch.setenv("FLOAT8_CACHE_DIR", str(tmp_path / "a folder"))
-    first, second, third = new_dequantize(), new_dequantize(), new_dequantize()
-    assert_equal(first.run(*job), second.run(*job))
+    expected = newly_loaded(job)
+    assert_equal(newly_loaded(job), expected)
     assert len(builds) == 1
     (stored,) = (tmp_path / "a folder").iterdir()
     stored.write_bytes(stored.read_bytes()[:1000])
-    assert_equal(first.run(*job), third.run(*job))
+    assert_equal(newly_loaded(job), expected)
     assert len(builds) == 2
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path, job):
     (tmp_path / "file").touch()  # permissions would not stop root
     monkeypatch.setenv("FLOAT8_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert_equal(new_dequantize().run(*job), reference.dequantize(*job))
+    assert_equal(newly_loaded(job), reference.dequantize(*job))
 
 
 def test_a_temporary_folder_that_forbids_code(monkeypatch, tmp_path, job):
@@ -200,15 +200,15 @@ def test_a_temporary_folder_that_forbids_code(monkeypatch, tmp_path, job):
 
     monkeypatch.setenv("FLOAT8_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(ctypes, "CDLL", load)
-    assert_equal(new_dequantize().run(*job), reference.dequantize(*job))
+    assert_equal(newly_loaded(job), reference.dequantize(*job))
 
 
 def test_entries_from_other_sources_leave_the_shipped_ones_alone(job):
     expected = reference.dequantize(*job)
-    assert_equal(new_dequantize(patched("= DECODED_UNIT", "= 2 * DECODED_UNIT")).run(*job), 2 * expected)
-    assert_equal(new_dequantize().run(*job), expected)
+    assert_equal(newly_loaded(job, "= DECODED_UNIT", "= 2 * DECODED_UNIT"), 2 * expected)
+    assert_equal(newly_loaded(job), expected)
     with pytest.raises(RuntimeError, match=r"fails on dequantize\.cpp(?s:.*)MISSPELT"):
-        new_dequantize(patched("DECODED_UNIT", "MISSPELT")).run(*job)
+        newly_loaded(job, "= DECODED_UNIT", "= MISSPELT")
 
 
 @pytest.mark.parametrize("m", [1, 100])

@@ -1,8 +1,9 @@
-"""The cases for quantizing, dequantizing, stochastic rounding and merging. Every result must be exact."""
+"""The cases and controls for quantizing, dequantizing, stochastic rounding and merging. Every result must be exact."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,18 +19,18 @@ from float8.contract.case import (
     REPEAT,
     ROW,
     TENSOR,
-    Call,
     Case,
     normal_codes,
     plant_non_finite_codes,
     plant_non_finite_values,
     powers_of_two,
-    require,
 )
+from float8.contract.controls import LOST_NAN, Bug, patched
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, widened
-from float8.kernels.kernel import Arithmetic, Kernel
-from float8.kernels.runtime.device import Device
+from float8.kernels.casts.problems import Dequantize, MergeLora, Quantize, StochasticRound
+from float8.kernels.kernel import Arithmetic, Kernel, Run
+from float8.kernels.registry import Operation
 from float8.recipe import FORMATS, Block, grid_shape
 from float8.reference import Adapter
 
@@ -65,16 +66,13 @@ class QuantizeCase(_MatrixCase):
         has_free_rows = self.block[0] == 1 and self.dtype != FP16 and self.bounds[1] == math.inf
         return self.dense(120 if has_free_rows else 4), scale
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+    def call(self, memory: Memory) -> Quantize:
         x, scale = self.operands()
-        x, scale = memory.place_below(self.zero_rows, x, self.layout), None if scale is None else memory.place(scale)
-        require(kernel.refusal(x, self.block, self.fp8, scale))
+        x, scale = memory.place(x, self.layout, self.zero_rows), None if scale is None else memory.place(scale)
+        return Quantize(x, self.block, self.fp8, *self.bounds, scale)
 
-        def call() -> list[Tensor]:
-            outputs = kernel.run(x, self.block, self.fp8, *self.bounds, scale)
-            return [output[self.zero_rows :] for output in outputs[: 2 if scale is None else 1]]
-
-        return call
+    def outputs(self, run: Run, call: Quantize) -> Sequence[Tensor]:
+        return super().outputs(run, call)[: 2 if call.scale is None else 1]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         x, stored = self.operands()
@@ -99,10 +97,9 @@ class DequantizeCase(_MatrixCase):
         scale = powers_of_two(-binades, binades, grid, generator) * (1 + torch.rand(grid, generator=generator))
         return codes.view(self.fp8), scale / FORMATS[self.fp8].largest
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
-        qdata, scale = (memory.place_below(self.zero_rows, tensor, self.layout) for tensor in self.operands())
-        require(kernel.refusal(qdata, self.dtype))
-        return lambda: [kernel.run(qdata, scale, self.block, self.dtype)[self.zero_rows :]]
+    def call(self, memory: Memory) -> Dequantize:
+        qdata, scale = (memory.place(tensor, self.layout, self.zero_rows) for tensor in self.operands())
+        return Dequantize(qdata, scale, self.block, self.dtype)
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         qdata, scale = self.operands()
@@ -114,10 +111,9 @@ class DequantizeCase(_MatrixCase):
 class RoundingCase(_MatrixCase):
     first_index: int = 0
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
-        x, seed = memory.place_below(self.zero_rows, self.dense(12), self.layout), memory.place(_SEED)
-        require(kernel.refusal(x))
-        return lambda: [kernel.run(x, self.fp8, seed, self.first_index)[self.zero_rows :]]
+    def call(self, memory: Memory) -> StochasticRound:
+        x = memory.place(self.dense(12), self.layout, self.zero_rows)
+        return StochasticRound(x, self.fp8, memory.place(_SEED), self.first_index)
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         first_index = self.first_index + self.zero_rows * self.columns
@@ -144,16 +140,14 @@ class MergeCase(_MatrixCase):
             adapters[0][0][self.rows // 2, 0], adapters[0][1][-1, self.columns // 2] = math.nan, math.inf
         return qdata, scale / FORMATS[self.fp8].largest, adapters
 
-    def bind(self, kernel: Kernel, device: Device, memory: Memory) -> Call:
+    def call(self, memory: Memory) -> MergeLora:
         qdata, scale, adapters = self.operands()
-
-        def place(tensor: Tensor) -> Tensor:
-            return memory.place_below(self.zero_rows, tensor, self.layout)
-
-        adapters = [(place(up), memory.place(down, self.layout), strength) for up, down, strength in adapters]
-        arguments = place(qdata), place(scale), self.block, adapters, memory.place(_SEED), self.first_index
-        require(kernel.refusal(arguments[0], adapters))
-        return lambda: [output[self.zero_rows :] for output in kernel.run(*arguments)]
+        qdata, scale = (memory.place(tensor, self.layout, self.zero_rows) for tensor in (qdata, scale))
+        placed = tuple(
+            (memory.place(up, self.layout, self.zero_rows), memory.place(down, self.layout), strength)
+            for up, down, strength in adapters
+        )
+        return MergeLora(qdata, scale, self.block, placed, memory.place(_SEED), self.first_index)
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
         # Each `widened` is one rounding to float32.
@@ -227,9 +221,22 @@ MERGE_LORA = [
     MergeCase(65, 1032, gate=REPEAT),
     MergeCase(8, 4096, ranks=(2,), zero_rows=2**19),
 ]
-BY_JOB: dict[str, Sequence[Case]] = {
+_CASES = {
     "quantize": QUANTIZE,
     "dequantize": DEQUANTIZE,
     "stochastic_round": STOCHASTIC_ROUND,
     "merge_lora": MERGE_LORA,
 }
+
+_NEAREST = Bug("nearest in place of stochastic rounding")
+_HALF_STEPS = "true ? uint4{0x80008000, 0x80008000, 0x80008000, 0x80008000} : {old}"
+CONTROLS = [
+    patched("cuda_quantize", LOST_NAN, "ptx.cuh", "max.NaN.f32", "max.f32"),
+    patched("cuda_stochastic_round", _NEAREST, "stochastic_round.cu", "random_for_eight", _HALF_STEPS),
+    patched("cuda_merge_lora", _NEAREST, "merge_lora.cu", "random_for_eight", _HALF_STEPS),
+    patched("cpu_portable_stochastic_round", _NEAREST, "stochastic_round.cpp", "2 * random + 1", "Ints{} + 0x10000"),
+]
+
+
+def cases(operation: Operation, kernel: Kernel, every_tiling: bool) -> Any:
+    return _CASES[operation.name]

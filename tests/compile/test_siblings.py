@@ -19,15 +19,15 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """How many weights each call of the operator took."""
-    counts, multiply = [], ops.dispatch.multiply
+    counts, multiply = [], ops.MATMUL
 
-    def counted(operands, options):
+    def counted(operands):
         if sys._getframe(1).f_code.co_name == "sibling_linears":
             counts.append(len(operands.weights))
-        return multiply(operands, options)
+        return multiply(operands)
 
     monkeypatch.setattr(linear, "describe", lambda device: Device(device, 80, 108))
-    monkeypatch.setattr(ops.dispatch, "multiply", counted)
+    monkeypatch.setattr(ops, "MATMUL", counted)
     return counts
 
 

@@ -1,23 +1,24 @@
 """Each CPU entry that this machine has, against the reference's bytes and the float64 oracle."""
 
-import functools
 import math
+import types
 from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from planning import CPU, matmul_of, operands_of, run_cast
 from products import rounded_activations
 from support import DENSE_DTYPES, FP8_DTYPES, assert_equal, codes, exact, quick, weight
 
 from float8 import reference, stochastic
-from float8.kernels import cpu
+from float8.kernels.casts import cpu as casts
+from float8.kernels.casts.problems import Dequantize, Quantize, StochasticRound
+from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm import cpu as products
-from float8.kernels.gemm.problem import Operands, matmul_of
 from float8.kernels.runtime.cpu import compiler, loading
 from float8.recipe import FORMATS, grid_shape
-from float8.tensor.matmul import linear_operands
 
 # The portable loop at AVX-512's width runs all of that kernel but its few intrinsics, on any x86 processor.
 WIDE = compiler.InstructionSet("wide", ("-DVECTOR_BYTES=64", "-mavx2"), ("AVX2",))
@@ -32,7 +33,16 @@ denses, fp8s, seeds = st.sampled_from(DENSE_DTYPES), st.sampled_from(FP8_DTYPES)
 def kernels(request):
     if reason := loading.processor_refusal(request.param):
         pytest.skip(reason)
-    return cpu.KERNELS.get(request.param) or cpu.kernels(request.param)
+    own = [kernel for kernel in MATMUL.kernels if kernel.name.startswith(f"cpu_{request.param.name}_")]
+    matmuls = own or [products.decode_kernel(request.param), products.matmul_kernel(request.param)]
+
+    def cast(name, call):
+        kernel = casts._kernel(name, getattr(casts, f"_{name}"), request.param)
+        return lambda *arguments: run_cast(kernel, call(*arguments))
+
+    calls = {"quantize": Quantize, "dequantize": Dequantize, "stochastic_round": StochasticRound}
+    by_name = {name: cast(name, call) for name, call in calls.items()}
+    return types.SimpleNamespace(instructions=request.param, matmuls=matmuls, **by_name)
 
 
 def hard_values(dense):
@@ -50,7 +60,7 @@ def spread(rows, columns, dtype):
 
 
 def assert_quantizes_as_reference(kernels, *job):
-    (qdata, scale), (expected_qdata, expected_scale) = kernels.quantize.run(*job), reference.quantize(*job)
+    (qdata, scale), (expected_qdata, expected_scale) = kernels.quantize(*job), reference.quantize(*job)
     assert_equal(scale, expected_scale)
     # The sign of a NaN is the processor's choice.
     is_nan = expected_qdata.float().isnan()
@@ -80,7 +90,7 @@ def test_casts_take_any_shape_and_block(kernels, rows, columns, block, dense, fp
     stored = torch.rand(grid_shape(x.shape, block)[::-1]).T
     assert_quantizes_as_reference(kernels, x, block, fp8, 0.0, math.inf, stored if has_stored_scales else None)
     job = torch.randint(256, (rows, columns + 3), dtype=torch.uint8).view(fp8)[:, 1:-2], stored, block, dense
-    assert_same_floats(kernels.dequantize.run(*job), reference.dequantize(*job))
+    assert_same_floats(kernels.dequantize(*job), reference.dequantize(*job))
 
 
 @each_dense
@@ -90,31 +100,30 @@ def test_dequantize_rounds_every_code_as_the_reference(kernels, dense, fp8):
     scale = torch.cat([special, 2.0 ** torch.arange(-149, 128), torch.randn(500) * torch.randn(500).mul(9).exp()])
     qdata = torch.arange(256, dtype=torch.uint8).view(fp8).expand(len(scale), 256)
     job = qdata, scale[:, None], (1, 0), dense
-    assert_same_floats(kernels.dequantize.run(*job), reference.dequantize(*job))
+    assert_same_floats(kernels.dequantize(*job), reference.dequantize(*job))
 
 
 @each_dense
 @each_fp8
 def test_stochastic_round_gives_the_reference_bytes_for_every_value(kernels, dense, fp8):
     job = hard_values(dense), fp8, torch.tensor(-(2**40) - 7), 2**35 - 1003
-    assert torch.equal(codes(kernels.stochastic_round.run(*job)), codes(stochastic.stochastic_round(*job)))
+    assert torch.equal(codes(kernels.stochastic_round(*job)), codes(stochastic.stochastic_round(*job)))
 
 
 @quick
 @given(st.integers(1, 9), st.integers(1, 400), st.integers(0, 2**40), seeds, denses, fp8s)
 def test_stochastic_round_takes_any_length_and_offset(kernels, rows, columns, first_index, seed, dense, fp8):
     job = spread(rows, columns, dense), fp8, torch.tensor(seed), first_index
-    assert torch.equal(codes(kernels.stochastic_round.run(*job)), codes(stochastic.stochastic_round(*job)))
+    assert torch.equal(codes(kernels.stochastic_round(*job)), codes(stochastic.stochastic_round(*job)))
 
 
 def results(matmuls, x, w, bias=None):
     """By entry, from each one that takes the product."""
-    operand, input_scale, options = linear_operands(w)
-    operands = Operands(x, (operand,), (bias,), input_scale)
-    product = matmul_of(operands, options)
+    operands = operands_of(x, w, bias)
+    product = matmul_of(operands)
     accepting = [entry for entry in matmuls if entry.refusal(product) is None]
     assert accepting
-    return {entry.name: entry.run(product)(operands)[0] for entry in accepting}
+    return {entry.name: entry.plan(product)(operands)[0] for entry in accepting}
 
 
 def assert_close_to_oracle(results, x, values, bias, dtype):
@@ -155,8 +164,8 @@ def test_tiles_may_cut_through_blocks(kernels, monkeypatch, granularity, transpo
     x, bias = torch.randn(23, 290).bfloat16(), torch.randn(290).bfloat16()
     w, values = (w.T, exact(w).T) if transposed else (w, exact(w))
     # Every processor can run the plan of the bfloat16 entry, if slowly.
-    matmul = kernels.matmuls[-1]
-    in_bf16 = replace(matmul, name="bf16", run=functools.partial(matmul.run, dtype=torch.bfloat16))
+    dequantize = loading.Library("dequantize", kernels.instructions).load(CPU)
+    in_bf16 = replace(kernels.matmuls[-1], name="bf16", plan=lambda p: products.plan_matmul(p, dequantize, x.dtype))
     assert_close_to_oracle(results([*kernels.matmuls, in_bf16], x, w, bias), x.double(), values, bias, x.dtype)
 
 
@@ -199,9 +208,9 @@ def test_threads_change_no_bit(kernels):
 
     def everything(threads):
         torch.set_num_threads(threads)
-        quantized = [part for block in BLOCKS[:5] for part in kernels.quantize.run(dense, block, w.recipe.dtype)]
-        rounded = kernels.stochastic_round.run(dense, w.recipe.dtype, seed)
-        dequantized = kernels.dequantize.run(w.qdata, w.scale, (128, 128), torch.bfloat16)
+        quantized = [part for block in BLOCKS[:5] for part in kernels.quantize(dense, block, w.recipe.dtype)]
+        rounded = kernels.stochastic_round(dense, w.recipe.dtype, seed)
+        dequantized = kernels.dequantize(w.qdata, w.scale, (128, 128), torch.bfloat16)
         parts = [*quantized, rounded, dequantized, *results(kernels.matmuls[:1], x, w).values()]
         return torch.cat([part.flatten().view(torch.uint8) for part in parts])
 

@@ -1,4 +1,4 @@
-"""The CUDA kernels and their runtime, on a GPU."""
+"""The CUDA products and their runtime, on a GPU."""
 
 import concurrent.futures
 import math
@@ -6,15 +6,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from planning import matmul_of, operands_of
 from products import assert_is_product
 from support import DENSE_DTYPES, E4M3, E5M2, FP8_DTYPES, assert_equal, relative_error, run_python, weight
 
 import float8
-from float8 import Float8Tensor, Recipe, ops, reference
-from float8.kernels import dispatch
-from float8.kernels.casts.cuda import quantize
+from float8 import Float8Tensor, Recipe, ops
+from float8.kernels import casts
+from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.cuda import decode, mma_gemm, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
-from float8.kernels.gemm.problem import Operands, matmul_of
+from float8.kernels.gemm.problem import Operands
 from float8.recipe import block_of
 from float8.tensor.matmul import linear_operands
 
@@ -39,8 +40,10 @@ def test_decode(dtype, granularity, n, k):
     w = weight(n, k, granularity=granularity, dtype=dtype, device="cuda")
     for m, bias in [(1, None), (8, random(n, dtype=dtype)), (9, None), (16, random(n, dtype=dtype)), (41, None)]:
         x = random(m, k, dtype=dtype)
-        assert float8.explain(x, w).kernel.endswith(("decode", "mixed_gemm", "dequant_gemm") if m > 16 else "decode")
+        assert float8.explain(x, w).kernel.endswith(("decode", "mixed_gemm", "dequant_gemm") if m > 8 else "decode")
         assert_is_product(F.linear(x, w, bias), x, w, bias)
+        operands = operands_of(x, w, bias)
+        assert_is_product(*MATMUL.prepare(decode.KERNEL, matmul_of(operands))(operands), x, w, bias, "cuda_decode")
 
 
 @pytest.mark.parametrize("fp8", FP8_DTYPES)
@@ -68,30 +71,6 @@ def test_the_tensor_cores_widen_every_code_exactly_whatever_is_beside_it(fp8, dt
     x, values = torch.eye(128, dtype=dtype, device="cuda"), qdata.view(fp8).to(dtype)
     assert float8.explain(x, w).kernel == "sm90_mixed_gemm"
     assert_equal(F.linear(x, w), values.where(values.isfinite().all(1, keepdim=True), math.nan).T)
-
-
-@pytest.mark.parametrize("dtype", DENSE_DTYPES)
-@pytest.mark.parametrize("fp8", FP8_DTYPES)
-@pytest.mark.parametrize(
-    ("columns", "width"), [(1, 0), (50, 0), (4096, 0), (14336, 0), (1000, 128), (1001, 32), (70, 20)]
-)
-def test_quantize_gives_the_reference_bytes(dtype, fp8, columns, width):
-    x = torch.randn(67, columns, device="cuda") * torch.logspace(-38, 37, 67, device="cuda")[:, None]
-    x[30:40] = torch.randn(10, columns, device="cuda")
-    x[30], x[31, 0], x[32, -1], x[33, 0] = 0, math.nan, -math.inf, -0.0
-    x = x.to(dtype)
-    stored = torch.full((1, 1), 0.013, device="cuda")
-    for block, bounds, scale in [
-        ((1, width), (0, math.inf), None),
-        ((1, width), (0.5, 2), None),
-        ((0, 0), (0, 1), stored),
-    ]:
-        assert quantize.refusal(x, block, fp8, scale) is None
-        actual = quantize.quantize(x, block, fp8, *bounds, scale)
-        expected = reference.quantize(x.cpu(), block, fp8, *bounds, None if scale is None else scale.cpu())
-        assert_equal(actual[1], expected[1])
-        assert_equal(actual[0].float(), expected[0].float())
-        assert_equal(actual[0].float().nan_to_num().signbit(), expected[0].float().nan_to_num().signbit())
 
 
 @pytest.mark.parametrize("dtype", DENSE_DTYPES)
@@ -184,7 +163,7 @@ def test_a_product_that_starts_early_waits_for_the_kernel_that_writes_its_weight
     sources = random(8, 2048, 2048).unbind()
 
     def product(dense, wait=lambda: None):
-        qdata, scale = quantize.quantize(dense, (1, 0), E4M3)  # the allocator hands out the same memory each time
+        qdata, scale = casts.quantize(dense, (1, 0), E4M3)  # the allocator hands out the same memory each time
         wait()
         return torch.ops.float8.linear(x, qdata, scale, None, None, *block_of(recipe), activations, False, None)
 
@@ -226,11 +205,11 @@ def test_a_tensor_on_a_device_that_is_not_current():
 def forced(kernel, tiling, x, *layers):
     """The products of x with each (weight, bias), from one launch of this kernel with this tiling."""
     weights, _, options = zip(*(linear_operands(w) for w, _ in layers), strict=True)
-    operands = Operands(x, weights, tuple(bias for _, bias in layers))
-    p = matmul_of(operands, options[0])
+    operands = Operands(x, weights, tuple(bias for _, bias in layers), options=options[0])
+    p = matmul_of(operands)
     if not tiling.fits(p):
         pytest.skip("this tiling does not fit")
-    return dispatch.prepare(kernel, p, tiling)(operands)
+    return MATMUL.prepare(kernel, p, tiling)(operands)
 
 
 @pytest.mark.usefixtures("hopper")
