@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8.checkpoint import experts
 from float8.checkpoint.architecture import NoModel, meta_model
-from float8.checkpoint.lazy_tensors import Checkpoint, Layer
+from float8.checkpoint.lazy_tensors import Checkpoint, Layer, stored_the_other_way
 from float8.checkpoint.rearranging import Step, rearranged
 from float8.model._transformers import OLDEST_TRANSFORMERS, Reversal, converted, destinations, has_transformers
 from float8.model.metadata import some
 from float8.model.selection import is_a
 from float8.names.denoisers import architecture_of
+from float8.names.language_models import STACK, experts_left_by_transformers, experts_one_by_one
 from float8.names.tables import Architecture, Link
+from float8.tensor import Float8Tensor
 
 _DENOISER_PREFIXES = ("", "model.diffusion_model.")  # Beside one, a file may hold a VAE and text encoders.
 
@@ -53,13 +54,39 @@ def in_hub_layout(checkpoint: Checkpoint, model: Any, dense_unstacked: tuple[str
     names = {old: new if back[new].parameter == old else old for old, new in names.items()}
 
     result = rearranged(_without_retied(checkpoint, model), [Step(k, reversal.apply) for k in groups.values()], names)
-    result = experts.unstacked(result, model, dense_unstacked)
+    result = _unstacked(result, model, dense_too=model.config.model_type in dense_unstacked)
     if widened := [
         k for k, e in result.entries.items() if checkpoint.entries[result.origins[k]].recipe and not e.recipe
     ]:
         warnings.warn(f"{some(widened)} cannot be put in the hub's layout in fp8, and are stored densely", stacklevel=1)
     layers = _layers([*result.entries, *(names[name] for name in tied)], model)
     return dataclasses.replace(result, layers=layers)
+
+
+def _unstacked(checkpoint: Checkpoint, model: Any, dense_too: bool) -> Checkpoint:
+    """Servers take fp8 experts one by one, even where transformers leaves them stacked."""
+    entries, state = checkpoint.entries, model.state_dict()
+    stacks = destinations(filter(STACK.fullmatch, entries), model)
+    has_fp8 = {key.rpartition(".")[0] for key in stacks if entries[key].recipe}
+    split = {to.parameter: key for key, to in stacks.items() if dense_too or key.rpartition(".")[0] in has_fp8}
+    links = {}
+    for key, link in experts_one_by_one(split.values(), model).items():
+        stack = split[link.names[0]]
+        is_turned = entries[stack].shape != state[link.names[0]].shape
+        links[key] = link._replace(names=(stack,), is_transposed=link.is_transposed != is_turned)
+    # Qwen3-VL's dense stacks are transposed on the hub. transformers goes by their shape to turn them back.
+    turned = [
+        Step([key], lambda tensors: {name: tensor.mT for name, tensor in tensors.items()})
+        for key, to in stacks.items()
+        if to.operations == ["Transpose"] and to.parameter not in split
+        if entries[key].shape == state[to.parameter].shape != state[to.parameter].mT.shape
+    ]
+    return _to_file(rearranged(checkpoint, turned), links)
+
+
+def with_stacked_experts(checkpoint: Checkpoint, model: Any) -> Checkpoint:
+    """Stacks the experts that transformers would not. The model may be on the meta device."""
+    return _to_model(checkpoint, experts_left_by_transformers(checkpoint.entries, model), model.state_dict())
 
 
 def _without_retied(checkpoint: Checkpoint, model: Any) -> Checkpoint:
@@ -88,7 +115,7 @@ def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
         return _with_diffusers_names(checkpoint, architecture, model.state_dict())
     if not _has_conversions(model):
         return checkpoint
-    checkpoint = experts.stacked(checkpoint, model.config.model_type)
+    checkpoint = with_stacked_experts(checkpoint, model)
     state, base, found = model.state_dict(), f"{model.base_model_prefix}.", destinations(checkpoint.entries, model)
     if all(name in checkpoint.entries and checkpoint.entries[name].shape == state[name].shape for name in state):
         return checkpoint  # the model's own state dict
@@ -106,31 +133,64 @@ def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
 
 
 def _with_diffusers_names(checkpoint: Checkpoint, architecture: Architecture, state: dict[str, Tensor]) -> Checkpoint:
-    def split(link: Link, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        parts = _joined(link, tensors).split([len(state[name]) for name in link.names])
-        return dict(zip(link.names, parts, strict=True))
-
     links, entries = architecture.all_links(state), checkpoint.entries
-    originals = links.keys() - state.keys()
-    counts = {prefix: sum(prefix + key in entries for key in originals) for prefix in _DENOISER_PREFIXES}
-    if not counts[prefix := max(counts, key=counts.__getitem__)]:
-        return checkpoint
-    entries = {key: entry for key, entry in entries.items() if key.startswith(prefix)}
-    found = {key: links.get(name := key.removeprefix(prefix), Link((name,))) for key in entries}
-    steps = [Step([key], functools.partial(split, link)) for key, link in found.items() if not link.is_renaming]
-    names = {key: link.names[0] for key, link in found.items()}
-    return rearranged(dataclasses.replace(checkpoint, entries=entries), steps, names)
+    prefix = max(_DENOISER_PREFIXES, key=lambda prefix: sum(prefix + key in entries for key in (*links, *state)))
+    names = {key: key.removeprefix(prefix) for key in entries if key.startswith(prefix)}
+    checkpoint = rearranged(dataclasses.replace(checkpoint, entries={key: entries[key] for key in names}), [], names)
+    is_original = any(key in links and key not in state for key in checkpoint.entries)
+    return _to_model(checkpoint, links, state) if is_original else checkpoint
 
 
 def with_original_names(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    def join(key: str, link: Link, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {key: _joined(link, tensors)}
-
-    links = architecture.links(checkpoint.entries).items()
-    return rearranged(checkpoint, [Step([*link.names], functools.partial(join, key, link)) for key, link in links])
+    return _to_file(checkpoint, architecture.links(checkpoint.entries))
 
 
-def _joined(link: Link, tensors: dict[str, Tensor]) -> Tensor:
-    first, *others = tensors.values()
-    whole = torch.cat([first, *others]) if others else first
+def _to_model(checkpoint: Checkpoint, links: dict[str, Link], state: dict[str, Tensor]) -> Checkpoint:
+    """Follows the links. Where a part is missing, the others stay as they are, and the load reports them."""
+
+    def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        link, pieces = links[next(iter(tensors))], list(tensors.values())
+        if link.expert is None:
+            whole = _joined(pieces, link)
+        else:
+            whole = torch.cat([torch.stack(pieces[part :: link.parts]) for part in range(link.parts)], dim=1)
+        parts = whole.split([len(state[name]) for name in link.names]) if len(link.names) > 1 else [whole]
+        return {name: part.mT if link.is_transposed else part for name, part in zip(link.names, parts, strict=True)}
+
+    present = {key: link for key, link in links.items() if key in checkpoint.entries}
+    steps = []
+    for names, keys in _converted_together(present).items():
+        link = links[keys[0]]
+        if len(keys) == link.parts * (1 if link.expert is None else len(state[names[0]])):
+            steps.append(Step(keys, convert))
+    return rearranged(checkpoint, steps, {key: link.names[0] for key, link in present.items() if link.is_renaming})
+
+
+def _to_file(checkpoint: Checkpoint, links: dict[str, Link]) -> Checkpoint:
+    """Follows the links the other way."""
+
+    def convert(keys: list[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        link = links[keys[0]]
+        whole = _joined(list(tensors.values()), link)
+        whole = whole.mT if link.is_transposed else whole
+        if link.expert is not None and isinstance(whole, Float8Tensor) and whole._layout.transposed:
+            whole = stored_the_other_way(whole)
+        matrices = [whole] if link.expert is None else whole.unbind()
+        return dict(zip(keys, (part for matrix in matrices for part in matrix.chunk(link.parts)), strict=True))
+
+    steps = [Step([*names], functools.partial(convert, keys)) for names, keys in _converted_together(links).items()]
+    return rearranged(checkpoint, steps, {link.names[0]: key for key, link in links.items() if link.is_renaming})
+
+
+def _converted_together(links: dict[str, Link]) -> dict[tuple[str, ...], list[str]]:
+    """Returns the file's keys for each group of the model's tensors, expert by expert and part by part."""
+    groups = collections.defaultdict(list)
+    for key, link in sorted(links.items(), key=lambda item: (item[1].expert or 0, item[1].part)):
+        if not link.is_renaming:
+            groups[link.names].append(key)
+    return groups
+
+
+def _joined(pieces: list[Tensor], link: Link) -> Tensor:
+    whole = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
     return torch.cat(whole.chunk(2)[::-1]) if link.has_swapped_halves else whole

@@ -1,5 +1,6 @@
 """`from_pretrained`: the model or pipeline that a checkpoint's config describes, with its weights kept in fp8."""
 
+import copy
 import importlib
 import os
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint import Checkpoint, Entry, experts
+from float8.checkpoint import Checkpoint, Entry
 from float8.checkpoint.architecture import named_class, transformers_config
 from float8.checkpoint.file_names import MODULAR_INDEX
 from float8.checkpoint.hub import HubOptions
+from float8.checkpoint.layouts import with_stacked_experts
 from float8.checkpoint.pipelines import KEEPS_DTYPES, Pipeline, open_checkpoint_or_pipeline
 from float8.checkpoint.sources import variant_in
 from float8.integrations.completeness import check_complete
@@ -20,6 +22,7 @@ from float8.integrations.given_config import given_config
 from float8.model._transformers import MODEL_CLASSES
 from float8.model.metadata import CheckpointError, blame, get, read_json
 from float8.model.pipelines import is_denoiser
+from float8.names.language_models import ONE_EXPERT
 
 
 def from_pretrained(
@@ -157,7 +160,10 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
     folder, dtype = str(checkpoint.folder or ""), options.pop("dtype", "auto")
     given = {key: options.pop(key) for key in ("quantization_config",) if key in options}
     model_class, config, options = _class_and_config(checkpoint, model_class, options)
-    checkpoint = experts.stacked(checkpoint, config.model_type)
+    if any(map(ONE_EXPERT.fullmatch, checkpoint.entries)):
+        with torch.device("meta"):
+            empty = model_class(copy.deepcopy(config))
+        checkpoint = with_stacked_experts(checkpoint, empty)
     entries = checkpoint.entries
     weights = [entry for entry in entries.values() if entry.recipe]
     if weights:

@@ -32,6 +32,11 @@ class Destination(NamedTuple):
     def parameter(self) -> str:
         return self.parameters[0]
 
+    @property
+    def operations(self) -> list[str]:
+        """The classes of the converter's steps, by name."""
+        return [type(each).__name__ for each in self.converter.operations] if self.converter else []
+
 
 def has_transformers(oldest: str) -> bool:
     import transformers

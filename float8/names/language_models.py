@@ -1,11 +1,17 @@
 """What servers call a language model's layers, where transformers does not know it."""
 
 import re
+from collections.abc import Iterable
+from typing import Any
+
+from float8.model._transformers import destinations
+from float8.model.selection import Owner, is_transposed
+from float8.names.tables import Link
 
 ONE_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
 # Each stack of experts, and the layers of one expert that it joins.
-PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-STACK = re.compile(rf".+\.experts\.({'|'.join(PROJECTIONS)})")
+_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+STACK = re.compile(rf".+\.experts\.({'|'.join(_PROJECTIONS)})")
 # vLLM builds these parts of an encoder's or a classifier's head as plain layers, and refuses a scale for them.
 PLAIN_LAYER = re.compile(
     r"(.+\.)?(pooler\.dense|classifier(\.dense|\.out_proj)?|score"
@@ -21,3 +27,29 @@ FUSED = {
     ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
     ("in_proj_b", "in_proj_a"): "in_proj_ba",
 }
+
+
+def experts_one_by_one(stacks: Iterable[str], model: Any) -> dict[str, Link]:
+    """Links the key of each expert's layer to the model's stack, which is given under a file's name for it.
+
+    Experts with biases are left out. Their gates may be interleaved, and no reader takes them one by one.
+    """
+    links, parameters = {}, dict(model.named_parameters(remove_duplicate=False))
+    for key, destination in destinations(filter(STACK.fullmatch, stacks), model).items():
+        name, (experts, _, leaf) = destination.parameter, key.rpartition(".")
+        if name not in parameters or parameters[name].ndim != 3 or f"{name}_bias" in parameters:
+            continue
+        module, _, attribute = name.rpartition(".")
+        is_turned = is_transposed(Owner(model.get_submodule(module), module, attribute))
+        for part, layer in enumerate(layers := _PROJECTIONS[leaf]):
+            link = Link((name,), part=part, parts=len(layers), is_transposed=is_turned)
+            links |= {f"{experts}.{i}.{layer}.weight": link._replace(expert=i) for i in range(len(parameters[name]))}
+    return links
+
+
+def experts_left_by_transformers(keys: Iterable[str], model: Any) -> dict[str, Link]:
+    """Links those of a file's experts that transformers has no place for."""
+    examples = {match["experts"]: match[0] for match in map(ONE_EXPERT.fullmatch, keys) if match}
+    found, state = destinations(examples.values(), model), model.state_dict()
+    left = [experts for experts, key in examples.items() if found[key].parameter not in state]
+    return experts_one_by_one([f"{experts}.{leaf}" for experts in left for leaf in _PROJECTIONS], model)

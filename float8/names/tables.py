@@ -19,10 +19,14 @@ def within(own: str, original: str, table: Table) -> Table:
 
 
 class Link(NamedTuple):
-    """The model's tensors or layers that one of a file's joins along its outputs."""
+    """Where one of a file's tensors or layers lies in the model."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # It joins these along its outputs.
     has_swapped_halves: bool = False
+    part: int = 0  # The model joins it with others, as one of `parts` equal ones.
+    parts: int = 1
+    expert: int | None = None
+    is_transposed: bool = False  # The model holds its experts as [in, out].
 
     @property
     def is_renaming(self) -> bool:

@@ -18,8 +18,8 @@ _SIZES = {
     r"first_k_dense_replace|num_dense_layers|\w+_token_id|num_kv_shared_layers|moe_layer_start_index": 0,
 }
 _DEPTH = re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers|depth")
-# What a config's defaults leave open, or switch off.
-_GIVEN = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+# What the configs' defaults leave open, or switch off.
+_GIVEN = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32, "head_dim": 32}
 _GIVEN |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
 _TASKS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_CAUSAL_LM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "MODEL")
 

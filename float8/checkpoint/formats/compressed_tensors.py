@@ -119,7 +119,7 @@ def _scheme(group: _Group) -> _Scheme:
 
 class CompressedTensors(ServingWriter):
     has_config_groups = True
-    unstacked_by_transformers = ("llama4",)
+    unstacked_by_transformers = ("llama4", "llama4_text")
 
     def nearest(self, recipe: Recipe) -> Recipe:
         return scales.as_e4m3(recipe)

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.checkpoint.experts import unconverted_architecture
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of, only_linear
@@ -69,8 +68,8 @@ class ServingWriter(Writer):
         """What transformers would get wrong about an fp8 weight, without an error."""
         if len(entry.shape) > 2:
             return f"drops the scales of stacked experts, such as {name}"
-        architecture = unconverted_architecture((self.checkpoint.config or {}).get("model_type"))
-        if architecture not in (None, *self.unstacked_by_transformers) and ONE_EXPERT.fullmatch(name):
+        is_unstacked = (self.checkpoint.config or {}).get("model_type") in self.unstacked_by_transformers
+        if ONE_EXPERT.fullmatch(name) and self.checkpoint.layers.get(name) == [] and not is_unstacked:
             return f"has no place for this architecture's experts one by one, such as {name}"
         return None
 
