@@ -5,8 +5,10 @@ A denoiser's single file has the names of the model's original code, by which al
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import json
 import warnings
 from typing import Any
 
@@ -14,21 +16,19 @@ import torch
 from torch import Tensor, nn
 
 from float8.checkpoint.architecture import NoModel, meta_model
-from float8.checkpoint.lazy_tensors import Checkpoint, Layer, stored_the_other_way
+from float8.checkpoint.lazy_tensors import Checkpoint, Entry, Layer, stored_the_other_way
 from float8.checkpoint.rearranging import Step, rearranged
-from float8.model._transformers import OLDEST_TRANSFORMERS, Reversal, converted, destinations, has_transformers
+from float8.model._diffusers import FUSED_PROJECTIONS
+from float8.model._transformers import Reversal, converted, destinations, has_conversions
 from float8.model.metadata import some
-from float8.model.selection import is_a
 from float8.names.denoisers import architecture_of
+from float8.names.denoisers.flux import FLUX_1, is_flux
 from float8.names.language_models import STACK, experts_left_by_transformers, experts_one_by_one
-from float8.names.tables import Architecture, Link
+from float8.names.tables import Architecture, Link, is_within
 from float8.tensor import Float8Tensor
 
-_DENOISER_PREFIXES = ("", "model.diffusion_model.")  # Beside one, a file may hold a VAE and text encoders.
-
-
-def _has_conversions(model: nn.Module) -> bool:
-    return is_a(model, "PreTrainedModel") and has_transformers(OLDEST_TRANSFORMERS)
+# Outside its prefix, a denoiser's file may hold a VAE and text encoders.
+_DENOISER_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.model.", "model.", "net.")
 
 
 def in_hub_layout(checkpoint: Checkpoint, model: Any, dense_unstacked: tuple[str, ...]) -> Checkpoint:
@@ -39,7 +39,7 @@ def in_hub_layout(checkpoint: Checkpoint, model: Any, dense_unstacked: tuple[str
             model = meta_model(checkpoint.config)
         except NoModel:
             return checkpoint
-    if not _has_conversions(model):
+    if not has_conversions(model):
         return checkpoint
 
     state, reversal, found = model.state_dict(), Reversal(model), destinations(checkpoint.entries, model)
@@ -100,20 +100,21 @@ def _without_retied(checkpoint: Checkpoint, model: Any) -> Checkpoint:
 
 def _layers(keys: list[str], model: nn.Module) -> dict[str, list[Layer]]:
     shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
-
-    def layer(parameter: str) -> Layer:
-        name = parameter.rpartition(".")[0]
-        return Layer(name, isinstance(model.get_submodule(name), nn.Linear) or len(shapes[parameter]) == 3)
-
     found = destinations(keys, model).items()
-    return {key: [layer(name) for name in to.parameters if len(shapes.get(name, ())) > 1] for key, to in found}
+    return {key: [_layer(name, model) for name in to.parameters if len(shapes.get(name, ())) > 1] for key, to in found}
+
+
+def _layer(parameter: str, model: nn.Module) -> Layer:
+    name, _, attribute = parameter.rpartition(".")
+    module = model.get_submodule(name)
+    return Layer(name, isinstance(module, nn.Linear) or getattr(module, attribute).ndim == 3)
 
 
 def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
     """Takes a denoiser's original names, and renames and stacks as transformers does when it loads."""
     if architecture := architecture_of(model, model.state_dict()):
         return _with_diffusers_names(checkpoint, architecture, model.state_dict())
-    if not _has_conversions(model):
+    if not has_conversions(model):
         return checkpoint
     checkpoint = with_stacked_experts(checkpoint, model)
     state, base, found = model.state_dict(), f"{model.base_model_prefix}.", destinations(checkpoint.entries, model)
@@ -136,13 +137,45 @@ def _with_diffusers_names(checkpoint: Checkpoint, architecture: Architecture, st
     links, entries = architecture.all_links(state), checkpoint.entries
     prefix = max(_DENOISER_PREFIXES, key=lambda prefix: sum(prefix + key in entries for key in (*links, *state)))
     names = {key: key.removeprefix(prefix) for key in entries if key.startswith(prefix)}
-    checkpoint = rearranged(dataclasses.replace(checkpoint, entries={key: entries[key] for key in names}), [], names)
+    used = {
+        key: entries[key] for key, name in names.items() if name in state or not is_within(name, *architecture.unused)
+    }
+    checkpoint = rearranged(dataclasses.replace(checkpoint, entries=used), [], names)
     is_original = any(key in links and key not in state for key in checkpoint.entries)
     return _to_model(checkpoint, links, state) if is_original else checkpoint
 
 
-def with_original_names(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    return _to_file(checkpoint, architecture.links(checkpoint.entries))
+def in_comfyui_layout(checkpoint: Checkpoint, model: Any, is_for_comfyui: bool) -> Checkpoint:
+    """Gives a denoiser its original names. `model` is the one that it came from, or None for files and state dicts."""
+    if model is None and "_diffusers_version" in (checkpoint.config or {}):
+        with contextlib.suppress(NoModel):
+            model = meta_model(checkpoint.config)
+    if model is None:
+        return _to_file(checkpoint, FLUX_1.links(checkpoint.entries)) if is_flux(checkpoint.entries) else checkpoint
+    state = model.state_dict()
+    if not (architecture := architecture_of(model, state)) or not state.keys() <= checkpoint.entries.keys():
+        return checkpoint
+    if architecture.comfyui_also_needs and is_for_comfyui:
+        raise ValueError(
+            f"ComfyUI needs this model's {architecture.comfyui_also_needs} in the same file, and diffusers keeps them "
+            "apart. Quantize its original checkpoint instead, or pass reader='other' (--reader)"
+        )
+    entries = {key: entry for key, entry in checkpoint.entries.items() if not _is_fused_copy(key, state)}
+    if architecture.comfyui_tensors:
+        entries |= {key: Entry.of(each, key) for key, each in architecture.comfyui_tensors(model.config).items()}
+    header = {"config": json.dumps({"transformer": architecture.comfyui_config})} if architecture.comfyui_config else {}
+    links = architecture.links(entries)
+    layers = {key: [_layer(link.names[0], model)] for key, link in links.items() if entries[link.names[0]].recipe}
+    checkpoint = dataclasses.replace(checkpoint, entries=entries, metadata=checkpoint.metadata | header, layers=layers)
+    return _to_file(checkpoint, links)
+
+
+def _is_fused_copy(key: str, state: dict[str, Tensor]) -> bool:
+    """Whether `fuse_qkv_projections` made it of layers that are still there."""
+    attention, _, layer = key.rpartition(".")[0].rpartition(".")
+    return layer in FUSED_PROJECTIONS and all(
+        f"{attention}.{each}.weight" in state for each in FUSED_PROJECTIONS[layer]
+    )
 
 
 def _to_model(checkpoint: Checkpoint, links: dict[str, Link], state: dict[str, Tensor]) -> Checkpoint:
@@ -154,6 +187,7 @@ def _to_model(checkpoint: Checkpoint, links: dict[str, Link], state: dict[str, T
             whole = _joined(pieces, link)
         else:
             whole = torch.cat([torch.stack(pieces[part :: link.parts]) for part in range(link.parts)], dim=1)
+        whole = whole.reshape(state[link.names[0]].shape) if link.shape else whole
         parts = whole.split([len(state[name]) for name in link.names]) if len(link.names) > 1 else [whole]
         return {name: part.mT if link.is_transposed else part for name, part in zip(link.names, parts, strict=True)}
 
@@ -172,7 +206,7 @@ def _to_file(checkpoint: Checkpoint, links: dict[str, Link]) -> Checkpoint:
     def convert(keys: list[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         link = links[keys[0]]
         whole = _joined(list(tensors.values()), link)
-        whole = whole.mT if link.is_transposed else whole
+        whole = whole.mT if link.is_transposed else whole.reshape(link.shape) if link.shape else whole
         if link.expert is not None and isinstance(whole, Float8Tensor) and whole._layout.transposed:
             whole = stored_the_other_way(whole)
         matrices = [whole] if link.expert is None else whole.unbind()

@@ -60,7 +60,7 @@ def writer_for(checkpoint: Checkpoint, options: SaveOptions, model: nn.Module | 
     if options.is_checked and options.format != "native":
         refuse_wrappers(checkpoint.entries, ANOTHER_READER)
     writer = WRITERS[options.format]
-    return writer(writer.arranged(checkpoint, model, options.requantize))
+    return writer(writer.arranged(checkpoint, model, options.requantize, options.is_checked))
 
 
 def has_to_be_dense(name: str, writer: Writer, options: SaveOptions) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from float8.model._transformers import IGNORED_KEYS, OPTIONAL_KEYS
+from float8.model.heads import output_heads
 from float8.model.metadata import CheckpointError, some
 
 _PREDICTION = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")  # multi-token prediction, which transformers' models lack
@@ -15,7 +16,7 @@ _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.")
 def check_complete(model: Any, missing: Collection[str], unused: Collection[str], saved: dict, source: Any) -> None:
     """Takes the model's tensors that were not loaded, the fp8 weights that went nowhere, and the stored config.json."""
     is_other_task = not {cls.__name__ for cls in type(model).__mro__} & {*(saved.get("architectures") or ())}
-    state, modules = model.state_dict(), dict(model.named_modules())
+    state, modules, heads = model.state_dict(), dict(model.named_modules()), output_heads(model)
     saved_text = saved.get("text_config") or saved
     has_other_layers = any(value and _PREDICTION.search(key) for key, value in saved_text.items())
     if (depth := saved_text.get("num_hidden_layers")) is not None:
@@ -23,6 +24,7 @@ def check_complete(model: Any, missing: Collection[str], unused: Collection[str]
 
     def may_be_new(name: str) -> bool:
         is_head = model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
+        is_head |= id(modules.get(name.rpartition(".")[0])) in heads  # Some classes give their body no prefix.
         is_optional = _matches(model, OPTIONAL_KEYS, name) or not _SELDOM_SAVED.isdisjoint(name.split("."))
         return is_optional or (is_head and is_other_task) or not state[name].is_floating_point()
 

@@ -84,7 +84,8 @@ def _in_diffusers_layout(checkpoint: Checkpoint, model: Any, source: Any, option
     if keys and is_denoiser(subfolder or ""):
         denoiser = dataclasses.replace(checkpoint, entries={key: checkpoint.entries[key] for key in keys})
         checkpoint = rearranged(denoiser, [], {key: key.removeprefix(_DENOISER_PREFIX) for key in keys})
-    if convert is None or _has_names_of(model, checkpoint) or architecture_of(model, model.state_dict()):
+    has_table = architecture_of(model, model.state_dict()) and not options  # Only the converter knows its options.
+    if convert is None or has_table or _has_names_of(model, checkpoint):
         return checkpoint  # `fill_model` finds a prefix, and reads the tables of names
 
     tensors = {key: entry.read() for key, entry in checkpoint.entries.items()}

@@ -1,8 +1,10 @@
-"""Adapters that PEFT trained on parameters rather than on layers, as it does for stacked experts."""
+"""Adapters for stacked experts, which PEFT trains on the stack itself, or once trained on each expert's layers."""
 
 import math
 import re
 from typing import Any
+
+import torch
 
 from float8.lora.files import Lora
 from float8.lora.updates import LowRank, Update
@@ -39,6 +41,23 @@ def unstacked(update: Update, owner: Owner, name: str, lora: Lora) -> Update:
             is_turned = _gives_stored_orientation(options.fields, owner, change) == is_transposed(owner)
         change = LowRank(down.mT, up.mT) if is_turned else LowRank(up, down)
     return update._replace(change=change, scale=options.scale_of(name, rank))
+
+
+def stacked(updates: dict[int, Update], experts: int) -> Update:
+    """Joins the updates of single experts. Those that are absent, or have a lower rank, get zeros."""
+    changes = {i: each.change for i, each in updates.items() if isinstance(each.change, LowRank) and each.is_low_rank}
+    if len(changes) < len(updates):
+        raise ValueError("only plain LoRAs of single experts can be merged into stacked ones")
+    if max(changes) >= experts or len(shapes := {each.shape for each in changes.values()}) > 1:
+        raise ValueError(f"its experts are not the model's {experts}, which all have one shape")
+    (outputs, inputs), rank = shapes.pop(), max(len(each.down) for each in changes.values())
+    up, down = (
+        torch.zeros(experts, *shape, dtype=torch.float32, device="cpu") for shape in ((outputs, rank), (rank, inputs))
+    )
+    for index, change in changes.items():
+        up[index, :, : len(change.down)] = change.up.float() * updates[index].scale
+        down[index, : len(change.down)] = change.down
+    return Update(LowRank(up, down), 1.0)
 
 
 def _is_grouped_by_expert(config: dict[str, Any], attribute: str) -> bool:

@@ -1,5 +1,6 @@
 """What a set of LoRAs does to each parameter of a model or a pipeline. Every fault is found here, before any merge."""
 
+import collections
 import math
 import os
 import re
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 
 from float8._torch import local_part
-from float8.lora.experts import targeted_parameter, unstacked
+from float8.lora.experts import stacked, targeted_parameter, unstacked
 from float8.lora.files import Lora, Source
 from float8.lora.layers import updates_of
 from float8.lora.other_architectures import in_diffusers_names
 from float8.lora.strengths import Strength, Strengths, checked_strength
 from float8.lora.updates import Difference, Update
+from float8.model._diffusers import FUSED_PROJECTIONS
 from float8.model.metadata import blame, some
 from float8.model.offload import WeightStore
 from float8.model.pipelines import is_denoiser, is_pipeline, models_of
@@ -119,10 +121,14 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[_Change]:
     unmatched = list(lora.other_keys)
     # Of a layer with a key that is not understood, the rest would be merged wrongly.
     unclear = {key[: dot.start()] for key in unmatched for dot in re.finditer(r"\.", key)}
-    named: dict[tuple[str, Link, str], str] = {}  # the file's name for each parameter that it has changed
+    named: dict[tuple, str] = {}  # the file's name for each part of a parameter that it has changed
+    single_experts: dict[tuple[str, Link], dict[int, Update]] = collections.defaultdict(dict)
+    modules = {layer: re.sub(r"(\.base_layer)+$", "", layer) for layer in lora.layers}
+    with blame(lora.name):
+        names.learn(modules.values())
     for layer, parts in lora.layers.items():
         with blame(lora.name):
-            found = names.find(re.sub(r"(\.base_layer)+$", "", layer))
+            found = names.find(modules[layer])
         if found is None or (layer in unclear and not strict):
             unmatched += lora.keys[layer].values()
             continue
@@ -139,11 +145,26 @@ def _updates(lora: Lora, names: Names, strict: bool) -> Iterator[_Change]:
         if not all(attribute in layers.parameters[name] for attribute in updates for name in meaning.names):
             unmatched += lora.keys[layer].values()
             continue
+        if layers.architecture and len(meaning.names) > 1 and any(".default." in k for k in lora.keys[layer].values()):
+            meaning = meaning._replace(head_size=layers.architecture.diffsynth_head_size)
+        # A model whose projections were fused is trained with adapters on both the fused layer and its parts.
+        is_fused = layer.endswith(tuple(FUSED_PROJECTIONS))
         for attribute, update in updates.items():
-            if (other := named.setdefault((component, meaning, attribute), layer)) != layer:
-                raise ValueError(f"{lora.name} has both {other} and {layer} for one layer. Keep the keys of only one")
+            for name in meaning.names:
+                place = component, name, attribute, meaning.part, meaning.expert, is_fused
+                if (other := named.setdefault(place, layer)) != layer:
+                    raise ValueError(
+                        f"{lora.name} has both {other} and {layer} for one layer. Keep the keys of only one"
+                    )
+            if meaning.expert is not None:
+                single_experts[component, meaning._replace(expert=None)][meaning.expert] = update
+                continue
             with blame(lora.name, layer):
                 yield from _placed(update, component, attribute, meaning, layers)
+    for (component, meaning), of_experts in single_experts.items():
+        with blame(lora.name, meaning.names[0]):
+            update = stacked(of_experts, names.layers[component].outputs(meaning.names[0]))
+            yield from _placed(update, component, "weight", meaning, names.layers[component])
     if unmatched:
         message = f"these keys of {lora.name} match no weight of the model: {some(sorted(unmatched))}"
         if strict:
@@ -155,17 +176,22 @@ def _placed(update: Update, component: str, attribute: str, meaning: Link, layer
     """Shares the update's rows out among the layers that it means."""
     parameters = [layers.parameters[name][attribute] for name in meaning.names]
     shapes = [matrix_shape(owners[0]) for owners in parameters]
-    shape = (*shapes[0][:-2], sum(each[-2] for each in shapes), shapes[0][-1])
+    outputs = [each[-2] // meaning.parts for each in shapes]
+    shape = (*shapes[0][:-2], sum(outputs), shapes[0][-1])
     if isinstance(change := update.change, Difference) and len(parameters) == 1:  # it is laid out as the parameter is
         owner = parameters[0][0]
-        if change.shape == _flattened(owner.parameter.shape):
+        fits = meaning.shape and change.values.numel() == owner.parameter.numel()
+        if meaning.parts == 1 and (fits or change.shape == _flattened(owner.parameter.shape)):
             values = change.values.reshape(owner.parameter.shape)
             update = update._replace(change=Difference(values.mT if is_transposed(owner) else values.reshape(shape)))
     _check_shapes(update, shape, parameters[0][0])
 
     rows = torch.arange(shape[-2]).roll(shape[-2] // 2 if meaning.has_swapped_halves else 0)
-    for name, owners, own_rows in zip(meaning.names, parameters, rows.split([s[-2] for s in shapes]), strict=True):
+    if meaning.head_size:
+        rows = rows.view(-1, len(parameters), meaning.head_size).transpose(0, 1).flatten()
+    for name, owners, own_rows in zip(meaning.names, parameters, rows.split(outputs), strict=True):
         part = update.take(own_rows) if len(parameters) > 1 or meaning.has_swapped_halves else update
+        part = part._replace(first_row=meaning.part * shape[-2])
         yield (own := _Change(component, f"{name}.{attribute}", owners, part))
         for fused, first_row in layers.fused_copies(name):
             yield own._replace(owners=layers.parameters[fused][attribute], update=part._replace(first_row=first_row))

@@ -160,7 +160,7 @@ def _padded(update: Update, rows: int) -> Update:
     up, down = cast(LowRank, update.change)
     if up.shape[-2] == rows:
         return update
-    up = torch.nn.functional.pad(up, (0, 0, update.first_row, rows - update.first_row - len(up)))
+    up = torch.nn.functional.pad(up, (0, 0, update.first_row, rows - update.first_row - up.shape[-2]))
     return update._replace(change=LowRank(up, down), first_row=0)
 
 

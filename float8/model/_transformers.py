@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from float8.model.selection import is_a
+
 OLDEST_TRANSFORMERS = "5.17"  # as in pyproject.toml
 # Attributes of a model, of a parameter, of a config, and of an Auto class.
 INITIALIZE = "_init_weights"
@@ -43,6 +45,11 @@ def has_transformers(oldest: str) -> bool:
     from packaging.version import Version  # transformers requires it
 
     return Version(transformers.__version__).release >= Version(oldest).release
+
+
+def has_conversions(model: nn.Module) -> bool:
+    """Whether transformers can say where the keys of a checkpoint go in this model."""
+    return is_a(model, "PreTrainedModel") and has_transformers(OLDEST_TRANSFORMERS)
 
 
 def destinations(keys: Iterable[str], model: Any, conversions: list | None = None) -> dict[str, Destination]:

@@ -2,13 +2,16 @@
 
 import collections
 import re
+from collections.abc import Iterable
 
 from torch import nn
 
 from float8.model import _diffusers
+from float8.model._transformers import has_conversions
 from float8.model.pipelines import is_denoiser
 from float8.model.selection import Owner, is_a, owners_by_parameter
 from float8.names.denoisers import architecture_of
+from float8.names.language_models import links_in_transformers
 from float8.names.tables import Link
 
 # What trainers put before a layer's name, and the components of a pipeline that it may stand for, in order.
@@ -16,8 +19,9 @@ _DENOISER: tuple[str, ...] = ()
 _T5 = ("text_encoder_3", "text_encoder_2", "text_encoder")
 _PREFIXES = {
     **dict.fromkeys(("", "base_model.model.", "transformer.", "unet."), _DENOISER),
-    **dict.fromkeys(("diffusion_model.", "model.diffusion_model."), _DENOISER),
-    **dict.fromkeys(("lora_unet_", "lora_transformer_", "lycoris_", "lora_"), _DENOISER),
+    **dict.fromkeys(("diffusion_model.", "model.diffusion_model.", "conditional_transformer."), _DENOISER),
+    "lora_prior_unet_": ("prior",),
+    **dict.fromkeys(("lora_unet_", "lora_unet__", "lora_transformer_", "lycoris_", "lora_"), _DENOISER),
     **dict.fromkeys(("text_encoder.", "lora_te_", "lora_te1_", "text_encoders.clip_l.transformer."), ("text_encoder",)),
     **dict.fromkeys(("text_encoder_2.", "lora_te2_", "text_encoders.clip_g.transformer."), ("text_encoder_2",)),
     **dict.fromkeys(("text_encoder_3.", "lora_te3_", "text_encoders.t5xxl.transformer."), _T5),
@@ -30,7 +34,7 @@ def plain_name(name: str) -> str:
 
 
 def _layer_of(key: str) -> str:
-    return re.sub(r"\.(weight|bias)$", "", key)
+    return re.sub(r"(^|\.)(weight|bias)$", "", key)
 
 
 class Layers:
@@ -46,23 +50,38 @@ class Layers:
                 if owner.attribute not in ("weight", "bias"):
                     self.parameters[plain_name(owner.name)]["weight"] = owners
 
-        self._meanings = {name: Link((name,)) for name in self.parameters}
+        self._model = self._modules[""]
         keys = dict.fromkeys(map(plain_name, model.state_dict(keep_vars=True)))  # which looks up no kept base
-        if architecture := architecture_of(self._modules[""], keys):
-            for key, link in architecture.all_links(keys).items():
-                if all(layer in self.parameters for layer in map(_layer_of, link.names)):
-                    self._meanings.setdefault(_layer_of(key), link._replace(names=tuple(map(_layer_of, link.names))))
+        self._meanings: dict[str, set[Link]] = collections.defaultdict(set)
+        self._underscored: dict[str, set[Link]] = collections.defaultdict(set)
+        self.architecture = architecture_of(self._model, keys)
+        for key, link in self.architecture.all_links(keys).items() if self.architecture else ():
+            self._add(key, link)
+        for name in list(self.parameters):
+            self._add(f"{name}.weight", own := Link((f"{name}.weight",)))
+            if is_a(self._model, "CLIPTextModel"):  # transformers 5 dropped this level
+                self._add(f"text_model.{name}", own)
         for name in list(self.parameters):
             parent, _, last = name.rpartition(".")
             for fused, parts in _diffusers.FUSED_PROJECTIONS.items():  # trained on a model that was fused
-                layers = tuple(f"{parent}.{part}" for part in parts)
-                if last == parts[0] and all(layer in self.parameters for layer in layers):
-                    self._meanings[f"{parent}.{fused}"] = Link(layers)
-            if is_a(self._modules[""], "CLIPTextModel"):  # transformers 5 dropped this level
-                self._meanings.setdefault(f"text_model.{name}", Link((name,)))
-        self._underscored: dict[str, set[Link]] = collections.defaultdict(set)
-        for name, meaning in self._meanings.items():
-            self._underscored[name.replace(".", "_")].add(meaning)
+                if last == parts[0]:
+                    self._add(f"{parent}.{fused}", Link(tuple(f"{parent}.{part}" for part in parts)), is_only=True)
+
+    def _add(self, key: str, link: Link, is_only: bool = False) -> None:
+        """Lets the layer of a file's key mean those of the link's keys, if the model has them."""
+        name, layers = _layer_of(key), tuple(_layer_of(plain_name(each)) for each in link.names)
+        if all(layer in self.parameters for layer in layers):
+            for meanings in (self._meanings[name], self._underscored[name.replace(".", "_")]):
+                if is_only:
+                    meanings.clear()
+                meanings.add(link._replace(names=layers))
+
+    def learn(self, names: Iterable[str]) -> None:
+        """Asks transformers about the unknown ones of these names, which an earlier release may have given."""
+        keys = [f"{name}.weight" for name in names if name not in self._meanings]
+        if keys and has_conversions(self._model):
+            for key, link in links_in_transformers(keys, self._model).items():
+                self._add(key, link)
 
     def meanings(self, name: str, is_underscored: bool) -> set[Link]:
         if is_underscored:
@@ -70,7 +89,7 @@ class Layers:
         # ComfyUI calls a norm's weight its scale. Older diffusers kept adapters in an attention's processor.
         in_processor = re.sub(r"\.processor\.(to_\w+)_lora$", r".\1", name).replace(".to_out", ".to_out.0")
         spellings = (name, name.removesuffix(".scale"), in_processor if name.endswith("_lora") else name)
-        return next(({self._meanings[each]} for each in spellings if each in self._meanings), set())
+        return next((self._meanings[each] for each in spellings if each in self._meanings), set())
 
     def fused_copies(self, layer: str) -> list[tuple[str, int]]:
         """The layers in which `fuse_qkv_projections` repeated this one, and its first row in each."""
@@ -95,6 +114,13 @@ class Names:
             prefix: next((name for name in (*(choices or denoisers), "") if name in models), None)
             for prefix, choices in _PREFIXES.items()
         } | {f"{component}.": component for component in models if component}
+
+    def learn(self, names: Iterable[str]) -> None:
+        """Prepares to find these names. transformers is slow to ask, and so is asked about all at once."""
+        unknown = [name for name in names if not self.find(name)]
+        for prefix, component in self._components.items():
+            if component is not None and not prefix.endswith("_"):
+                self.layers[component].learn(name.removeprefix(prefix) for name in unknown if name.startswith(prefix))
 
     def find(self, name: str) -> tuple[str, Link] | None:
         """The component and its layers."""

@@ -1,7 +1,7 @@
 """What servers call a language model's layers, where transformers does not know it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from float8.model._transformers import destinations
@@ -53,3 +53,17 @@ def experts_left_by_transformers(keys: Iterable[str], model: Any) -> dict[str, L
     found, state = destinations(examples.values(), model), model.state_dict()
     left = [experts for experts, key in examples.items() if found[key].parameter not in state]
     return experts_one_by_one([f"{experts}.{leaf}" for experts in left for leaf in _PROJECTIONS], model)
+
+
+def links_in_transformers(keys: Collection[str], model: Any) -> dict[str, Link]:
+    """Links a weight under any release's name for it, if transformers only moves whole runs of its rows."""
+    links = experts_left_by_transformers(keys, model)
+    for key, destination in destinations(set(keys) - links.keys(), model).items():
+        steps, expert = destination.operations, ONE_EXPERT.fullmatch(key)
+        if not steps or (steps in (["Chunk"], ["Split"]) and destination.converter.operations[0].dim == 0):
+            links[key] = Link(destination.parameters)
+        elif expert and steps in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]):
+            layers = destination.converter.source_patterns
+            link = Link(destination.parameters, part=layers.index(destination.pattern), parts=len(layers))
+            links[key] = link._replace(expert=int(expert["index"]))
+    return links

@@ -5,17 +5,23 @@ the longest match wins, and a name that nothing matches stays. `*` stands for a 
 a block's number. Names with spaces between them are layers that the other side joins along its outputs.
 """
 
+import functools
 import re
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 Table = dict[str, str]
 
 
 def within(own: str, original: str, table: Table) -> Table:
     """Renames a module, and applies the table to what lies inside it."""
-    inside = {" ".join(f"{own}.{each}" for each in key.split()): f"{original}.{name}" for key, name in table.items()}
-    return {own: original} | inside
+
+    def inside(module: str, names: str) -> str:
+        return " ".join(f"{module}.{name}" for name in names.split())
+
+    return {own: original} | {inside(own, names): inside(original, others) for names, others in table.items()}
 
 
 class Link(NamedTuple):
@@ -27,6 +33,8 @@ class Link(NamedTuple):
     parts: int = 1
     expert: int | None = None
     is_transposed: bool = False  # The model holds its experts as [in, out].
+    shape: tuple[int, ...] = ()  # The file gives the same values this shape.
+    head_size: int = 0  # The joined layers take turns, with this many outputs each.
 
     @property
     def is_renaming(self) -> bool:
@@ -35,17 +43,25 @@ class Link(NamedTuple):
 
 
 class Architecture(NamedTuple):
+    """The tables of one class of diffusers. In every field, a name also stands for what lies inside it."""
+
     table: Table
     other_spellings: tuple[Table, ...] = ()  # These are read, but never written.
     swapped: tuple[str, ...] = ()  # The original has the halves of these layers' outputs in the other order.
+    shapes: Mapping[str, tuple[int, ...]] = {}  # The original has these shapes for the same values.
+    unused: tuple[str, ...] = ()  # These original keys change no result, or belong to another of a pipeline's models.
+    diffsynth_head_size: int = 0  # DiffSynth's LoRAs have q, k and v head by head.
+    comfyui_tensors: Callable[[Mapping[str, Any]], dict[str, Tensor]] | None = None  # It makes these of the config.
+    comfyui_config: Mapping[str, Any] = {}  # ComfyUI cannot tell this from the tensors, and reads it from the header.
+    comfyui_also_needs: str = ""  # It wants these in the same file, but diffusers keeps them in another model.
 
     def links(self, keys: Collection[str]) -> dict[str, Link]:
-        """Returns the original key for all of diffusers' `keys`."""
-        swapped = [_pattern(layer) for layer in self.swapped]
-        return {
-            original: Link(names, any(each.match(names[0]) for each in swapped))
-            for original, names in _renamed(self.table, keys)
-        }
+        """Returns the original keys for all of diffusers' `keys`."""
+        links = {}
+        for original, link in _renamed(self.table, keys):
+            shape = next((shape for name, shape in self.shapes.items() if is_within(link.names[0], name)), ())
+            links[original] = link._replace(has_swapped_halves=is_within(link.names[0], *self.swapped), shape=shape)
+        return links
 
     def all_links(self, keys: Collection[str]) -> dict[str, Link]:
         """Returns the links under every spelling that a file may have."""
@@ -56,21 +72,33 @@ class Architecture(NamedTuple):
         return links | {re.sub(r"\.scale$", ".weight", key): link for key, link in links.items() if key not in keys}
 
 
+# They go by the name of diffusers' class. Where the names depend on the model's keys, a function takes those.
+Architectures = dict[str, Architecture | Callable[[Collection[str]], Architecture]]
+
+
+def is_within(key: str, *names: str) -> bool:
+    return any(_pattern(name).match(key) for name in names)
+
+
+@functools.cache
 def _pattern(name: str) -> re.Pattern:
     return re.compile(re.escape(name).replace(r"\*", r"([^.]+)") + r"(\..+|)$")
 
 
-def _renamed(table: Table, keys: Collection[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    rules = [(own, joined.split(), original) for joined, original in table.items() for own in joined.split()]
-    rules.sort(key=lambda rule: (-rule[0].count("."), rule[0].count("*")))
-    patterns = [(_pattern(own), joined, original) for own, joined, original in rules]
+def _renamed(table: Table, keys: Collection[str]) -> Iterator[tuple[str, Link]]:
+    rules = [(own, joined.split(), original.split()) for joined, original in table.items() for own in joined.split()]
+    rules.sort(key=lambda rule: (-rule[0].count("."), -len(rule[0].replace("*", ""))))
     for key in keys:
-        for pattern, joined, original in patterns:
-            if match := pattern.match(key):
-                *stars, rest = match.groups()
-                new_key, *names = (name.replace("*", "{}").format(*stars) + rest for name in (original, *joined))
-                if all(name in keys for name in names):
-                    yield new_key, tuple(names)
-                    break
+        for own, joined, originals in rules:
+            if (match := _pattern(own).match(key)) and all(name in keys for name in _filled(joined, match)):
+                for part, original in enumerate(_filled(originals, match)):
+                    yield original, Link(_filled(joined, match), part=part, parts=len(originals))
+                break
         else:
-            yield key, (key,)
+            yield key, Link((key,))
+
+
+def _filled(names: list[str], match: re.Match) -> tuple[str, ...]:
+    """Gives the names what the stars matched, and the rest of the key."""
+    *stars, rest = match.groups()
+    return tuple(name.replace("*", "{}").format(*stars) + rest for name in names)

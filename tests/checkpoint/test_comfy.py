@@ -10,6 +10,7 @@ from support import assert_equal, relative_error, weight
 
 import float8
 from float8 import Recipe
+from float8.cli import main
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -57,20 +58,35 @@ def clip():
     return torch.nn.ModuleDict({"transformer": torch.nn.ModuleDict({"resblocks": torch.nn.Sequential(torch.nn.Linear(8, 8))})})  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("build", "advice"), [(flux, "requantize=True"), (sd3, "original checkpoint"), (clip, "dense")]
-)
+@pytest.mark.parametrize(("build", "advice"), [(sd3, "Save the model itself"), (clip, "dense")])
 def test_what_comfyui_would_misread_is_marked_for_it_to_refuse(build, advice, tmp_path):
     float8.quantize_(model := build(), Recipe("tensor"))
     with pytest.raises(ValueError, match=f"ComfyUI drops the scales .*{advice}"):
-        float8.save(model, tmp_path / "model.safetensors", "comfy")
+        float8.save(model.state_dict(), tmp_path / "model.safetensors", "comfy")
     float8.save(model, file := tmp_path / "model.safetensors", "comfy", reader="float8")
     assert "layers" not in json.loads(raw(file)[1]["_quantization_metadata"])
     float8.load_(loaded := build(), file)
     assert_same_state(loaded.state_dict(), model.state_dict())
 
 
-def test_a_model_that_comfyui_would_not_detect(tmp_path):
+def test_joined_layers_are_rounded_again_only_on_request(tmp_path):
+    float8.quantize_(model := flux(), Recipe("tensor"))
+    for source in (model, model.state_dict()):
+        with pytest.raises(ValueError, match="requantize=True"):
+            float8.save(source, file := tmp_path / "flux.safetensors", "comfy")
+        float8.save(source, file, "comfy", requantize=True)
+        assert float8.load(file)["double_blocks.0.img_attn.qkv.weight"].recipe == Recipe("tensor")
+
+
+def test_a_model_that_joins_nothing_keeps_its_bytes(tmp_path):
     float8.quantize_(model := DENOISERS["wan"](), Recipe("tensor"))
-    with pytest.raises(ValueError, match="does not know this model under diffusers' names"):
-        float8.save(model, tmp_path, "comfy")
+    with pytest.raises(ValueError, match="does not know this model under diffusers' names. Save the model itself"):
+        float8.save(model.state_dict(), tmp_path, "comfy")
+    float8.save(model, tmp_path / "saved", "comfy")
+    float8.save(model, tmp_path / "native")
+    assert main(["convert", str(tmp_path / "native"), str(tmp_path / "converted"), "--format", "comfy"]) == 0
+    assert main(["convert", str(tmp_path / "converted"), str(tmp_path / "twice"), "--format", "comfy"]) == 0
+    for folder in ("saved", "converted", "twice"):
+        assert "head.modulation" in float8.load(tmp_path / folder)
+        float8.load_(loaded := DENOISERS["wan"](), tmp_path / folder)
+        assert_same_state(loaded.state_dict(), model.state_dict())

@@ -1,5 +1,6 @@
 """A tiny model of each of transformers' architectures that has experts, whichever release is installed."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
 _SIZES = {
-    r"(\w+_)?(intermediate|ffn|ffn_hidden|ff)_(size|dim)(_mlp)?|d_ff|\w+_lora_rank": 32,
+    r"(\w+_)?(intermediate|ffn|ffn_hidden|ff)_(size|dim)(_mlp)?|d_ff|\w+_lora_rank|\w+_(in|out)put_dim": 32,
     r"(\w+_)?hidden_(size|dim)|d_model|(\w+_)?embed_dim": 64,
     r"(\w+_)?vocab_size(_\w+)?": 64,
     r"(num|n|moe_num)_(\w+_)?experts": 4,
@@ -21,6 +22,17 @@ _DEPTH = re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers|depth
 # What the configs' defaults leave open, or switch off.
 _GIVEN = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32, "head_dim": 32}
 _GIVEN |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
+_GIVEN |= {"mlp_layer_types": ["sparse"] * 2, "layer_types": ["full_attention"] * 2}
+# These put the experts into the two layers that are kept.
+_FORCED = {"mlp_only_layers": [], "moe_layers": [0, 1], "layers_block_type": ["full_attention", "moe"]}
+_NO_INDEXER = {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2}
+_CHANGES = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "ernie4_5_vl_moe": {"text_config": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [6, 6, 4]}}},
+    "hunyuan_v1_moe": {"num_experts": 4},
+    "qwen4_exp_text": _NO_INDEXER,
+    "qwen4_exp": {"text_config": _NO_INDEXER},
+}
 _TASKS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_CAUSAL_LM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "MODEL")
 
 
@@ -43,6 +55,8 @@ def _shrink(config):
     for key, value in list(vars(config).items()):
         if isinstance(value, transformers.PreTrainedConfig):
             _shrink(value)
+        elif key in _FORCED:
+            value = _FORCED[key]
         elif key in _GIVEN and not value:
             value = _GIVEN[key]
         elif isinstance(value, list) and len(value) == depth:
@@ -60,7 +74,7 @@ def _shrink(config):
 
 def build(model_type):
     cls = getattr(transformers, _CLASSES[model_type])
-    config = _shrink(transformers.AutoConfig.for_model(model_type))
+    config = _shrink(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_CHANGES.get(model_type, {}))))
     with torch.device("meta"):
         assert sum(each.numel() for each in cls(config).parameters()) < 5e7, "it has a size that was not shrunk"
     torch.manual_seed(0)

@@ -56,7 +56,7 @@ class Writer:
         self.checkpoint = checkpoint
 
     @classmethod
-    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
+    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool, is_checked: bool) -> Checkpoint:
         """With the names and layouts that the format's readers want. `model` is the one it came from, if any."""
         return checkpoint
 
@@ -68,7 +68,8 @@ class Writer:
 
     def obstacle(self, name: str, entry: Entry) -> str | None:
         """Why this weight cannot be stored in fp8 under any recipe."""
-        return None
+        is_linear = all(layer.is_linear for layer in self.checkpoint.layers.get(name, ()))
+        return None if is_linear else "a weight that is not a Linear layer's"
 
     def nearest(self, recipe: Recipe) -> Recipe:
         """The most similar recipe that the format holds."""

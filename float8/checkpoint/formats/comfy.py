@@ -15,11 +15,10 @@ from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
 from float8.checkpoint.formats.settings import check_settings
-from float8.checkpoint.layouts import with_original_names
+from float8.checkpoint.layouts import in_comfyui_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.kernels.gemm import mxfp8
 from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
-from float8.names.denoisers import FLUX, is_flux
 from float8.recipe import FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor
 
@@ -28,11 +27,14 @@ _FULL_PRECISION = "full_precision_matrix_mult"
 _WAS_DYNAMIC, _REFUSAL = "float8_dynamic_activations", "float8_refusal"  # this package's own
 _CLIP_LAYER = re.compile(r"(^|\.)(text_model\.encoder\.layers|transformer\.resblocks)\.\d")
 _USUAL_PREFIX = re.compile(r"^(model\.diffusion_model|model\.model|net|model)\.")
-# A key of each diffusers model that ComfyUI detects only under its original names.
+_CLIP = "a CLIP text encoder"
+_NEEDS_MODEL = "Save the model itself or convert its folder, with diffusers installed, or quantize its original file"
+# A state dict does not say which model it is. These keys show models that ComfyUI runs only under other names.
 _UNKNOWN_TO_COMFY = (
     "condition_embedder.time_proj.weight",  # Wan
     "time_embed.emb.timestep_embedder.linear_1.weight",  # LTX-Video
     "context_embedder.token_refiner.refiner_blocks.0.attn.to_q.weight",  # HunyuanVideo
+    "layers.0.attention.to_q.weight",  # Ideogram 4
 )
 # Keys by which ComfyUI knows a diffusers model. It then renames the weights, but not their scales.
 _RENAMED_BY_COMFY = (
@@ -144,9 +146,9 @@ class Comfy(Writer):
     readers = default_readers = ("comfyui",)
 
     @classmethod
-    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
-        # q, k and v then share a scale.
-        return with_original_names(checkpoint, FLUX) if requantize and is_flux(checkpoint.entries) else checkpoint
+    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool, is_checked: bool) -> Checkpoint:
+        # Joined layers may have to be rounded again to share a scale, which only ComfyUI needs.
+        return in_comfyui_layout(checkpoint, model, is_checked) if requantize or is_checked else checkpoint
 
     @functools.cached_property
     def _holds_mxfp8(self) -> bool:
@@ -154,7 +156,7 @@ class Comfy(Writer):
         return not any(size % 32 for shape in shapes for size in shape) and self.is_mxfp8
 
     def obstacle(self, name: str, entry: Entry) -> str | None:
-        return only_linear(name, entry)
+        return only_linear(name, entry) or super().obstacle(name, entry)
 
     def nearest(self, recipe: Recipe) -> Recipe:
         dtype = torch.float8_e4m3fn if recipe.dtype == torch.float8_e4m3fnuz else recipe.dtype
@@ -182,12 +184,10 @@ class Comfy(Writer):
         if "comfyui" not in readers:
             return []
         if any(key.endswith(_UNKNOWN_TO_COMFY) for key in entries):
-            return ["ComfyUI does not know this model under diffusers' names. Quantize its original checkpoint instead"]
+            return [f"ComfyUI does not know this model under diffusers' names. {_NEEDS_MODEL}"]
         if (model := _misread_model(entries)) is None:
             return []
-        advice = "Quantize the model's original checkpoint instead, or give ComfyUI this part in a dense file"
-        if is_flux(entries):
-            advice = "Pass requantize=True (--requantize) to write it under its original names"
+        advice = "Give it this part in a dense file" if model == _CLIP else _NEEDS_MODEL
         return [f"ComfyUI drops the scales of {model}. {advice}"]
 
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
@@ -200,7 +200,7 @@ def _misread_model(entries: dict[str, Entry]) -> str | None:
     """What the file is, if ComfyUI would open it and then run fp8 data without its scales."""
     fp8 = [name for name, entry in entries.items() if entry.recipe]
     if any(_CLIP_LAYER.search(name) for name in fp8):
-        return "a CLIP text encoder"
+        return _CLIP
     bare = {_USUAL_PREFIX.sub("", name) for name in entries}
     is_renamed = any(bare.issuperset(keys) for keys in _RENAMED_BY_COMFY)
     return "a model under diffusers' names" if fp8 and is_renamed else None

@@ -22,12 +22,14 @@ _INPUT_ENDINGS = ("_input_scale", "_activation_scale")
 _ALWAYS_A_SCALE = re.compile(r"(^|\.)(_?weight_scale(_inv)?|scale_weight|qscale_weight)$|\.weight:scale$")
 _NOT_FP8 = re.compile(
     r"(^|\.)(weight_(packed|zero_point|g_idx|scale_2|global_scale)|qweight|qzeros|weight\.absmax|SCB"
-    r"|pre_quant_scale|input_rotation)$"
+    r"|_?pre_quant_scale|input_rotation)$"
 )
 # A checkpoint does not say which of its matrices are looked up rather than multiplied. These are their usual names.
 EMBEDDING = re.compile(
     r"(^|\.)(wte|wpe|shared|relative_attention_bias|embed(_[a-z_]+)?|\w*(embeddings?|_embed|_emb))\.weight$"
 )
+# ModelOpt leaves what it calibrated with beside the scales that it derived from that.
+_CALIBRATION = re.compile(r"(?P<layer>.*)(weight|input|output)_quantizer\._(?P<kind>amax|scale)")
 _FOR_THE_CACHE = re.compile(r"(^|\.)((k|v|q|kv|prob|output|prob_output)_scale|\w+_fake_quantizer\.qscale_act)$")
 
 
@@ -126,6 +128,9 @@ def pair(raw: RawCheckpoint, build: Callable[[Parts], Entry]) -> dict[str, Entry
             else:
                 scale, input_scale = (entries.pop(keys[0], None) if keys else None for keys in (own, inputs))
                 entries[name] = build(Parts(name, data, scale, input_scale, dtype))
+    for match in filter(None, map(_CALIBRATION.fullmatch, tensors)):
+        if match["kind"] == "amax" or f"{match['layer']}weight_scale" in tensors:
+            del entries[match[0]]
     refuse_unclaimed(entries)
     if any(entry.recipe for entry in entries.values()):
         check_headers(raw)

@@ -29,7 +29,7 @@ class ServingWriter(Writer):
     unstacked_by_transformers: tuple[str, ...] = ()  # architectures whose experts it then takes only one by one
 
     @classmethod
-    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
+    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool, is_checked: bool) -> Checkpoint:
         checkpoint = in_hub_layout(checkpoint, model, cls.unstacked_by_transformers)
         return dataclasses.replace(checkpoint, entries=dict(sorted(checkpoint.entries.items())))
 
@@ -40,8 +40,7 @@ class ServingWriter(Writer):
         obstacle = only_linear(name, entry)
         if obstacle == "stacked experts" and len(entry.shape) == 3 and self.holds_stack(name):
             return None
-        is_linear = all(layer.is_linear for layer in self.checkpoint.layers.get(name, ()))
-        return obstacle or (None if is_linear else "a weight that is not a Linear layer's")
+        return obstacle or super().obstacle(name, entry)
 
     def holds_stack(self, name: str) -> bool:
         return is_weight(name)  # as in Granite's checkpoints

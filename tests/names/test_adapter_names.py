@@ -105,9 +105,10 @@ def test_a_pipeline_and_its_denoiser_give_the_same_bytes():
     assert all(map(torch.equal, alone.parameters(), pipeline.transformer.parameters()))
 
 
-def test_another_architecture_goes_through_its_pipelines_converter():
+def test_another_architecture_goes_through_its_pipelines_converter(monkeypatch):
     sizes = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 16, "axes_dims": [8, 4, 4]}
     model = diffusers.ZImageTransformer2DModel(n_layers=1, n_refiner_layers=1, **sizes)
+    monkeypatch.delitem(float8.names.denoisers.DENOISERS, "ZImageTransformer2DModel")
     absent = dict.fromkeys(("vae", "text_encoder", "tokenizer"))
     pipeline = diffusers.ZImagePipeline(diffusers.FlowMatchEulerDiscreteScheduler(), transformer=model, **absent)
     up, down, weight = torch.randn(32, 2), torch.randn(2, 32), model.layers[0].attention.to_out[0].weight

@@ -1,0 +1,65 @@
+"""Denoisers of sound."""
+
+from float8.names.denoisers.common import QK_NORMS, TWO_LAYERS
+from float8.names.tables import Architecture, Architectures, Table, within
+
+_STABLE_AUDIO_ENDS = {"time_proj": "timestep_features", "proj_*": "transformer.project_*"}
+_SELF_ATTENTION = {"to_q to_k to_v": "to_qkv", "to_out.0": "to_out"}
+_GAMMA_AND_BETA = {"weight": "gamma", "bias": "beta"}
+_STABLE_AUDIO_BLOCK = {
+    **within("attn1", "self_attn", _SELF_ATTENTION),
+    **within("attn2", "cross_attn", {"to_k to_v": "to_kv", "to_out.0": "to_out"}),
+    "ff.net": "ff.ff",
+    **within("norm1", "pre_norm", _GAMMA_AND_BETA),
+    **within("norm2", "cross_attend_norm", _GAMMA_AND_BETA),
+    **within("norm3", "ff_norm", _GAMMA_AND_BETA),
+}
+_STABLE_AUDIO = _STABLE_AUDIO_ENDS | {
+    "timestep_proj": "to_timestep_embed",
+    "global_proj": "to_global_embed",
+    "cross_attention_proj": "to_cond_embed",
+    **within("transformer_blocks.*", "transformer.layers.*", _STABLE_AUDIO_BLOCK),
+}
+
+_MUSIC_BLOCK = {
+    **within("attn", "self_attn", _SELF_ATTENTION),
+    "ff_in": "ff.ff.0.proj",
+    "ff_out": "ff.ff.2",
+    **within("norm1", "pre_norm", _GAMMA_AND_BETA),
+    **within("norm2", "ff_norm", _GAMMA_AND_BETA),
+}
+_MUSIC = _STABLE_AUDIO_ENDS | {
+    **within("time_embed", "to_timestep_embed", TWO_LAYERS),
+    **within("transformer_blocks.*", "transformer.layers.*", _MUSIC_BLOCK),
+}
+
+_ACE_STEP = {
+    "proj_*_conv": "proj_*.1",
+    **within("layers.*.*_attn", "layers.*.*_attn", {"to_*": "*_proj", "to_out.0": "o_proj", **QK_NORMS}),
+}
+
+
+def _under(module: str, table: Table) -> Table:
+    """The file holds a larger model, of which the denoiser is one module."""
+    return {own: f"{module}.{original}" for own, original in (table | {"*": "*"}).items()}
+
+
+ARCHITECTURES: Architectures = {
+    "AceStepTransformer1DModel": Architecture(
+        _under("decoder", _ACE_STEP),
+        (_ACE_STEP,),
+        unused=("encoder", "tokenizer", "detokenizer", "null_condition_emb"),
+        comfyui_also_needs="encoders",
+    ),
+    "MiniMaxMusic3Transformer1DModel": Architecture(
+        _under("diffusion_transformer", _MUSIC),
+        unused=("cond_layer_*", "latent_conditioners", "diffusion_transformer.transformer.rotary_pos_emb"),
+        comfyui_also_needs="conditioners",
+    ),
+    "StableAudioDiTModel": Architecture(
+        _STABLE_AUDIO,
+        shapes={"time_proj": (-1, 1)},
+        unused=("transformer.rotary_pos_emb",),
+        comfyui_also_needs="conditioners",
+    ),
+}
