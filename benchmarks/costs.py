@@ -16,7 +16,6 @@ from pathlib import Path
 import torch
 from timing import copies_for, graph_time, print_header, print_row
 
-from float8 import routing
 from float8.contract.registry import compiler_pool
 from float8.kernels import casts, costs
 from float8.kernels.experts.mixture import MIXTURE
@@ -26,8 +25,8 @@ from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.runtime import dry_run
 from float8.kernels.runtime.device import Device, describe
 from float8.kernels.specs import TensorSpec
-from float8.quantized import Quantized
-from float8.recipe import grid_shape
+from float8.recipe import Quantized, grid_shape
+from float8.reference import routing
 
 FP8, SWIGLU = torch.float8_e4m3fn, routing.Activation("silu", gated=True)
 ROW, BLOCK = (1, 0), (128, 128)

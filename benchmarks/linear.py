@@ -20,7 +20,7 @@ from float8.kernels.gemm import MATMUL, activations, scaled_mm
 from float8.kernels.gemm.cuda import sm90_gemm
 from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.specs import specs_of
-from float8.quantized import Quantized
+from float8.recipe import Quantized
 
 # N x K, with q, k and v as one weight, and gate and up as another.
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]

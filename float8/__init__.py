@@ -1,11 +1,13 @@
 """FP8 weights that simply work in PyTorch. Only the names in `__all__` are public; every submodule is private."""
 
 from float8 import compile as _compile  # noqa: F401  # it registers its handlers
+from float8.accuracy.calibration import calibrate
+from float8.accuracy.comparison import compare
 from float8.checkpoint import load, load_, save
 from float8.integrations import from_pretrained
 from float8.integrations import registered_config as _registered_config
 from float8.lora import apply_lora_, merge_lora, set_loras
-from float8.model import calibrate, compare, dequantize_, quantize_
+from float8.model.conversion import dequantize_, quantize_
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
 from float8.tensor.base import _rebuild as _rebuild

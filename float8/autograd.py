@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
-from float8 import _torch
-from float8._torch import DispatchKey
+from float8._compat import _torch
+from float8._compat._torch import DispatchKey
 
 _PLAIN_BACKENDS = DispatchKey.CPU, DispatchKey.CUDA
 

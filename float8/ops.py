@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import _torch, reference
+from float8 import reference
+from float8._compat import _torch
 from float8.autograd import autograd_kernel
 from float8.kernels import casts
 from float8.kernels.experts import mixture, steps
@@ -22,9 +23,8 @@ from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.kernel import aligned
 from float8.kernels.runtime.device import is_capturing
-from float8.quantized import Quantized
-from float8.recipe import WHOLE, Block, format_of, grid_shape
-from float8.routing import Activation
+from float8.recipe import WHOLE, Block, Quantized, format_of, grid_shape
+from float8.reference.routing import Activation
 
 _library = torch.library.Library("float8", "DEF")
 

@@ -30,6 +30,14 @@ WHOLE = 0
 _NAMED_BLOCKS: dict[str, Block] = {"row": (1, WHOLE), "tensor": (WHOLE, WHOLE), "block": (128, 128)}
 
 
+class Quantized(NamedTuple):
+    """fp8 data [..., rows, columns], and a grid of scales that each multiply one block of it."""
+
+    qdata: torch.Tensor
+    scale: torch.Tensor
+    block: Block
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How a weight is stored, and how it multiplies.

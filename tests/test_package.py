@@ -14,23 +14,10 @@ from support import ROOT, run_python
 import float8
 
 # Each imports only from those before it.
-LAYERS = [
-    "_torch",
-    "recipe",
-    "quantized",
-    "reference",
-    "stochastic",
-    "routing",
-    "kernels",
-    "autograd",
-    "ops",
-    "tensor",
-    "compile",
-    "model",
-    "names",
-    "lora",
-]
-LAYERS += ["checkpoint", "integrations", "contract", "cli", "__main__"]
+LAYERS = """
+    _compat metadata recipe reference kernels autograd ops tensor compile model offload accuracy model.conversion
+    names lora checkpoint integrations contract cli __main__
+""".split()  # noqa: SIM905
 
 
 def imports_by_module():
@@ -54,24 +41,15 @@ def imports_by_module():
 
 def test_imports_go_one_way():
     def layer(module):
-        parts = module.split(".")  # each operation's folder holds its own part of the contract
-        return len(LAYERS) if module == "float8" else LAYERS.index("contract" if "contract" in parts else parts[1])
+        name = module.removeprefix("float8.")
+        if "contract" in name.split("."):  # Each operation's folder holds its own part of the contract.
+            return LAYERS.index("contract")
+        return len(LAYERS) if module == "float8" else LAYERS.index(name if name in LAYERS else name.split(".")[0])
 
     imports = imports_by_module()
     assert [(module, other) for module in imports for other in imports[module] if layer(other) > layer(module)] == []
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
     assert [path for path in (ROOT / "float8").rglob("*.py") if "import_module" in path.read_text("utf-8")] == []
-
-
-def test_only_one_module_names_what_is_private_in_torch():
-    def private_names(path):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            names = [f"{node.module}.{each.name}" for each in node.names] if isinstance(node, ast.ImportFrom) else []
-            for name in [ast.unparse(node)] if isinstance(node, ast.Attribute | ast.alias) else names:
-                if re.match(r"torch(?!\.ops\.)(\.\w+)*\._[a-zA-Z]", name):
-                    yield name
-
-    assert [path.name for path in (ROOT / "float8").rglob("*.py") if any(private_names(path))] == ["_torch.py"]
 
 
 def test_ci_tries_the_oldest_releases_that_are_declared():

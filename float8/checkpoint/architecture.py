@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from float8.checkpoint.config import without_quantization
-from float8.model.metadata import CheckpointError
+from float8.checkpoint.folder.config import without_quantization
+from float8.metadata import CheckpointError
 
 
 class NoModel(Exception):

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8 import _torch
-from float8.model._transformers import INITIALIZE
-from float8.model.metadata import some
-from float8.model.selection import is_a
+from float8._compat import _torch
+from float8._compat._torch import own_buffers, own_children, own_parameters
+from float8._compat._transformers import INITIALIZE
+from float8._compat.classes import is_a
+from float8.metadata import some
 
 
 def computed_buffers(model: nn.Module, loaded: Collection[int]) -> dict[int, Tensor]:
@@ -26,7 +27,7 @@ def computed_buffers(model: nn.Module, loaded: Collection[int]) -> dict[int, Ten
             else:
                 lacking.append(f"{prefix}.{name}".lstrip("."))
         for name, value in vars(module).items():
-            is_derived = f"{name}_g" in module._parameters or f"{name}_orig" in module._parameters  # by a hook
+            is_derived = f"{name}_g" in own_parameters(module) or f"{name}_orig" in own_parameters(module)  # by a hook
             if isinstance(value, Tensor) and value.is_meta and not is_derived:
                 lacking.append(f"{prefix}.{name}".lstrip("."))
     if lacking:
@@ -40,7 +41,9 @@ def computed_buffers(model: nn.Module, loaded: Collection[int]) -> dict[int, Ten
 def _initialized(model: nn.Module, prefix: str, buffers: dict[str, Tensor], fill: int) -> dict[str, Any]:
     """Runs the model's own initialization on a stand-in for the module, whose other tensors are all on meta."""
     stand_in = _detached(model.get_submodule(prefix))
-    stand_in._buffers.update({name: torch.full_like(buffer, fill, device="cpu") for name, buffer in buffers.items()})
+    own_buffers(stand_in).update(
+        {name: torch.full_like(buffer, fill, device="cpu") for name, buffer in buffers.items()}
+    )
     parts = prefix.split(".") if prefix else []
     ancestors = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
     owner: Any = next((each for each in ancestors if is_a(each, "PreTrainedModel")), None)
@@ -50,14 +53,14 @@ def _initialized(model: nn.Module, prefix: str, buffers: dict[str, Tensor], fill
             getattr(owner, INITIALIZE)(stand_in)
         elif callable(reset := getattr(stand_in, "reset_parameters", None)):
             reset()
-    return stand_in._buffers
+    return own_buffers(stand_in)
 
 
 def _detached(module: nn.Module) -> nn.Module:
     def blank(tensor: Any) -> Any:
         return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    parameters = {name: p if p is None else nn.Parameter(blank(p), False) for name, p in module._parameters.items()}
-    buffers = {name: blank(buffer) for name, buffer in module._buffers.items()}
-    children = {name: child if child is None else _detached(child) for name, child in module._modules.items()}
+    parameters = {name: p if p is None else nn.Parameter(blank(p), False) for name, p in own_parameters(module).items()}
+    buffers = {name: blank(buffer) for name, buffer in own_buffers(module).items()}
+    children = {name: child if child is None else _detached(child) for name, child in own_children(module).items()}
     return _torch.copy_with(module, parameters, buffers, children)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from float8._compat._torch import COMPILED_CHILD
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.formats.vllm_rules import SERVERS
 from float8.checkpoint.lazy_tensors import Entry
@@ -18,7 +19,9 @@ _WRAPPERS = {
         "unload_lora_weights(). Or save the adapter with its own library, and then the model without it"
     ),
     re.compile(r"\.to_k_ip\."): "has an IP-Adapter in it. Take that off with unload_ip_adapter()",
-    re.compile(r"(^|\.)_orig_mod\."): "has parts that torch.compile wraps. Use module.compile(), which keeps the names",
+    re.compile(
+        rf"(^|\.){COMPILED_CHILD}\."
+    ): "has parts that torch.compile wraps. Use module.compile(), which keeps the names",
 }
 
 

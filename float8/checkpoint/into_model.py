@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8._torch import unwrap_compiled
+from float8._compat._accelerate import offload_hook
+from float8._compat._torch import own_buffers, own_parameters, unwrap_compiled
+from float8._compat._transformers import IGNORED_KEYS
 from float8.checkpoint.buffers import computed_buffers
 from float8.checkpoint.formats.scale_keys import is_cache_scale
-from float8.checkpoint.hub import HubOptions
+from float8.checkpoint.io.hub import HubOptions
 from float8.checkpoint.layouts import in_model_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, stored_the_other_way
 from float8.checkpoint.reading import open_checkpoint
-from float8.model._accelerate import offload_hook
-from float8.model._transformers import IGNORED_KEYS
+from float8.metadata import CheckpointError, blame, some
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
-from float8.model.metadata import CheckpointError, blame, some
-from float8.model.offload import refuse_weights_kept_by_hooks
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
 from float8.model.set_loras_state import refuse_set_loras
+from float8.offload.weight_store import refuse_weights_kept_by_hooks
 from float8.recipe import DENSE_DTYPES
 from float8.tensor import Float8Tensor, quantize
 
@@ -218,7 +218,7 @@ def _converted(value: Tensor, target: Tensor, adopts_dtypes: bool) -> Tensor:
 def _buffer_owners(model: nn.Module) -> dict[int, list[Owner]]:
     owners = collections.defaultdict(list)
     for module_name, module in model.named_modules():
-        for attribute, buffer in module._buffers.items():
+        for attribute, buffer in own_buffers(module).items():
             owners[id(buffer)].append(Owner(module, module_name, attribute))
     return owners
 
@@ -230,8 +230,8 @@ def _assign(target: Tensor, value: Tensor, owners: list[Owner]) -> None:
             value = value.clone()
         if not (target.is_meta or is_fp8) and value.dtype == target.dtype:
             target.copy_(value)
-        elif owners[0].attribute in owners[0].module._parameters:
+        elif owners[0].attribute in own_parameters(owners[0].module):
             replace_parameter(owners, value, requires_grad=target.requires_grad and not is_fp8)
         else:
             for owner in owners:
-                owner.module._buffers[owner.attribute] = value
+                own_buffers(owner.module)[owner.attribute] = value

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8._compat._diffusers import FUSED_PROJECTIONS
+from float8._compat._transformers import Reversal, converted, destinations, has_conversions
 from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, Layer, stored_the_other_way
 from float8.checkpoint.rearranging import Step, rearranged
-from float8.model._diffusers import FUSED_PROJECTIONS
-from float8.model._transformers import Reversal, converted, destinations, has_conversions
-from float8.model.metadata import some
+from float8.metadata import some
 from float8.names.denoisers import architecture_of
 from float8.names.denoisers.flux import FLUX_1, is_flux
 from float8.names.language_models import STACK, experts_left_by_transformers, experts_one_by_one
@@ -31,8 +31,14 @@ from float8.tensor import Float8Tensor
 _DENOISER_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.model.", "model.", "net.")
 
 
-def in_hub_layout(checkpoint: Checkpoint, model: Any, dense_unstacked: tuple[str, ...]) -> Checkpoint:
-    """`model` is the one whose state dict the checkpoint is, or None if the checkpoint was read from files."""
+def in_hub_layout(checkpoint: Checkpoint, model: Any, dense_unstacked: tuple[str, ...] | None) -> Checkpoint:
+    """Gives a transformers model the names and layouts that its architecture has on the hub.
+
+    Args:
+        model: the one whose state dict the checkpoint is, or None if the checkpoint was read from files.
+        dense_unstacked: the architectures whose dense experts are split, as fp8 ones always are. With None, experts
+            that an export had split are stacked again, as in the architecture's dense checkpoints.
+    """
     is_state_dict = model is not None
     if not is_state_dict and "model_type" in (checkpoint.config or {}):
         try:
@@ -41,6 +47,8 @@ def in_hub_layout(checkpoint: Checkpoint, model: Any, dense_unstacked: tuple[str
             return checkpoint
     if not has_conversions(model):
         return checkpoint
+    if dense_unstacked is None:
+        checkpoint = dataclasses.replace(with_stacked_experts(checkpoint, model), origins={})
 
     state, reversal, found = model.state_dict(), Reversal(model), destinations(checkpoint.entries, model)
     own_keys = [key for key in checkpoint.entries if key in state and (is_state_dict or not found[key].converter)]
@@ -54,7 +62,7 @@ def in_hub_layout(checkpoint: Checkpoint, model: Any, dense_unstacked: tuple[str
     names = {old: new if back[new].parameter == old else old for old, new in names.items()}
 
     result = rearranged(_without_retied(checkpoint, model), [Step(k, reversal.apply) for k in groups.values()], names)
-    result = _unstacked(result, model, dense_too=model.config.model_type in dense_unstacked)
+    result = _unstacked(result, model, dense_too=model.config.model_type in (dense_unstacked or ()))
     if widened := [
         k for k, e in result.entries.items() if checkpoint.entries[result.origins[k]].recipe and not e.recipe
     ]:

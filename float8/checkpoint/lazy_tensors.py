@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from float8 import ops
-from float8.model.metadata import sizes
+from float8.metadata import sizes
 from float8.recipe import Recipe, block_of, granularity_of, grid_shape
 from float8.tensor import Float8Tensor
 from float8.tensor.base import UNCUT, Layout, wrap

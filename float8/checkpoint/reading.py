@@ -7,15 +7,15 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from float8.checkpoint import safetensors_file, sources, torch_file
-from float8.checkpoint.config import read_config
-from float8.checkpoint.data_file import DataFile
+from float8.checkpoint.folder.config import read_config
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Format, RawCheckpoint
-from float8.checkpoint.hub import HubOptions
+from float8.checkpoint.io import safetensors_file, sources, torch_file
+from float8.checkpoint.io.data_file import DataFile
+from float8.checkpoint.io.hub import HubOptions
+from float8.checkpoint.io.torch_containers import container_of
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.checkpoint.torch_containers import container_of
-from float8.model.metadata import CheckpointError, blame, refuse_lfs_pointer
+from float8.metadata import CheckpointError, blame, refuse_lfs_pointer
 from float8.recipe import Recipe
 
 _BY_PICKLE_FUNCTION = {each.pickle_function: each for each in FAMILIES if each.pickle_function}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.model.metadata import CheckpointError
+from float8.metadata import CheckpointError
 from float8.tensor.dense_view import DenseView
 
 

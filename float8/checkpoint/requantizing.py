@@ -9,7 +9,7 @@ from torch import Tensor
 from float8 import reference
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, dtype_name
+from float8.metadata import blame, dtype_name
 from float8.recipe import WHOLE, Block, Recipe, activation_dtype, block_of, format_of
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import wrap

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8._torch import unwrap_compiled
-from float8.checkpoint.file_names import GENERATION_CONFIG, Role, role_of
+from float8._compat._diffusers import is_controlnet_list
+from float8._compat._torch import unwrap_compiled
+from float8._compat.classes import is_a
+from float8.checkpoint.folder.origin import origin_of, protect_dense_source
+from float8.checkpoint.folder.pipelines import KEEPS_DTYPES, new_pipeline
+from float8.checkpoint.folder.side_files import PROCESSOR, TOKENIZER, json_bytes
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
+from float8.checkpoint.io.file_names import GENERATION_CONFIG, Role, role_of
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.checkpoint.origin import origin_of, protect_dense_source
-from float8.checkpoint.pipelines import KEEPS_DTYPES, new_pipeline
-from float8.checkpoint.side_files import PROCESSOR, TOKENIZER, json_bytes
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
-from float8.model._diffusers import is_controlnet_list
-from float8.model.dispatched import Dispatched
-from float8.model.metadata import dtype_name, read_json
-from float8.model.offload import is_offloaded_to_disk
+from float8.metadata import dtype_name, read_json
 from float8.model.pipelines import is_pipeline, models_of
-from float8.model.selection import is_a
 from float8.model.set_loras_state import refuse_set_loras
+from float8.offload.dispatched import Dispatched
+from float8.offload.weight_store import is_offloaded_to_disk
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
 

@@ -6,15 +6,15 @@ from collections.abc import Collection
 
 from torch import nn
 
+from float8._compat._transformers import destinations
+from float8._compat.classes import is_a
 from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.formats.scale_keys import EMBEDDING, is_weight
 from float8.checkpoint.lazy_tensors import Checkpoint, swapped
-from float8.model._transformers import destinations
 from float8.model.heads import is_named_like_a_head
 from float8.model.selection import (
     _ATTENTION_WEIGHTS,
     _ROUTER_NAMES,
-    is_a,
     is_convolution,
     is_product,
     owners_by_parameter,

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from float8.checkpoint import atomic, safetensors_file
-from float8.checkpoint.config_writing import check_neighbours, config_beside, config_for, config_of, stem_for
-from float8.checkpoint.destination import RECORD, plan_side_files
-from float8.checkpoint.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
+from float8.checkpoint.folder.config_writing import check_neighbours, config_beside, config_for, config_of, stem_for
+from float8.checkpoint.folder.destination import RECORD, plan_side_files
+from float8.checkpoint.folder.side_files import json_bytes, without_local_paths, write_files
 from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.formats.vllm_rules import SERVERS
@@ -23,11 +22,12 @@ from float8.checkpoint.intended_readers import (
     readers_of,
     refuse_wrappers,
 )
+from float8.checkpoint.io import atomic, safetensors_file
+from float8.checkpoint.io.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
 from float8.checkpoint.requantizing import dequantized, fitted
-from float8.checkpoint.side_files import json_bytes, without_local_paths, write_files
-from float8.model.metadata import CheckpointError, some
+from float8.metadata import CheckpointError, some
 from float8.names.language_models import PLAIN_LAYER
 from float8.recipe import FORMATS
 

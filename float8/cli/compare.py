@@ -9,8 +9,8 @@ import json
 import math
 from typing import Any
 
+from float8.accuracy.comparison import compare
 from float8.cli import language_model, text_files
-from float8.model import compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

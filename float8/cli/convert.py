@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from float8.checkpoint import Checkpoint
-from float8.checkpoint.pipelines import Pipeline
+from float8.checkpoint.folder.pipelines import Pipeline
 from float8.checkpoint.writing import WRITERS
 from float8.cli import output
 from float8.model.report import format_bytes

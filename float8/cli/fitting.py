@@ -4,11 +4,11 @@ import argparse
 import glob
 from collections.abc import Collection
 
+from float8._compat._transformers import destinations
 from float8.checkpoint import Checkpoint
 from float8.checkpoint.saving import write_model
 from float8.cli import language_model, output
-from float8.model import quantize_
-from float8.model._transformers import destinations
+from float8.model.conversion import quantize_
 from float8.model.report import Report
 from float8.recipe import Recipe
 

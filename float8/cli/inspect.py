@@ -6,11 +6,11 @@ import json
 from typing import Any
 
 from float8.checkpoint import Checkpoint
+from float8.checkpoint.folder.pipelines import Pipeline
 from float8.checkpoint.formats.native import describe
-from float8.checkpoint.pipelines import Pipeline
 from float8.cli.output import add_source, open_source
+from float8.metadata import dtype_name
 from float8.model.conversion import storage_bytes
-from float8.model.metadata import dtype_name
 from float8.model.report import format_bytes
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from float8.checkpoint import Checkpoint, open_checkpoint
-from float8.checkpoint.file_names import COMMITTED, Role, role_of
-from float8.checkpoint.hub import HubOptions
+from float8.checkpoint.folder.pipelines import Pipeline, new_pipeline, open_checkpoint_or_pipeline
 from float8.checkpoint.intended_readers import READERS
-from float8.checkpoint.pipelines import Pipeline, new_pipeline, open_checkpoint_or_pipeline
+from float8.checkpoint.io.file_names import COMMITTED, Role, role_of
+from float8.checkpoint.io.hub import HubOptions
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
 from float8.model.progress import ProgressBar
 from float8.model.report import format_bytes

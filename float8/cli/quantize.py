@@ -10,7 +10,7 @@ import math
 from pathlib import Path
 
 from float8.checkpoint import Checkpoint
-from float8.checkpoint.pipelines import Pipeline
+from float8.checkpoint.folder.pipelines import Pipeline
 from float8.checkpoint.requantizing import quantized
 from float8.checkpoint.weight_selection import choose, with_unstored_names
 from float8.checkpoint.writing import WRITERS

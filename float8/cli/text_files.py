@@ -7,7 +7,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from float8.model.metadata import blame, parse_json
+from float8.metadata import blame, parse_json
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # Where data sets keep a record's text. The first group whose fields the record has is read.

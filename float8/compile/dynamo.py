@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from float8._torch import (
+from float8._compat._torch import (
     AttrSource,
     GraphArg,
     SubclassAttrListSource,

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from float8 import _torch, ops
+from float8 import ops
+from float8._compat import _torch
 
 MOST_SIBLINGS = 4  # each count is a kernel of its own to compile, and a result made early takes memory for longer
 _WEIGHTS, _OPTIONS = slice(1, 4), slice(4, None)  # the operator's three lists, and what follows them

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 import float8.compile.inductor  # noqa: F401 - it joins the calls of `sibling_linears`
-from float8 import _torch, ops, reference
+from float8 import ops, reference
+from float8._compat import _torch
 from float8.kernels.gemm.activations import FEW_ROWS, MANY_ROWS
 from float8.kernels.gemm.problem import MatmulOptions
 from float8.kernels.runtime.cuda.compiler import OLDEST_CAPABILITY
 from float8.kernels.runtime.device import describe
-from float8.quantized import Quantized
-from float8.recipe import FORMATS, WHOLE
+from float8.recipe import FORMATS, WHOLE, Quantized
 from float8.tensor.wrapper import FINGERPRINT
 
 _FP8 = torch.float8_e4m3fn

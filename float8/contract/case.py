@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected
 from float8.kernels.kernel import Arithmetic, Fault, Kernel, Run, Tiling

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.contract.case import REPEAT, Case, Subject
 from float8.contract.memory import Memory, as_integers
 from float8.contract.oracle import Expected, widened

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from float8.kernels.kernel import Arithmetic
 from float8.recipe import Block
-from float8.stochastic import random_bits
+from float8.reference.stochastic import random_bits
 
 _FLOAT32_ULP = 2.0**-23  # a whole ulp for each addition, since tensor cores truncate
 _FP8_CORE_ULP = 2.0**-13

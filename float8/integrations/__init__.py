@@ -4,12 +4,12 @@ import importlib.util
 
 from torch import nn
 
+from float8._compat._diffusers import has_diffusers
+from float8._compat._transformers import OLDEST_TRANSFORMERS, has_transformers
+from float8._compat.classes import is_a
 from float8.integrations import diffusers_saving, fused_projections, peft  # noqa: F401  # these register hooks
 from float8.integrations.pretrained import from_pretrained
-from float8.model._diffusers import has_diffusers
-from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 from float8.model.conversion import AFTER_QUANTIZING
-from float8.model.selection import is_a
 from float8.model.sensitive_layers import outermost_diffusers_models
 from float8.tensor.loading import add_load_hooks
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from float8.model._transformers import IGNORED_KEYS, OPTIONAL_KEYS
+from float8._compat._torch import own_children
+from float8._compat._transformers import IGNORED_KEYS, OPTIONAL_KEYS
+from float8.metadata import CheckpointError, some
 from float8.model.heads import output_heads
-from float8.model.metadata import CheckpointError, some
 
 _PREDICTION = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")  # multi-token prediction, which transformers' models lack
 _SELDOM_SAVED = {"pooler", "mask_token", "masked_spec_embed"}  # in the body, but only for some tasks or for training
@@ -35,7 +36,7 @@ def check_complete(model: Any, missing: Collection[str], unused: Collection[str]
         stack = layer and modules.get(layer["stack"], modules.get(f"{model.base_model_prefix}.{layer['stack']}"))
         if layer is None or stack is None:  # another task's head, or a tower that this task does without
             return is_other_task
-        return has_other_layers and int(layer["index"]) >= len(stack._modules)
+        return has_other_layers and int(layer["index"]) >= len(own_children(stack))
 
     problems = []
     if lacking := [name for name in state if name in missing and not may_be_new(name)]:

@@ -7,13 +7,13 @@ import torch
 from diffusers.quantizers import DiffusersQuantizer
 from torch import Tensor, nn
 
+from float8._compat._diffusers import register_quantizer, remove_from_config
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.intended_readers import refuse_wrappers
 from float8.integrations.config import Float8Config
-from float8.model._diffusers import register_quantizer, remove_from_config
+from float8.metadata import CheckpointError, some
 from float8.model.conversion import dequantize_, quantize_weight
-from float8.model.metadata import CheckpointError, some
 from float8.model.selection import Weight, select_weights
 from float8.recipe import FORMATS
 from float8.tensor import Float8Tensor

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from float8._compat._diffusers import PRECISION_CRITICAL, keeps_float32, single_file
 from float8.checkpoint import Checkpoint, Entry
 from float8.checkpoint.architecture import named_class
-from float8.checkpoint.config import without_quantization
+from float8.checkpoint.folder.config import without_quantization
 from float8.checkpoint.into_model import fill_model
 from float8.checkpoint.rearranging import rearranged
-from float8.model._diffusers import PRECISION_CRITICAL, keeps_float32, single_file
-from float8.model.metadata import CheckpointError
+from float8.metadata import CheckpointError
 from float8.model.pipelines import is_denoiser
 from float8.names.denoisers import architecture_of
 from float8.recipe import DENSE_DTYPES

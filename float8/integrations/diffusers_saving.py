@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.model._diffusers import SAVE_PRETRAINED
+from float8._compat._diffusers import SAVE_PRETRAINED
 from float8.model.set_loras_state import refuse_set_loras
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import FUNCTIONS, handles

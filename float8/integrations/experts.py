@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from float8 import ops
-from float8._torch import may_transform
-from float8.model._transformers import DEFAULT_GATE, GATE
+from float8._compat._torch import may_transform
+from float8._compat._transformers import DEFAULT_GATE, GATE
 from float8.tensor import Float8Tensor
 from float8.tensor.experts import repeat_mixture
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from float8._compat._diffusers import FUSED_PROJECTIONS
+from float8._compat._torch import own_children
 from float8.lora.kept_base import KeptBase, record_loras
 from float8.lora.on_load import MergedOnLoad
 from float8.lora.plan import Target
 from float8.lora.weight_merge import WeightMerge
-from float8.model._diffusers import FUSED_PROJECTIONS
 from float8.model.selection import Owner
 from float8.model.set_loras_state import loras_of
 from float8.tensor import Float8Tensor
@@ -26,10 +27,10 @@ _unfilled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 def _on_registering(attention: nn.Module, name: str, fused: nn.Module | None) -> None:
     if name not in FUSED_PROJECTIONS or not isinstance(fused, nn.Linear) or not hasattr(attention, "fuse_projections"):
         return
-    parts = [part for each in FUSED_PROJECTIONS[name] if (part := attention._modules.get(each)) is not None]
+    parts = [part for each in FUSED_PROJECTIONS[name] if (part := own_children(attention).get(each)) is not None]
     if len(parts) < len(FUSED_PROJECTIONS[name]):
         return
-    parts = [part._modules.get("base_layer") or part for part in parts]  # PEFT may have wrapped them
+    parts = [own_children(part).get("base_layer") or part for part in parts]  # PEFT may have wrapped them
     if any(isinstance(record, MergedOnLoad) for part in parts for record in loras_of(part).values()):
         raise ValueError(
             "offloaded weights get their LoRAs as they are loaded, so fusing them would lose those. "

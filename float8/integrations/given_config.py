@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from float8.checkpoint.hub import HubOptions
+from float8._compat._diffusers import single_file
+from float8.checkpoint.io.hub import HubOptions
 from float8.integrations.diffusers_models import is_diffusers_class
-from float8.model._diffusers import single_file
-from float8.model.metadata import read_json
+from float8.metadata import read_json
 
 
 def given_config(config: Any, model_class: Any, hub: HubOptions) -> dict[str, Any]:

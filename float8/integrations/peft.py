@@ -5,9 +5,9 @@ Its wrapper keeps the copies in a ModuleDict, and torch has a hook for each modu
 
 from torch import nn
 
-from float8._torch import local_part
+from float8._compat._torch import local_part, own_children
+from float8._compat.classes import is_a
 from float8.model.conversion import AFTER_QUANTIZING, dequantize_
-from float8.model.selection import is_a
 from float8.tensor import Float8Tensor
 
 _HOLDS_COPIES = "_float8_holds_trained_copies"  # an attribute of that ModuleDict
@@ -29,7 +29,7 @@ def _has_fp8_weights(module: nn.Module) -> bool:
 def _mark_earlier_wrappers(model: nn.Module) -> None:
     """A wrapper that was made before float8 was imported may still gain adapters."""
     for module in model.modules():
-        if (copies := module._modules.get("modules_to_save")) is not None:
+        if (copies := own_children(module).get("modules_to_save")) is not None:
             _on_registering(module, "modules_to_save", copies)
 
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8._compat._transformers import MODEL_CLASSES
 from float8.checkpoint import Checkpoint, Entry
 from float8.checkpoint.architecture import named_class, transformers_config
-from float8.checkpoint.file_names import MODULAR_INDEX
-from float8.checkpoint.hub import HubOptions
+from float8.checkpoint.folder.pipelines import KEEPS_DTYPES, Pipeline, open_checkpoint_or_pipeline
+from float8.checkpoint.io.file_names import MODULAR_INDEX
+from float8.checkpoint.io.hub import HubOptions
+from float8.checkpoint.io.sources import variant_in
 from float8.checkpoint.layouts import with_stacked_experts
-from float8.checkpoint.pipelines import KEEPS_DTYPES, Pipeline, open_checkpoint_or_pipeline
-from float8.checkpoint.sources import variant_in
 from float8.integrations.completeness import check_complete
 from float8.integrations.diffusers_models import diffusers_model, dtype_option, is_diffusers_class
 from float8.integrations.given_config import given_config
-from float8.model._transformers import MODEL_CLASSES
-from float8.model.metadata import CheckpointError, blame, get, read_json
+from float8.metadata import CheckpointError, blame, get, read_json
 from float8.model.pipelines import is_denoiser
 from float8.names.language_models import ONE_EXPERT
 

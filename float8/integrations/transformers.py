@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import __version__
 
-from float8._torch import local_part
-from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
+from float8._compat._torch import local_part, own_children, own_parameters
+from float8._compat._transformers import OLDEST_TRANSFORMERS, has_transformers
 
 if not has_transformers(OLDEST_TRANSFORMERS):
     raise ImportError(
@@ -25,15 +25,15 @@ if not has_transformers(OLDEST_TRANSFORMERS):
 from transformers import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from float8._compat import _transformers as internals
 from float8.checkpoint import Checkpoint, Entry, open_checkpoint
-from float8.checkpoint.config import GUARD, set_guard
+from float8.checkpoint.folder.config import GUARD, set_guard
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.intended_readers import refuse_wrappers
 from float8.checkpoint.lazy_tensors import stored_the_other_way
 from float8.integrations.completeness import check_complete
 from float8.integrations.config import Float8Config
 from float8.integrations.experts import update_implementations
-from float8.model import _transformers as internals
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Owner, is_transposed, select_weights
 from float8.model.set_loras_state import refuse_set_loras
@@ -225,7 +225,7 @@ class Float8Quantizer(HfQuantizer):
                 # transformers stores the bytes in its offload folder, and the scales stay here.
                 results[f"{name}.codes"] = w._qdata.view(torch.uint8).contiguous()
                 self.on_disk[name] = (w._scale, w._input_scale, w._layout)
-                owner.module._parameters[attribute] = placeholder = nn.Parameter(w.to("meta"), requires_grad=False)
+                own_parameters(owner.module)[attribute] = placeholder = nn.Parameter(w.to("meta"), requires_grad=False)
                 setattr(placeholder, internals.IS_INITIALIZED, True)
                 missing_keys.discard(name)
             else:
@@ -257,7 +257,7 @@ class Float8Quantizer(HfQuantizer):
         model.config.quantization_config = Float8Config(self.quantization_config.recipe)
         model.hf_quantizer = Float8Quantizer(model.config.quantization_config)
         model.hf_quantizer.source_folder = self.source_folder
-        model.hf_quantizer.children = model._modules
+        model.hf_quantizer.children = own_children(model)
         update_implementations(model)
 
     def _check_shapes(self, model: Any) -> None:
@@ -307,7 +307,7 @@ def update_quantizer(model: Any) -> None:
     has_fp8 = any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
     if has_fp8 and getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Float8Quantizer(Float8Config())
-        model.hf_quantizer.children = model._modules
+        model.hf_quantizer.children = own_children(model)
     elif not has_fp8 and isinstance(getattr(model, "hf_quantizer", None), Float8Quantizer):
         _detach(model)
     update_implementations(model)

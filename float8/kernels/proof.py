@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import _torch, reference
+from float8 import reference
+from float8._compat import _torch
 from float8.kernels.kernel import Fault, Kernel
 from float8.kernels.runtime.device import Device, is_capturing
 from float8.kernels.specs import TensorSpec

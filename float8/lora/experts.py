@@ -8,7 +8,7 @@ import torch
 
 from float8.lora.files import Lora
 from float8.lora.updates import LowRank, Update
-from float8.model.metadata import blame, get, refuse_unknown
+from float8.metadata import blame, get, refuse_unknown
 from float8.model.selection import Owner, is_transposed
 from float8.names.adapters import Layers
 from float8.names.tables import Link

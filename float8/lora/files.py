@@ -12,7 +12,7 @@ from torch import Tensor
 
 from float8.lora.headers import options_in_header
 from float8.lora.options import Options
-from float8.model.metadata import blame, expect, parse_json, read_json, refuse_lfs_pointer
+from float8.metadata import blame, expect, parse_json, read_json, refuse_lfs_pointer
 from float8.recipe import FORMATS
 
 Source = str | os.PathLike | Mapping[str, Tensor]

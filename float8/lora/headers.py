@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from float8.model.metadata import expect, parse_json
+from float8.metadata import expect, parse_json
 
 _WHOLE_CONFIGS = ("lora_config", "adapter_config", "peft_config")
 _ALPHAS = ("alpha", "lora_alpha")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8 import _torch
+from float8._compat import _accelerate, _torch
+from float8._compat._torch import own_parameters
 from float8.kernels.runtime.device import is_capturing
 from float8.lora.weight_merge import WeightMerge
-from float8.model import _accelerate
 from float8.model.set_loras_state import SET_LORAS, loras_of
 from float8.tensor import Float8Tensor
 from float8.tensor.loading import as_loaded_into
@@ -101,7 +101,7 @@ def _put_base_in_state_dict(module: nn.Module, state_dict: dict[str, Any], prefi
     for attribute, kept in kept_bases(module).items():
         current = state_dict.get(prefix + attribute)
         # With keep_vars, torch's tracers ask for the very parameters that run.
-        if current is None or current is module._parameters[attribute] or current.is_meta:
+        if current is None or current is own_parameters(module)[attribute] or current.is_meta:
             continue
         base = kept.values if kept.is_on_disk else kept.latest(current)
         if base is None:
@@ -123,7 +123,7 @@ def _check_after_state_dict(module: nn.Module, inputs: Any) -> None:
 def _check_once(module: nn.Module) -> None:
     offload_hook = _accelerate.offload_hook(module)
     for attribute, kept in kept_bases(module).items():
-        parameter: Any = module._parameters[attribute]
+        parameter: Any = own_parameters(module)[attribute]
         if is_capturing(parameter.device):
             return
         is_offloaded = offload_hook is not None and parameter.is_meta
@@ -144,7 +144,7 @@ def _merge_into_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: st
     """The loaded values become the base, and torch is given their merge. The dict is torch's own copy."""
     assigns = metadata.get("assign_to_params_buffers", False)
     for attribute, kept in kept_bases(module).items():
-        parameter: Any = module._parameters[attribute]
+        parameter: Any = own_parameters(module)[attribute]
         value = state_dict.get(prefix + attribute)
         if not isinstance(value, Tensor) or value.shape != parameter.shape or value is parameter:
             continue
@@ -163,7 +163,7 @@ def _merge_into_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: st
 
 def _protect_loaded(module: nn.Module, incompatible_keys: Any) -> None:
     for attribute in kept_bases(module):
-        protect(module._parameters[attribute], True)  # type: ignore[arg-type]
+        protect(own_parameters(module)[attribute], True)  # type: ignore[arg-type]
 
 
 def record_loras(module: nn.Module, attribute: str, record: Any) -> None:

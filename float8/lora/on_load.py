@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from float8 import _torch
+from float8._compat import _diffusers, _torch
+from float8._compat._torch import own_parameters
 from float8.lora.weight_merge import WeightMerge
-from float8.model import _diffusers
-from float8.model.offload import loads_weights, wrap_loaded_forward
 from float8.model.selection import Owner
+from float8.offload.weight_store import loads_weights, wrap_loaded_forward
 from float8.tensor import Float8Tensor
 from float8.tensor.base import UNCUT
 
@@ -126,7 +126,7 @@ def _merge(forward: MergingForward) -> None:
         early.swap_in()
     for owner, weight in merged.items():
         weight._is_param = True  # all that nn.Parameter does to a subclass, at a fraction of the cost
-        forward.bases[owner], owner.module._parameters[owner.attribute] = owner.parameter, weight
+        forward.bases[owner], own_parameters(owner.module)[owner.attribute] = owner.parameter, weight
 
 
 def _restore(forward: MergingForward) -> None:
@@ -134,4 +134,4 @@ def _restore(forward: MergingForward) -> None:
         forward.early.popitem()[1].swap_out()
     while forward.bases:
         owner, base = forward.bases.popitem()
-        owner.module._parameters[owner.attribute] = base
+        own_parameters(owner.module)[owner.attribute] = base

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from float8.model.metadata import expect, get, refuse_unknown, regex
+from float8.metadata import expect, get, refuse_unknown, regex
 
 _KINDS = ("LORA", "LOKR", "LOHA")
 # The others, such as PiSSA, OLoRA and LoftQ, changed the base weights before training.

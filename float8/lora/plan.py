@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from float8._torch import local_part
+from float8._compat._diffusers import FUSED_PROJECTIONS
+from float8._compat._torch import local_part
+from float8._compat.classes import is_a
 from float8.lora.experts import stacked, targeted_parameter, unstacked
 from float8.lora.files import Lora, Source
 from float8.lora.layers import updates_of
 from float8.lora.other_architectures import in_diffusers_names
 from float8.lora.strengths import Strength, Strengths, checked_strength
 from float8.lora.updates import Difference, Update
-from float8.model._diffusers import FUSED_PROJECTIONS
-from float8.model.metadata import blame, some
-from float8.model.offload import WeightStore
+from float8.metadata import blame, some
 from float8.model.pipelines import is_denoiser, is_pipeline, models_of
-from float8.model.selection import Owner, is_a, is_convolution, is_transposed
+from float8.model.selection import Owner, is_convolution, is_transposed
 from float8.names.adapters import Layers, Names
 from float8.names.tables import Link
+from float8.offload.weight_store import WeightStore
 
 Loras = Source | Iterable[Source | tuple[Source, Strength]]
 

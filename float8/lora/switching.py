@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from float8._compat._torch import own_parameters
 from float8.lora.kept_base import KeptBase, fingerprint, protect, record_loras, written_while_set
 from float8.lora.on_load import MergedOnLoad
 from float8.lora.plan import Loras, Plan, Target, lora_pairs, plan_merges
 from float8.lora.weight_merge import WeightMerge
-from float8.model.metadata import some
-from float8.model.offload import WeightStore
+from float8.metadata import some
 from float8.model.selection import Owner, owners_by_parameter
 from float8.model.set_loras_state import loras_of
 from float8.names.adapters import plain_name
+from float8.offload.weight_store import WeightStore
 from float8.tensor import Float8Tensor
 from float8.tensor.writes import read_only_reason
 
@@ -50,7 +51,7 @@ def set_loras(model_or_pipeline: Any, loras: Loras, *, seed: int = 0, strict: bo
 
 def _switches(plan: Plan, takes_all_off: bool) -> Iterator[_Switch]:
     for module_name, module in plan.model.named_modules():
-        if hidden := loras_of(module).keys() - module._parameters.keys():
+        if hidden := loras_of(module).keys() - own_parameters(module).keys():
             raise ValueError(
                 f"{module_name}.{hidden.pop()} has LoRAs set, but is no longer a parameter, as after pruning or a "
                 "parametrization. Remove that first"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from float8 import ops, reference
-from float8._torch import tree_leaves, tree_map_only
+from float8._compat._torch import tree_leaves, tree_map_only
 from float8.kernels import casts
 from float8.kernels.casts.cuda import merge_lora as cuda_merge_lora
 from float8.lora.plan import Target, matrix_shape

@@ -1,7 +1,1 @@
-"""Quantizing whole models in place."""
-
-from float8.model.calibration import calibrate
-from float8.model.comparison import compare
-from float8.model.conversion import dequantize_, quantize_
-
-__all__ = ["calibrate", "compare", "dequantize_", "quantize_"]
+"""Chooses a model's layers, converts their weights in place, and reports what it did."""

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8 import _torch, ops, reference
-from float8._torch import local_part
+from float8 import ops, reference
+from float8._compat import _torch
+from float8._compat._torch import local_part, own_parameters
+from float8.accuracy.fitting.driver import fit_weights
+from float8.accuracy.running import check_batches, copy_of
 from float8.model import pipelines, selection
-from float8.model.dispatched import Dispatched
-from float8.model.fitting.driver import fit_weights
-from float8.model.offload import refuse_weights_kept_by_hooks
 from float8.model.overrides import Overrides
 from float8.model.progress import ProgressBar
 from float8.model.report import Report, WeightReport
-from float8.model.running import check_batches, copy_of
 from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed
 from float8.model.set_loras_state import refuse_set_loras
 from float8.model.training import modules_under_adapters
+from float8.offload.dispatched import Dispatched
+from float8.offload.weight_store import refuse_weights_kept_by_hooks
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
@@ -225,7 +226,7 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
         torch.utils.swap_tensors(old, new)
     else:
         for owner in owners:
-            owner.module._parameters[owner.attribute] = new
+            own_parameters(owner.module)[owner.attribute] = new
 
 
 def _note_if_frozen(owners: list[Owner], value: Tensor) -> None:

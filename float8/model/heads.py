@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
-from float8 import _torch
+from float8._compat import _torch
+from float8._compat._torch import own_children
 
 # These names mean a head wherever they stand.
 _ANYWHERE = re.compile(r"(.+_)?(lm_heads?|classifier|pooler)")
@@ -39,7 +40,7 @@ def _heads_in(module: nn.Module, prefix: str, is_whole: bool, is_in_block: bool)
     if _is_of_transformers(module):
         is_whole, is_in_block = True, False
         output_embeddings = module.get_output_embeddings()  # type: ignore[operator]
-        body = module._modules.get(getattr(module, "base_model_prefix", ""))
+        body = own_children(module).get(getattr(module, "base_model_prefix", ""))
         class_name = type(module).__name__
         has_task = body is not None or bool(_TASK.search(class_name) and any(map(_is_tower, module.children())))
         has_task &= "ConditionalGeneration" not in class_name
@@ -47,7 +48,7 @@ def _heads_in(module: nn.Module, prefix: str, is_whole: bool, is_in_block: bool)
         is_head = (
             _ANYWHERE.fullmatch(name)
             or (not is_in_block and _OUTSIDE_BLOCKS.fullmatch(name))
-            or (is_whole and name in _LAST_LAYERS and not child._modules)
+            or (is_whole and name in _LAST_LAYERS and not own_children(child))
             or (has_task and child is not body)
             or type(child).__module__.startswith("sentence_transformers.")  # It saves its own layers only densely.
         )

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from torch import Size, Tensor, nn
 
-from float8 import _torch
+from float8._compat import _torch
+from float8._compat._torch import own_children, own_parameters
 
 
 def is_stack(attribute: str, parameter: Tensor) -> bool:
@@ -52,7 +53,7 @@ def is_beside_experts(weight: Tensor, name: str, surroundings: Surroundings) -> 
     # "gate" also names half of a gated MLP.
     parent = surroundings.module
     lists = (child for child in parent.children() if isinstance(child, nn.ModuleList | nn.ModuleDict))
-    is_labelled = any("expert" in sibling.lower() for sibling in (*parent._modules, *parent._parameters))
+    is_labelled = any("expert" in sibling.lower() for sibling in (*own_children(parent), *own_parameters(parent)))
     return is_labelled or any(len(each) == len(weight) for each in lists)
 
 

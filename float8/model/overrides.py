@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from float8._torch import COMPILED_CHILD
+from float8._compat._torch import COMPILED_CHILD
 from float8.recipe import Recipe
 
 Overrides = Mapping[str, Recipe | None]

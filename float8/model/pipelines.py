@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from float8.model.selection import is_a
+from float8._compat.classes import is_a
 
 # T5-XXL and language models are above this. CLIP is below it: it has little to save, and steers the whole image.
 LARGE_TEXT_ENCODER = 10**9  # parameters

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from float8 import _torch
-from float8._torch import local_part
+from float8._compat import _torch
+from float8._compat._torch import local_part, own_parameters
+from float8._compat.classes import is_a
 from float8.model import mixtures
 from float8.model.heads import output_heads
 from float8.model.overrides import Matcher, Overrides, check_overrides
@@ -42,7 +43,7 @@ class Owner(NamedTuple):
 
     @property
     def parameter(self) -> Tensor:
-        return self.module._parameters[self.attribute]  # type: ignore[return-value]
+        return own_parameters(self.module)[self.attribute]  # type: ignore[return-value]
 
 
 class Weight(NamedTuple):
@@ -66,7 +67,7 @@ def owners_by_parameter(model: nn.Module, ties: Mapping[str, str] | None = None)
     require_module(model)
     owners = collections.defaultdict(list)
     for module_name, module in model.named_modules(remove_duplicate=False):
-        for attribute, parameter in module._parameters.items():
+        for attribute, parameter in own_parameters(module).items():
             if parameter is not None:
                 owners[id(parameter)].append(Owner(module, module_name, attribute))
     groups: dict[str, list[Owner]] = collections.defaultdict(list)
@@ -206,11 +207,6 @@ def _unfit(owner: Owner, recipe: Recipe) -> str | None:
         return f"is {parameter.dtype}"
     shape = as_matrices(owner, torch.empty(parameter.shape, device="meta")).shape
     return "would not get smaller" if quantized_bytes(shape, recipe) >= shape.numel() * parameter.itemsize else None
-
-
-def is_a(module: object, class_name: str) -> bool:
-    """Goes by name, so as not to import the library that has the class."""
-    return any(cls.__name__ == class_name for cls in type(module).__mro__)
 
 
 def is_product(model: nn.Module, owner: Owner) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from float8.model._diffusers import PRECISION_CRITICAL, is_controlnet_list, keeps_float32
+from float8._compat._diffusers import PRECISION_CRITICAL, is_controlnet_list, keeps_float32
 
 _FINAL_LAYER = re.compile(r"(\w+_)?(proj_out|norm_out|conv_out|final_layer)(_\d)?(\.|$)")
 # Of the model's parameters, summed over its blocks. Each of Flux's three modulations is 9%, and Wan's embedders 1%.

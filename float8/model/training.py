@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from float8._torch import local_part
-from float8.model.selection import is_a
+from float8._compat._torch import local_part
+from float8._compat.classes import is_a
 from float8.tensor import Float8Tensor
 
 _NUMBERED_BLOCK = re.compile(r".*?\.\d+(?=\.)")

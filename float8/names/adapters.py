@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from float8.model import _diffusers
-from float8.model._transformers import has_conversions
+from float8._compat import _diffusers
+from float8._compat._torch import COMPILED_CHILD
+from float8._compat._transformers import has_conversions
+from float8._compat.classes import is_a
 from float8.model.pipelines import is_denoiser
-from float8.model.selection import Owner, is_a, owners_by_parameter
+from float8.model.selection import Owner, owners_by_parameter
 from float8.names.denoisers import architecture_of
 from float8.names.language_models import links_in_transformers
 from float8.names.tables import Link
@@ -30,7 +32,7 @@ _PREFIXES = {
 
 def plain_name(name: str) -> str:
     """Without the parts that torch.compile and PEFT add."""
-    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "base_layer"))
+    return ".".join(part for part in name.split(".") if part not in (COMPILED_CHILD, "base_layer"))
 
 
 def _layer_of(key: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from float8.model._transformers import destinations
+from float8._compat._transformers import destinations
 from float8.model.selection import Owner, is_transposed
 from float8.names.tables import Link
 
@@ -34,7 +34,8 @@ def experts_one_by_one(stacks: Iterable[str], model: Any) -> dict[str, Link]:
 
     Experts with biases are left out. Their gates may be interleaved, and no reader takes them one by one.
     """
-    links, parameters = {}, dict(model.named_parameters(remove_duplicate=False))
+    links: dict[str, Link] = {}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     for key, destination in destinations(filter(STACK.fullmatch, stacks), model).items():
         name, (experts, _, leaf) = destination.parameter, key.rpartition(".")
         if name not in parameters or parameters[name].ndim != 3 or f"{name}_bias" in parameters:

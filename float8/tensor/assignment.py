@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.recipe import DENSE_DTYPES
 from float8.tensor.base import STORAGE_ATTRIBUTES, Float8Tensor
 from float8.tensor.quantization import quantize

@@ -12,8 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from float8 import _torch, ops
-from float8._torch import is_fake
+from float8 import ops
+from float8._compat import _torch
+from float8._compat._torch import is_fake
 from float8.recipe import DENSE_DTYPES, FORMATS, Block, Recipe, block_of, granularity_of, grid_shape
 from float8.tensor.block_slicing import Span, as_slice, indices, refined_size, regrid
 from float8.tensor.scratch import RUNNING_FUNCTION

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8._torch import local_part, tree_leaves
+from float8._compat._torch import local_part, tree_leaves
 from float8.recipe import WHOLE, block_of, grid_shape
 from float8.tensor.base import Float8Tensor, Layout, wrap
 from float8.tensor.copies import blank_like, concatenate

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8._torch import DisableTorchFunctionSubclass, may_observe_operators, may_transform
+from float8._compat._torch import DisableTorchFunctionSubclass, may_observe_operators, may_transform
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE
 from float8.reference import SMALLEST_SCALE
 from float8.tensor.base import UNCUT, Float8Tensor, wrap

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.tensor.base import Float8Tensor
 from float8.tensor.strides import Strides, on_meta
 from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, is_tracing, make_wrapper

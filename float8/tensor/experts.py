@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import ops, routing
-from float8._torch import is_forward_mode_on, may_autocast, may_transform, never_a_compiled_frame
+from float8 import ops
+from float8._compat._torch import is_forward_mode_on, may_autocast, may_transform, never_a_compiled_frame
 from float8.autograd import refuse_tangents
 from float8.kernels.experts.mixture import MIXTURE
 from float8.kernels.experts.problems import Experts, Mixture
 from float8.kernels.gemm.problem import MatmulOptions
 from float8.kernels.specs import specs_of
-from float8.quantized import Quantized
+from float8.recipe import Quantized
+from float8.reference import routing
 from float8.tensor import last_plan
 from float8.tensor.base import Float8Tensor
 from float8.tensor.matmul import linear_operands, operands_below_autograd

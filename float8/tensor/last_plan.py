@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from float8._torch import (
+from float8._compat._torch import (
     DisableTorchFunctionSubclass,
     may_autocast,
     may_escape_tensor_check,

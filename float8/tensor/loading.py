@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8 import _torch
+from float8._compat import _torch
+from float8._compat._torch import own_buffers, own_parameters
 from float8.tensor.base import Float8Tensor
 from float8.tensor.writes import has_same_storage
 
@@ -28,7 +29,7 @@ def _quantize_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str,
     """Pickled models name this as `float8._quantize_loaded`, wherever it lives. The dict is torch's copy."""
     if metadata.get("assign_to_params_buffers"):
         return
-    for name, target in (*module._parameters.items(), *module._buffers.items()):
+    for name, target in (*own_parameters(module).items(), *own_buffers(module).items()):
         value = state_dict.get(prefix + name)
         if target is None or not _is_fp8(target) or not isinstance(value, Tensor) or value.shape != target.shape:
             continue
@@ -48,7 +49,7 @@ def _add_hook(module: nn.Module, name: str, tensor: Tensor | None) -> None:
 def add_load_hooks(model: nn.Module) -> None:
     """Covers the weights that became fp8 without being assigned to their module."""
     for module in model.modules():
-        for name, parameter in module._parameters.items():
+        for name, parameter in own_parameters(module).items():
             _add_hook(module, name, parameter)
 
 

@@ -7,15 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8 import ops
-from float8._torch import is_fake, is_forward_mode_on, may_autocast, may_transform
+from float8._compat._torch import is_fake, is_forward_mode_on, may_autocast, may_transform
 from float8.autograd import is_in_gradient_formula, refuse_tangents
 from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.kernel import aligned
 from float8.kernels.registry import Explanation
 from float8.kernels.specs import specs_of
-from float8.quantized import Quantized
-from float8.recipe import block_of
+from float8.recipe import Quantized, block_of
 from float8.tensor import last_plan
 from float8.tensor.base import UNCUT, Float8Tensor
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, TRACING, Wrapper, handles

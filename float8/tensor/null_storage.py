@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 
 NO_MEMORY = (
     "a Float8Tensor has no dense memory. Save it with float8.save, and open that with float8.from_pretrained or "

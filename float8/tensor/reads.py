@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from float8._torch import tree_map_only
+from float8._compat._torch import tree_map_only
 from float8.tensor.redispatch import lazy_views_resolved
 from float8.tensor.strides import strides_of_copy
 from float8.tensor.wrapper import DEFAULTS, OPERATORS, Wrapper, handles, is_tracing

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from float8 import _torch
-from float8._torch import DispatchKey
+from float8._compat import _torch
+from float8._compat._torch import DispatchKey
 
 _LAZY_VIEWS = (DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor)
 _AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")]  # type: ignore[attr-defined]

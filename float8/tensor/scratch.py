@@ -6,7 +6,7 @@ Those formulas clone an input and then write their result to it, and fp8 would r
 from contextvars import ContextVar
 from typing import Any
 
-from float8 import _torch
+from float8._compat import _torch
 
 # The torch function that is running on a Float8Tensor.
 RUNNING_FUNCTION: ContextVar[Any] = ContextVar("running_function", default=None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 
 Strides = Sequence[int] | None  # None is contiguous
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.recipe import DENSE_DTYPES
 from float8.tensor.null_storage import NO_MEMORY, guard_storage
 from float8.tensor.redispatch import is_composite, keys_enabled, run_composite

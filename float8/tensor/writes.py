@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import _torch, ops, reference
-from float8._torch import tree_leaves, tree_map_only
+from float8 import ops, reference
+from float8._compat import _torch
+from float8._compat._torch import tree_leaves, tree_map_only
 from float8.recipe import DENSE_DTYPES, FORMATS, block_of
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
 from float8.tensor.dense_view import DenseView

@@ -24,7 +24,7 @@ from support import weight
 
 import float8
 from float8.cli import main
-from float8.model.metadata import MAX_METADATA_BYTES
+from float8.metadata import MAX_METADATA_BYTES
 
 LAYER = "model.layers.0.mlp.down_proj"
 W, SCALE, INVERSE, INPUT = (f"{LAYER}.{leaf}" for leaf in ("weight", "weight_scale", "weight_scale_inv", "input_scale"))

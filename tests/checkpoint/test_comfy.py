@@ -80,7 +80,7 @@ def test_joined_layers_are_rounded_again_only_on_request(tmp_path):
 
 def test_a_model_that_joins_nothing_keeps_its_bytes(tmp_path):
     float8.quantize_(model := DENOISERS["wan"](), Recipe("tensor"))
-    with pytest.raises(ValueError, match="does not know this model under diffusers' names. Save the model itself"):
+    with pytest.raises(ValueError, match=r"does not know this model under diffusers' names\. Save the model itself"):
         float8.save(model.state_dict(), tmp_path, "comfy")
     float8.save(model, tmp_path / "saved", "comfy")
     float8.save(model, tmp_path / "native")

@@ -17,8 +17,8 @@ from torch import nn
 
 import float8
 from float8 import Float8Tensor
-from float8.checkpoint import pickles
 from float8.checkpoint.formats.native import VERSION
+from float8.checkpoint.io import pickles
 
 NATIVE = sorted(STORE.glob("native-v*/*"))
 NAMES = sorted(path.name for path in FOREIGN.iterdir() if path.is_dir())

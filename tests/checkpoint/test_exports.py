@@ -13,7 +13,7 @@ from support import assert_equal, codes, relative_error
 
 import float8
 from float8 import Float8Tensor, Recipe
-from float8.checkpoint.data_file import DataFile
+from float8.checkpoint.io.data_file import DataFile
 from float8.cli import main
 
 GRANULARITIES = {"compressed-tensors": "row", "fp8": "block"}

@@ -13,7 +13,7 @@ from support import assert_equal, weight
 from torch import nn
 
 import float8
-from float8.checkpoint.data_file import DataFile
+from float8.checkpoint.io.data_file import DataFile
 from float8.cli import main
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -12,7 +12,7 @@ from support import assert_equal
 
 import float8
 from float8 import Recipe
-from float8.checkpoint.file_names import COMMITTED
+from float8.checkpoint.io.file_names import COMMITTED
 from float8.cli import main
 
 OWN_FILES = ("train.py", "notes.md", "requirements.txt", "results.json", "README.md")

@@ -8,7 +8,7 @@ import torch
 from checkpoint_support import assert_same_state
 
 import float8
-from float8.checkpoint import atomic
+from float8.checkpoint.io import atomic
 
 
 def state(value):

@@ -157,7 +157,7 @@ def test_a_kill_at_any_step_leaves_a_whole_checkpoint(tmp_path):
     output = run_python(
         f"""
         import itertools, os, pathlib, shutil, signal, sys, torch, float8
-        from float8.checkpoint.file_names import COMMITTED
+        from float8.checkpoint.io.file_names import COMMITTED
 
         def state(rows):  # the same shapes, so that only the config tells the blocks apart
             return {{f"{{i}}.weight": float8.quantize(torch.randn(8, 8), float8.Recipe((rows, 8))) for i in range(2)}}

@@ -8,7 +8,7 @@ from architectures import transformers
 from checkpoint_support import contents, edit_json, tiny
 
 import float8
-from float8.checkpoint.side_files import write_files
+from float8.checkpoint.folder.side_files import write_files
 from float8.cli import main
 
 WRITTEN = {"config.json", "generation_config.json", "model.safetensors"}

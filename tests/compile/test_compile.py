@@ -219,14 +219,14 @@ def test_without_the_private_names_that_buy_speed_only_speed_is_lost():
         import float8
         for owner, name, value in hidden:  # torch itself still needs them
             setattr(owner, name, value)
-        float8._torch._COMPILER_NAMES.update(dict.fromkeys(float8._torch._COMPILER_NAMES, "torch._gone:name"))
+        float8._compat._torch._COMPILER_NAMES.update(dict.fromkeys(float8._compat._torch._COMPILER_NAMES, "torch._gone:name"))
         from float8.compile.linear import quantize_rows
 
         w, x = float8.quantize(torch.eye(16) * 448), torch.ones(2, 16)
         with torch.no_grad():
             calls = [F.linear] * 3 + [torch.compile(lambda x, w: F.linear(x, w), backend="aot_eager", fullgraph=True)]
             print({call(x, w).sum().item() for call in calls}, quantize_rows(x.bfloat16())[0].float().mean().item())
-        print(float8._torch.may_observe_operators(), float8._torch.tensor_check(x))
+        print(float8._compat._torch.may_observe_operators(), float8._compat._torch.tensor_check(x))
     """
     assert run_python(program) == "{14336.0} 448.0\nTrue None"
 

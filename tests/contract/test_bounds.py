@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.contract import gates, oracle, registry, runner
 from float8.contract.case import SHAPES, SUMS, Subject
 from float8.contract.memory import Memory

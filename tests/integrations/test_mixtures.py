@@ -9,9 +9,9 @@ from support import assert_equal
 
 import float8
 from float8 import Float8Tensor
+from float8._compat._transformers import has_transformers
 from float8.kernels import casts
 from float8.kernels.gemm import MATMUL
-from float8.model._transformers import has_transformers
 
 
 @pytest.fixture

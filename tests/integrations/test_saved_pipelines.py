@@ -9,7 +9,7 @@ import torch
 from denoisers import DENOISERS, flux_pipeline, random_lora
 
 import float8
-from float8.checkpoint import atomic
+from float8.checkpoint.io import atomic
 from float8.cli import main
 
 NO_TOKENIZERS = {"tokenizer": None, "tokenizer_2": None}

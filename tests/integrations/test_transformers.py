@@ -1,4 +1,5 @@
 import copy
+import io
 import json
 import logging
 import math
@@ -14,9 +15,9 @@ from support import ROOT, assert_equal, assert_same_storage, relative_error, run
 
 import float8
 from float8 import Float8Config, Float8Tensor, Recipe
+from float8._compat import _transformers as internals
+from float8._compat._transformers import OLDEST_TRANSFORMERS, has_transformers
 from float8.cli import main
-from float8.model import _transformers as internals
-from float8.model._transformers import OLDEST_TRANSFORMERS, has_transformers
 
 
 def fp8_weights(model):
@@ -343,7 +344,7 @@ def test_save_pretrained_after_load_(tmp_path):
     assert_same_model(float8.from_pretrained(tmp_path / "second"), model)
 
 
-def test_bad_input(tmp_path, monkeypatch, caplog):
+def test_bad_input(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match=r"must be a float8\.Recipe"):
         Float8Config("row")
     with pytest.raises(ValueError, match="needs input scales"):
@@ -352,10 +353,10 @@ def test_bad_input(tmp_path, monkeypatch, caplog):
     model = build("llama")
     model.model.layers[0].mlp.up_proj.weight.data[0, 0] = math.nan
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [logging.StreamHandler(log := io.StringIO())])
     with pytest.raises(RuntimeError, match="look at the `CONVERSION` entries"):
         type(model).from_pretrained(tmp_path, quantization_config=Float8Config())
-    assert "holds NaN or inf" in caplog.text and "destined for model.layers.0.mlp.up_proj.weight" in caplog.text
+    assert "holds NaN or inf" in log.getvalue() and "destined for model.layers.0.mlp.up_proj.weight" in log.getvalue()
 
     config = tmp_path / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["pipeline"]}))

@@ -12,13 +12,14 @@ from planning import CPU, matmul_of, operands_of, run_cast
 from products import rounded_activations
 from support import DENSE_DTYPES, FP8_DTYPES, assert_equal, codes, exact, quick, weight
 
-from float8 import reference, stochastic
+from float8 import reference
 from float8.kernels.casts import cpu as casts
 from float8.kernels.casts.problems import Dequantize, Quantize, StochasticRound
 from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm import cpu as products
 from float8.kernels.runtime.cpu import compiler, loading
 from float8.recipe import FORMATS, grid_shape
+from float8.reference import stochastic
 
 # The portable loop at AVX-512's width runs all of that kernel but its few intrinsics, on any x86 processor.
 WIDE = compiler.InstructionSet("wide", ("-DVECTOR_BYTES=64", "-mavx2"), ("AVX2",))

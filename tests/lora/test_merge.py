@@ -7,7 +7,8 @@ from expecttest import assert_expected_inline
 from support import DENSE_DTYPES, FP8_DTYPES, GRANULARITIES, assert_same_storage, codes, exact, kept_share, weight
 
 import float8
-from float8 import Recipe, reference, stochastic
+from float8 import Recipe, reference
+from float8.reference import stochastic
 
 
 def adapter(w, rank, strength=1.0, dtype=torch.bfloat16):

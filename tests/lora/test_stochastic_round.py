@@ -7,8 +7,9 @@ from expecttest import assert_expected_inline
 from support import DENSE_DTYPES, E4M3, FNUZ, FP8_DTYPES, assert_equal, assert_same_storage, codes, kept_share
 
 import float8
-from float8 import Recipe, stochastic
+from float8 import Recipe
 from float8.kernels import casts
+from float8.reference import stochastic
 
 
 def every_value(dtype):

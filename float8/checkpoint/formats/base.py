@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.checkpoint.config import GUARD, Config
+from float8.checkpoint.folder.config import GUARD, Config
 from float8.checkpoint.formats import scales
+from float8.checkpoint.io.torch_file import TorchFile
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
-from float8.checkpoint.torch_file import TorchFile
 from float8.recipe import DENSE_DTYPES, FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor
 

@@ -18,7 +18,7 @@ from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.layouts import in_comfyui_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.kernels.gemm import mxfp8
-from float8.model.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
+from float8.metadata import CheckpointError, blame, check_size, dtype_name, expect, get, parse_json
 from float8.recipe import FORMATS, Recipe, block_of
 from float8.tensor import Float8Tensor
 

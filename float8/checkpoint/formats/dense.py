@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from float8.checkpoint import experts
-from float8.checkpoint.config import with_dtype
+from float8.checkpoint.folder.config import with_dtype
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.layouts import in_hub_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
@@ -18,7 +17,7 @@ _CACHE_SCALE = re.compile(r".*attn\.(\w+\.)?(q|k|v|kv|prob)_scale")
 
 class Dense(Writer):
     @classmethod
-    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool) -> Checkpoint:
+    def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool, is_checked: bool) -> Checkpoint:
         """A tensor that the model keeps in another dtype than its own, such as a float32 router, stays in it."""
         own_dtype, has_fp8 = checkpoint.main_dtype(), any(entry.recipe for entry in checkpoint.entries.values())
         entries = {
@@ -28,9 +27,7 @@ class Dense(Writer):
         }
         config = checkpoint.config and with_dtype(checkpoint.config, torch.bfloat16)
         checkpoint = dataclasses.replace(checkpoint, entries=entries, config=config)
-        # An export has all experts one by one, and some architectures' dense checkpoints do not.
-        checkpoint = experts.stacked(checkpoint, (config or {}).get("model_type", ""))
-        return in_hub_layout(dataclasses.replace(checkpoint, origins={}), model, ())
+        return in_hub_layout(checkpoint, model, None)
 
 
 def _in_bfloat16(entry: Entry) -> Entry:

@@ -5,7 +5,7 @@ from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import pair
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, get
+from float8.metadata import blame, get
 
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:

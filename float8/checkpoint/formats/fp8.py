@@ -13,7 +13,7 @@ from float8.checkpoint.formats.scale_keys import pair
 from float8.checkpoint.formats.serving import ServingWriter
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, get, sizes
+from float8.metadata import blame, get, sizes
 from float8.recipe import WHOLE, Block, Recipe, block_of, count_blocks, granularity_of
 from float8.tensor import Float8Tensor
 

@@ -3,13 +3,13 @@
 import dataclasses
 from pathlib import Path
 
-from float8.checkpoint.config import Config
+from float8.checkpoint.folder.config import Config
 from float8.checkpoint.formats import compressed_tensors
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import pair
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, get, read_json, sizes
+from float8.metadata import blame, get, read_json, sizes
 from float8.recipe import FORMATS
 
 _SETTINGS = ("qformat_weight", "qscheme_weight", "qscheme_act", "qdynamic_act", "block_size_out", "block_size_in")

@@ -5,7 +5,7 @@ from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import layer_of, pair, refuse_other_schemes
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, get, read_json, sizes
+from float8.metadata import blame, get, read_json, sizes
 
 _SIDE_FILE = "hf_quant_config.json"
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
 from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.formats.settings import check_settings
+from float8.checkpoint.io.pickles import StandIn
+from float8.checkpoint.io.torch_file import TorchFile
 from float8.checkpoint.lazy_tensors import Entry
-from float8.checkpoint.pickles import StandIn
-from float8.checkpoint.torch_file import TorchFile
-from float8.model.metadata import DTYPES, CheckpointError, blame, dtype_name, expect, get, parse_json, sizes
+from float8.metadata import DTYPES, CheckpointError, blame, dtype_name, expect, get, parse_json, sizes
 from float8.recipe import FORMATS, Recipe, block_of, grid_shape
 from float8.tensor import Float8Tensor
 from float8.tensor.base import PICKLE_VERSION

@@ -8,7 +8,7 @@ from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import layer_of, pair
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import blame, get, sizes
+from float8.metadata import blame, get, sizes
 from float8.recipe import Block
 
 _SECTIONS = ("global_quant_config", "layer_quant_config", "layer_type_quant_config", "algo_config", "export")

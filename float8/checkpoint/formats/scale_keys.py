@@ -12,7 +12,7 @@ from float8.checkpoint.formats.base import RawCheckpoint
 from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.formats.settings import check_headers
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import CheckpointError, blame, dtype_name
+from float8.metadata import CheckpointError, blame, dtype_name
 from float8.recipe import FORMATS, Recipe
 
 # Beside `L.weight`, after `L.`; and after the whole name of any parameter.

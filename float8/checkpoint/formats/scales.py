@@ -10,7 +10,7 @@ from torch import Tensor
 
 from float8.checkpoint.lazy_tensors import Entry, swapped
 from float8.kernels.gemm import mxfp8
-from float8.model.metadata import CheckpointError, blame, dtype_name
+from float8.metadata import CheckpointError, blame, dtype_name
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE, Block, Recipe, block_of, granularity_of, grid_shape
 from float8.tensor.base import Layout, wrap
 

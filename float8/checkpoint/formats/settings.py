@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from float8.checkpoint.formats.base import RawCheckpoint
-from float8.model.metadata import CheckpointError, refuse_unknown
+from float8.metadata import CheckpointError, refuse_unknown
 
 _HARMLESS = {
     # Who wrote the file.

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from float8.checkpoint import torch_file
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import refuse_unclaimed
 from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.formats.settings import check_settings
+from float8.checkpoint.io import torch_file
+from float8.checkpoint.io.pickles import StandIn
+from float8.checkpoint.io.torch_file import TorchFile
 from float8.checkpoint.lazy_tensors import Entry
-from float8.checkpoint.pickles import StandIn
-from float8.checkpoint.torch_file import TorchFile
-from float8.model.metadata import DTYPES, CheckpointError, blame, expect, get, parse_json, sizes
+from float8.metadata import DTYPES, CheckpointError, blame, expect, get, parse_json, sizes
 from float8.recipe import WHOLE, Block, grid_shape
 
 _CLASSES = {

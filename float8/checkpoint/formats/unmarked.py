@@ -5,7 +5,7 @@ from float8.checkpoint.formats.dense import Dense
 from float8.checkpoint.formats.scale_keys import pair, plain_cast, refuse_other_schemes, scale_keys
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import CheckpointError, blame
+from float8.metadata import CheckpointError, blame
 from float8.recipe import FORMATS
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of
 from float8.checkpoint.lazy_tensors import Entry
-from float8.model.metadata import some
+from float8.metadata import some
 from float8.names.language_models import FUSED, ONE_EXPERT
 from float8.recipe import WHOLE, Block, block_of
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from float8 import reference, stochastic
+from float8 import reference
 from float8.kernels.casts import cpu, plain
 from float8.kernels.casts.cuda import dequantize as cuda_dequantize
 from float8.kernels.casts.cuda import merge_lora as cuda_merge_lora
@@ -17,6 +17,7 @@ from float8.kernels.kernel import Kernel, torch_kernel
 from float8.kernels.registry import Operation
 from float8.kernels.specs import specs_of
 from float8.recipe import Block
+from float8.reference import stochastic
 
 
 def _merge_in_chunks(

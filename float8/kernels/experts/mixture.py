@@ -15,9 +15,8 @@ from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.problem import Operands, describe_matmul
 from float8.kernels.kernel import NO_ESTIMATE, Kernel, Run, never_refuses
 from float8.kernels.registry import Operation
-from float8.quantized import Quantized
-from float8.recipe import activation_dtype, grid_shape
-from float8.routing import FUNCTIONS
+from float8.recipe import Quantized, activation_dtype, grid_shape
+from float8.reference.routing import FUNCTIONS
 
 _MOST_UNSORTED_TOKENS = 32
 

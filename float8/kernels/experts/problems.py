@@ -7,9 +7,8 @@ import torch
 
 from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.specs import TensorOrSpec
-from float8.quantized import Quantized
-from float8.recipe import Block, grid_shape
-from float8.routing import Activation
+from float8.recipe import Block, Quantized, grid_shape
+from float8.reference.routing import Activation
 
 _SAMPLE_TOKENS, _SAMPLE_EXPERTS = 37, 3
 
@@ -63,7 +62,7 @@ class Mixture(NamedTuple):
         return Mixture(self.x.new(_SAMPLE_TOKENS, hidden), ids, weights, *stacks, self.activation)
 
 
-# Each step has the arguments of its reference in float8.routing, in their order.
+# Each step has the arguments of its reference in float8.reference.routing, in their order.
 
 
 class SortByExpert(NamedTuple):

@@ -1,17 +1,17 @@
-"""The operations around a mixture's two products, which `float8.routing` defines."""
+"""The operations around a mixture's two products, which `float8.reference.routing` defines."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from float8 import routing
 from float8.kernels import casts
 from float8.kernels.experts.cuda import steps as cuda
 from float8.kernels.experts.problems import Activate
 from float8.kernels.kernel import Kernel, torch_kernel
 from float8.kernels.registry import Operation
 from float8.recipe import Block
+from float8.reference import routing
 
 
 def _activate_then_quantize(

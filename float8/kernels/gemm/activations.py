@@ -12,8 +12,7 @@ from float8.kernels.casts.problems import Quantize
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import aligned
 from float8.kernels.specs import TensorSpec
-from float8.quantized import Quantized
-from float8.recipe import WHOLE, activation_dtype
+from float8.recipe import WHOLE, Quantized, activation_dtype
 
 # "auto" gains nothing by quantizing activations for a product that only waits for its weight, or for one so small that
 # the extra launch is most of its time.

@@ -9,8 +9,7 @@ from torch import Tensor
 from float8 import reference
 from float8.kernels.gemm.kernel import MatmulKernel
 from float8.kernels.gemm.problem import Matmul, Operands
-from float8.quantized import Quantized
-from float8.recipe import FORMATS, count_blocks, grid_shape
+from float8.recipe import FORMATS, Quantized, count_blocks, grid_shape
 
 
 def random_product(kernel: MatmulKernel, p: Matmul) -> tuple[Operands, list[Tensor]]:

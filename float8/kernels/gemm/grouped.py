@@ -12,7 +12,7 @@ from float8.kernels.gemm.kernel import MatmulKernel
 from float8.kernels.gemm.problem import Matmul, MatmulOptions, Multiply, Operands
 from float8.kernels.kernel import aligned, never_refuses
 from float8.kernels.runtime.device import is_capturing
-from float8.quantized import Quantized
+from float8.recipe import Quantized
 
 # Takes rows and their expert: a number, or a tensor [1] that holds one.
 ByExpert = Callable[[Tensor, Any], Tensor]

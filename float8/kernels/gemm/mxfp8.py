@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8 import _torch, reference
+from float8 import reference
+from float8._compat import _torch
 from float8.kernels import costs
 from float8.kernels.gemm import activations, fallback, scaled_mm
 from float8.kernels.gemm.kernel import MatmulKernel, library_work

@@ -32,7 +32,8 @@ _workers: set[threading.Thread] = set()
 @functools.cache
 def for_other_row_counts(operation: Operation, p: Matmul) -> None:
     def find_launches() -> None:
-        tried, found = set(), set()
+        tried = set()
+        found: set[Any] = set()
         for m in ROW_COUNTS:
             kernel = operation.ranked(problem := replace(p, batch_shape=(m,)))[0]
             tiling = kernel.best_tiling(problem)

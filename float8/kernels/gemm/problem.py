@@ -12,8 +12,7 @@ from torch import Tensor
 from float8.kernels.kernel import bounded
 from float8.kernels.runtime.device import Device
 from float8.kernels.specs import TensorOrSpec, TensorSpec
-from float8.quantized import Quantized
-from float8.recipe import ACTIVATION_MODES, DENSE_DTYPES, Block, count_blocks, format_of, grid_shape
+from float8.recipe import ACTIVATION_MODES, DENSE_DTYPES, Block, Quantized, count_blocks, format_of, grid_shape
 
 _SAMPLE_ROWS, _SAMPLE_COLUMNS, _SAMPLE_GROUPS = 160, 256, 3
 

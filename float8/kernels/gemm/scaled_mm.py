@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8 import _torch, reference
+from float8 import reference
+from float8._compat import _torch
 from float8.kernels import costs
 from float8.kernels.gemm import activations
 from float8.kernels.gemm.kernel import MatmulKernel, fp8_cores_refusal, library_work, with_quantizing
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import Arithmetic, aligned
-from float8.quantized import Quantized
-from float8.recipe import WHOLE, grid_shape
+from float8.recipe import WHOLE, Quantized, grid_shape
 
 # Takes x, the weight, a bias and the description.
 Mode = Callable[[Quantized, Quantized, Tensor | None, Matmul], Tensor]

@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from support import assert_equal, exact, relative_error, weight
 
-from float8 import Float8Tensor, ops, routing
+from float8 import Float8Tensor, ops
 from float8.kernels.experts import mixture, steps
 from float8.kernels.experts.problems import Activate
 from float8.kernels.registry import cached_plan
+from float8.reference import routing
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 272, 144, 8, 2
 experts_op, grouped_op = torch.ops.float8._experts.default, torch.ops.float8._grouped_experts.default

@@ -122,7 +122,7 @@ def test_a_build_without_row_wise_scaling_is_asked_once(monkeypatch):
         calls.append(args)
         raise RuntimeError("Rowwise scaling is not currently supported on your device\nmore")
 
-    monkeypatch.setattr(float8._torch, "scaled_mm", refuse)
+    monkeypatch.setattr(float8._compat._torch, "scaled_mm", refuse)
     ada = Device(torch.device("cpu"), 89, 17)
     row_wise = named("scaled_mm_row")
     reasons = {row_wise.trial(product(m=m, n=n, device=ada)) for m in (500, 900) for n in (1024, 2048)}

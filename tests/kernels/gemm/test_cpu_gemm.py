@@ -16,8 +16,7 @@ from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.contract.products import COMMON, ProductCase
 from float8.kernels.gemm.problem import Operands
 from float8.kernels.runtime.cpu import compiler, loading
-from float8.quantized import Quantized
-from float8.recipe import grid_shape
+from float8.recipe import Quantized, grid_shape
 
 BF16 = torch.bfloat16
 EMULATION = {"bf16_instructions.h": Path(__file__).with_name("emulated_bf16_instructions.h").read_text("utf-8")}

@@ -31,7 +31,7 @@ def native_calls(monkeypatch):
         return (dense(x, x_scale) @ dense(w.T, scale).T + (0 if bias is None else bias.float())).to(out_dtype)
 
     calls = []
-    monkeypatch.setattr(float8._torch, "scaled_mm", scaled_mm)
+    monkeypatch.setattr(float8._compat._torch, "scaled_mm", scaled_mm)
     monkeypatch.setattr(mxfp8.activations, "objection_to_fp8", lambda p: None)
     monkeypatch.setattr(mxfp8.fallback, "_WIDENING_CAPABILITIES", {})  # a CPU's mm has no out_dtype
     monkeypatch.setattr(proof, "verdicts", {})

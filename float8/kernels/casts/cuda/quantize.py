@@ -10,7 +10,7 @@ from float8.kernels.kernel import Kernel, Run
 from float8.kernels.runtime.cuda import compiler
 from float8.kernels.runtime.cuda.launch import Launch, allocator
 from float8.recipe import WHOLE, count_blocks
-from float8.routing import Activation
+from float8.reference.routing import Activation
 
 _GROUP_BYTES = 512 * 256  # what a block of threads holds in registers
 _STORED_SCALE_WIDTH = 1024

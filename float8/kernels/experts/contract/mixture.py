@@ -18,9 +18,8 @@ from float8.contract.oracle import Expected, Operand, widened
 from float8.kernels.experts.problems import Experts, Mixture
 from float8.kernels.kernel import Arithmetic, Kernel, Run, Tiling
 from float8.kernels.registry import Operation
-from float8.quantized import Quantized
-from float8.recipe import FORMATS, Block, grid_shape
-from float8.routing import Activation
+from float8.recipe import FORMATS, Block, Quantized, grid_shape
+from float8.reference.routing import Activation
 
 FUNCTIONS = {
     "silu": lambda x: x / (1 + (-x).exp()),

@@ -18,7 +18,7 @@ from float8.kernels.experts.problems import Activate, ActivateQuantize, ScatterR
 from float8.kernels.kernel import Arithmetic, Kernel
 from float8.kernels.registry import Operation
 from float8.recipe import Block
-from float8.routing import Activation
+from float8.reference.routing import Activation
 
 
 @dataclass(frozen=True)

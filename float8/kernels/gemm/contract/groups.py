@@ -13,7 +13,7 @@ from float8.kernels.gemm.contract.products import SUMS_K, ProductCase, operands,
 from float8.kernels.gemm.kernel import MatmulKernel, ScaleLayout
 from float8.kernels.gemm.problem import Operands
 from float8.kernels.kernel import Arithmetic, Tiling
-from float8.quantized import Quantized
+from float8.recipe import Quantized
 
 _EXPERTS_OF_IDS = 4
 

@@ -31,8 +31,7 @@ from float8.contract.oracle import Expected, Operand
 from float8.kernels.gemm.kernel import MatmulKernel, ScaleLayout
 from float8.kernels.gemm.problem import MatmulOptions, Multiply, Operands
 from float8.kernels.kernel import Arithmetic, Tiling
-from float8.quantized import Quantized
-from float8.recipe import FORMATS, Block, activation_dtype, grid_shape
+from float8.recipe import FORMATS, Block, Quantized, activation_dtype, grid_shape
 
 SUMS_K = 4096
 

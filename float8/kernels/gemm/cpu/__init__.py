@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.kernels import casts
 from float8.kernels.casts.cpu import Function, dequantize_into
 from float8.kernels.gemm import activations

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from float8 import _torch
+from float8._compat import _torch
 from float8.kernels.kernel import Fault, bounded
 from float8.kernels.runtime import dry_run
 from float8.kernels.runtime.arguments import Struct

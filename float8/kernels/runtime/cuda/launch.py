@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from float8._torch import current_device, current_raw_stream, empty_on_current_gpu
+from float8._compat._torch import current_device, current_raw_stream, empty_on_current_gpu
 from float8.kernels.runtime import dry_run
 from float8.kernels.runtime.cuda.compiler import Compiled, Variant, checked, compiled
 from float8.kernels.runtime.device import Device
