@@ -31,7 +31,7 @@ ONE_OF_EACH_FAMILY = [
 
 def test_the_manifest_lists_every_file_with_its_hash():
     assert stored_cases.hashes() == stored_cases.listed_hashes()
-    assert len(NAMES) >= 47
+    assert len(NAMES) >= 56
     assert sum(map(len, contents(STORE).values())) < 6e6
 
 

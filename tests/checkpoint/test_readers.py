@@ -114,6 +114,8 @@ def test_groups_go_by_name_then_pattern_then_class(tmp_path):
             lambda c: c.update(thinker_config={"text_config": {"quantization_config": c.pop("quantization_config")}}),
         ),
         ("modelopt_fp8_block", lambda c: c.pop("quantization_config")),
+        ("autoround_block", lambda c: c["quantization_config"].update(quant_method="fp8", packing_format=None)),
+        ("ct_mxfp8", lambda c: c["quantization_config"].update(provider="auto-round")),
     ],
 )
 def test_other_places_for_the_config(name, change, tmp_path):
@@ -365,6 +367,44 @@ def test_quark(tmp_path):
     for scheme, cause in ((quark("per_channel", ch_axis=1), "along axis 1"), (quark("per_tensor", dtype="fp4"), "fp4")):
         with pytest.raises(ValueError, match=rf"config\.json: a\.weight: .*{cause}"):
             float8.load(write(tmp_path, tensors, config | {"global_quant_config": scheme}))
+
+
+def test_quarks_names_in_memory_are_judged_as_its_flat_ones(tmp_path):
+    layer, one = "model.layers.0.self_attn.k_proj", torch.ones(())
+    folder = edit_tensors(copy_of("quark_quantizer_static", tmp_path), {f"{layer}.output_quantizer.scale": one})
+    assert float8.from_pretrained(folder).get_submodule(layer).weight.input_scale.item() == pytest.approx(0.01)
+    for leaf, cause in {"weight_quantizer.zero_point": "not plain fp8", "weight_scale": "also stored as"}.items():
+        with pytest.raises(ValueError, match=cause):
+            float8.load(edit_tensors(folder, {f"{layer}.{leaf}": one}))
+        edit_tensors(folder, {f"{layer}.{leaf}": None})
+
+
+def test_auto_round_goes_by_name_then_pattern(tmp_path):
+    data, scale = fp8_data(4, 8), torch.rand(4, 2)
+    tensors = {f"{layer}.weight": data.clone() for layer in ("a", "b.0", "b.1")}
+    tensors |= {f"{layer}.weight_scale": scale.flatten().clone() for layer in ("a", "b.0", "b.1")}
+    layers = {r".*b\..*": {"group_size": 6}, "b.1": {"group_size": 7}, "c": {"bits": 16, "data_type": "float"}}
+    config = {"quant_method": "auto-round", "bits": 8, "data_type": "fp", "group_size": 5, "extra_config": layers}
+    for weight, size in zip(float8.load(write(tmp_path, tensors, config)).values(), (5, 6, 7), strict=True):
+        assert_equal(values(weight), data.float() * spread(scale, (1, size), data.shape))
+    for change in ({"sym": False}, {"act_bits": 4, "act_data_type": "mx_fp"}, {"act_bits": 8, "act_data_type": "int"}):
+        with pytest.raises(ValueError, match="not symmetric fp8"):
+            float8.load(write(tmp_path, tensors, config | change))
+
+
+def test_modelopt_lists_experts_under_their_module(tmp_path):
+    data, scale = fp8_data(130, 8), torch.rand(2, 1)
+    tensors = {"mlp.experts.0.up.weight": data, "mlp.experts.0.up.weight_scale_inv": scale}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "group_size": 16}
+    config["quantized_layers"] = {"mlp.experts": {"quant_algo": "FP8_BLOCK_SCALES"}, "mlp": {"quant_algo": "FP8"}}
+    (weight,) = float8.load(write(tmp_path, tensors, config)).values()
+    assert_equal(values(weight), data.float() * spread(scale, (128, 128), data.shape))
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 1), (2, 2, 1), (4, 1, 2), (4, 0, 1)])
+def test_musubis_groups_have_to_be_equal(shape, tmp_path):
+    with pytest.raises(ValueError, match="block size cannot be known"):
+        float8.load(write(tmp_path, {"a.weight": fp8_data(4, 8), "a.scale_weight": torch.ones(shape)}))
 
 
 @pytest.mark.parametrize("scheme", ["TENSOR", "BLOCK", "compressed-tensors"])

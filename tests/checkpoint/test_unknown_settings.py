@@ -31,6 +31,8 @@ def check(folder, set_value):
     [
         *((name, "") for name in ("deepseek_block_ragged", "fbgemm_fp8", "modelopt_fp8", "ct_fp8_dynamic")),
         *(("ct_fp8_dynamic", f"config_groups/group_0/{part}") for part in ("", "weights", "input_activations")),
+        *(("ct_folded_rotations", f"transform_config/{part}") for part in ("", "config_groups/R1")),
+        *(("autoround_wo_mixed", part) for part in ("", "extra_config/.*mlp.*")),
     ],
 )
 def test_in_a_config(name, path, tmp_path):
@@ -89,6 +91,15 @@ def test_an_unknown_format_of_compressed_tensors(tmp_path):
     file = copy_of("ct_fp8_dynamic", tmp_path) / "config.json"
     edit_json(file, lambda c: section(c, "quantization_config/config_groups/group_0").update(format="shuffled"))
     with pytest.raises(ValueError, match="the format 'shuffled'"):
+        float8.load(file.parent)
+
+
+@pytest.mark.parametrize("location", ["input", "output", "k_cache", "q_attn"])
+def test_a_transform_that_runs_with_the_model(location, tmp_path):
+    file = copy_of("ct_folded_rotations", tmp_path) / "config.json"
+    path = "quantization_config/transform_config/config_groups/R2/apply"
+    edit_json(file, lambda config: section(config, path)[1].update(location=location))
+    with pytest.raises(ValueError, match=f"transform_config applies R2 at '{location}', while the model runs"):
         float8.load(file.parent)
 
 

@@ -1,6 +1,7 @@
 """One module for each family of formats. A reader turns stored tensors into entries; a writer does the reverse."""
 
 from float8.checkpoint.formats import (
+    auto_round,
     comfy,
     compressed_tensors,
     fbgemm,
@@ -21,6 +22,7 @@ FAMILIES = (
     comfy.FORMAT,
     mistral.FORMAT,
     compressed_tensors.FORMAT,
+    auto_round.FORMAT,
     fp8.FORMAT,
     fp8.MXFP8,
     fbgemm.FORMAT,

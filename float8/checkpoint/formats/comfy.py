@@ -80,6 +80,9 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         is_scaled = conf is not None or (marker is not None and is_weight(parts.name) and len(parts.data.shape) == 2)
         if parts.scale is None and not is_scaled:
             return plain_cast(raw, parts)
+        if conf is None and (group := _musubi_group(parts)):
+            scale = parts.required_scale()
+            return parts._replace(scale=scales.reshaped(scale, scale.shape[:2])).weight((1, group), "none")
         if conf is None:
             conf = {_FULL_PRECISION: marker is not None and math.prod(marker.shape) == 2}
         activations = "auto" if parts.input_scale is None else "static"
@@ -91,6 +94,14 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         return dataclasses.replace(parts._replace(scale=scale).weight(scales.MX, activations), padded_to=32)
 
     return pair(dataclasses.replace(raw, tensors=tensors), build)
+
+
+def _musubi_group(parts: scales.Parts) -> int | None:
+    """musubi-tuner shapes its scales [rows, groups, 1], for equal groups along each row."""
+    match parts.data.shape, parts.required_scale().shape:
+        case (rows, columns), (scale_rows, groups, 1) if rows == scale_rows and groups and not columns % groups:
+            return columns // groups
+    return None
 
 
 def _settings_by_weight(raw: RawCheckpoint, tensors: dict[str, Entry]) -> dict[str, dict[str, Any]]:

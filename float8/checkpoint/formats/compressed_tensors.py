@@ -47,7 +47,8 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             raise ValueError(f"quantization_status is {status!r}, so the weights are not stored in fp8")
         if (sparsity := get(config, "sparsity_config", dict, {})) and sparsity.get("format") != "dense":
             raise ValueError("it has a sparsity_config, so it is not plain fp8")
-        check_settings(config, "quantization_status", "sparsity_config", "config_groups", "format")
+        _refuse_unfolded_transforms(get(config, "transform_config", dict, {}))
+        check_settings(config, "quantization_status", "sparsity_config", "transform_config", "config_groups", "format")
         groups = [
             _Group(
                 name,
@@ -70,6 +71,17 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         return parts.weight(schemes[0].block, schemes[0].activations)
 
     return pair(raw, build)
+
+
+def _refuse_unfolded_transforms(config: dict[str, Any]) -> None:
+    """A transform of a weight was applied before it was stored, and asks nothing of a reader."""
+    check_settings(config, "config_groups")
+    for name, transform in expect(config.get("config_groups") or {}, dict, "the groups of transform_config").items():
+        check_settings(transform, "type", "apply", "randomize", "head_dim", "precision")
+        for use in get(transform, "apply", list, []):
+            check_settings(use, "targets", "ignore", "location", "inverse")
+            if (location := get(use, "location", str)) not in ("weight_input", "weight_output"):
+                raise ValueError(f"its transform_config applies {name} at {location!r}, while the model runs")
 
 
 class _Targets:

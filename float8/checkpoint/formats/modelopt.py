@@ -1,5 +1,7 @@
 """NVIDIA's ModelOpt. Its settings are in config.json or, from older releases, only in hf_quant_config.json."""
 
+from typing import Any
+
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import layer_of, pair, refuse_other_schemes
@@ -25,12 +27,14 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
 
     def build(parts: scales.Parts) -> Entry:
         with blame(file, parts.name):
-            settings = get(get(config, "quantized_layers", dict, {}), layer_of(parts.name), dict, config)
+            settings = _settings_of(layer_of(parts.name), config)
             (size,) = sizes([get(settings, "group_size", int, 128)], "group_size")
             schemes = {
                 "FP8": (scales.TENSOR, "static"),
                 "FP8_PER_CHANNEL_PER_TOKEN": (scales.ROW, "auto"),
                 "FP8_PB_WO": ((size, size), "none"),
+                "FP8_PB": ((size, size), "auto"),
+                "FP8_BLOCK_SCALES": ((size, size), "auto"),
                 "MXFP8": (scales.MX, "auto"),
             }
             if (algorithm := get(settings, "quant_algo", str).upper()) not in schemes:
@@ -40,6 +44,13 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         return parts.weight(*schemes[algorithm])
 
     return pair(raw, build)
+
+
+def _settings_of(layer: str, config: dict[str, Any]) -> dict[str, Any]:
+    """With mixed precision, all of a layer's experts are listed under the name of their module."""
+    listed = get(config, "quantized_layers", dict, {})
+    names = (layer.rsplit(".", depth)[0] for depth in range(layer.count(".") + 1))
+    return next((get(listed, name, dict) for name in names if name in listed), config)
 
 
 FORMAT = Format("modelopt", _read, _detect, config_file=_SIDE_FILE)

@@ -1,6 +1,8 @@
 """AMD's Quark."""
 
+import dataclasses
 import fnmatch
+import re
 from typing import Any
 
 from float8.checkpoint.formats import scales
@@ -8,7 +10,7 @@ from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import layer_of, pair
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
-from float8.metadata import blame, get, sizes
+from float8.metadata import CheckpointError, blame, get, sizes
 from float8.recipe import Block
 
 _SECTIONS = ("global_quant_config", "layer_quant_config", "layer_type_quant_config", "algo_config", "export")
@@ -51,7 +53,17 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
             block = _block(weight, len(parts.data.shape))
         return parts.weight(block, "none" if not inputs else "auto" if inputs.get("is_dynamic") else "static")
 
-    return pair(raw, build)
+    return pair(dataclasses.replace(raw, tensors=_with_flat_names(raw.tensors)), build)
+
+
+def _with_flat_names(tensors: dict[str, Entry]) -> dict[str, Entry]:
+    """Some exports keep the names that Quark has in memory, such as `weight_quantizer.scale` for `weight_scale`."""
+    renamed: dict[str, Entry] = {}
+    for key, entry in tensors.items():
+        if (name := re.sub(r"_quantizer\.(scale|zero_point)$", r"_\1", key)) != key and name in tensors:
+            raise CheckpointError(f"it is also stored as {name}", entry.file, key)
+        renamed[name] = entry
+    return renamed
 
 
 def _block(weight: dict[str, Any], ndim: int) -> Block:
