@@ -3,12 +3,14 @@
 Run: python benchmarks/costs.py measure TIMES.json   on a GPU, which takes three minutes on a Hopper
      python benchmarks/costs.py judge TIMES.json     anywhere, after changing the model or a list of tilings
      python benchmarks/costs.py fit TIMES.json       prints new constants for kernels/costs.py. It needs scipy
+     python benchmarks/costs.py prune TIMES.json     lists the tilings that win nowhere by 3%
 """
 
 import collections
 import functools
 import itertools
 import json
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -37,6 +39,15 @@ ROW_COUNTS = (1, 8, 16, 32, 48, 64, 100, 128, 200, 256, 333, 512, 1024, 2048, 40
 FEWER_ROW_COUNTS = (1, 16, 64, 128, 333, 1024)
 # Experts, top-k, hidden size and each expert's width. The last one is held out.
 MIXTURES = [(128, 8, 2048, 768), (8, 2, 4096, 14336), (64, 6, 2048, 1408), (512, 10, 2048, 512), (32, 4, 2880, 2880)]
+# Capability, multiprocessors, megahertz, bytes a microsecond, and whether it is a GeForce.
+OTHER_CARDS = [
+    (80, 108, 1410, 2.04e6, False),  # A100
+    (86, 82, 1695, 0.94e6, True),  # RTX 3090
+    (89, 128, 2520, 1.01e6, True),  # RTX 4090
+    (89, 24, 2460, 0.27e6, True),  # RTX 4060
+    (100, 148, 1965, 8e6, False),  # B200
+    (120, 170, 2407, 1.79e6, True),  # RTX 5090
+]
 
 
 def weight_spec(x, block, *shape, is_transposed=False):
@@ -172,8 +183,15 @@ def timed(measured):
             )
 
 
+def chosen_time(group):
+    """Takes one kernel's ways. Its choice has no time only if the model has changed since the measurement."""
+    kernel, _, problem, _ = group[0]
+    tiling = kernel.best_tiling(problem)
+    return min(group, key=lambda way: (way[1] != tiling, estimate(*way[:3])))[3]
+
+
 def judge(measured):
-    ratios, needed = collections.defaultdict(list), collections.defaultdict(set)
+    ratios = collections.defaultdict(list)
     for operation, specs, is_held_out, own_ways in timed(measured):
         by_kernel = collections.defaultdict(list)
         for way in own_ways:
@@ -181,20 +199,42 @@ def judge(measured):
         for name, group in by_kernel.items():
             if group[0][1]:
                 best = min(way[3] for way in group)
-                ratios[name, is_held_out].append(min(group, key=lambda way: estimate(*way[:3]))[3] / best)
-                needed[name] |= {way[1] for way in group if way[3] == best}
+                ratios[name, is_held_out].append(chosen_time(group) / best)
         able = [kernel.name for kernel in operation.ranked(operation.describe(specs)) if kernel.name in by_kernel]
         if able:
-            chosen = min(by_kernel[able[0]], key=lambda way: estimate(*way[:3]))
             best = min(way[3] for name in able for way in by_kernel[name])
-            ratios[f"any kernel of {operation.name}", is_held_out].append(chosen[3] / best)
+            ratios[f"any kernel of {operation.name}", is_held_out].append(chosen_time(by_kernel[able[0]]) / best)
     print_header("The chosen way's time over the best one's", "Kernel", "Mean", "Mean, held out", "Worst")
     for name in sorted({name for name, _ in ratios}):
         means = (f"{statistics.geometric_mean(ratios[name, is_held_out]):.3f}" for is_held_out in (False, True))
         print_row(name, *means, max(ratios[name, False] + ratios[name, True]))
-    for kernel in MATMUL.kernels + MIXTURE.kernels:
-        if kernel.name in needed and (idle := set(kernel.tilings) - needed[kernel.name]):
-            print(f"Never the best of {kernel.name}:", *idle, sep="\n  ")
+
+
+def prune(measured):
+    """Lists tilings that can all go with no problem getting 3% slower, as measured or as estimated for other cards."""
+    contests = collections.defaultdict(list)  # For each kernel, its tilings' times on each problem.
+
+    def add(own_ways):
+        for kernel, group in itertools.groupby(own_ways, key=lambda way: way[0]):
+            contests[kernel].append({tiling: time for _, tiling, _, time in group})
+
+    for *_, own_ways in timed(measured):
+        add(own_ways)
+    for card in OTHER_CARDS:
+        for _, operation, specs, _ in problems(Device(torch.device("cuda", 0), *card)):
+            add((*way[1:], estimate(*way[1:])) for way in ways(operation, specs))
+
+    def loss(kernel, kept):
+        bests = ((min(times.values()), [times[each] for each in kept & times.keys()]) for times in contests[kernel])
+        return max(min(remaining, default=math.inf) / best for best, remaining in bests)
+
+    for kernel in contests:
+        kept = set(kernel.tilings)
+        while losses := {tiling: loss(kernel, kept - {tiling}) for tiling in kernel.tilings if tiling in kept}:
+            if losses[idlest := min(losses, key=losses.get)] >= 1.03:
+                break
+            kept.remove(idlest)
+            print(kernel.name, idlest)
 
 
 def fit(measured):
@@ -224,4 +264,4 @@ if __name__ == "__main__":
     command, path = sys.argv[1], Path(sys.argv[2])
     if command == "measure":
         path.write_text(json.dumps(measure()))
-    (fit if command == "fit" else judge)(json.loads(path.read_text()))
+    {"fit": fit, "prune": prune}.get(command, judge)(json.loads(path.read_text()))

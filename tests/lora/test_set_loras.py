@@ -27,7 +27,7 @@ from torch._dynamo.testing import CompileCounter
 
 import float8
 from float8 import Float8Tensor
-from float8.kernels.casts.cuda.merge_lora import PreparedMerge
+from float8.kernels.casts import prepare_merge
 from float8.model.selection import owners_by_parameter
 from float8.offload.weight_store import WeightStore
 
@@ -379,7 +379,7 @@ def test_a_prefetched_weight_gives_the_gradient_of_its_merge():
 @pytest.mark.gpu
 def test_scales_that_were_grown_for_smaller_values_give_nan():
     w, ones = float8.quantize(torch.randn(64, 128, device="cuda")), torch.ones(128, 1, device="cuda")
-    merge = PreparedMerge(w.qdata, w.scale, w._block, [(ones[:64], ones.T, 0.01)], torch.tensor(0, device="cuda"), 0)
+    merge = prepare_merge(w.qdata, w.scale, w._block, [(ones[:64], ones.T, 0.01)], torch.tensor(0, device="cuda"), 0)
     qdata, grown_scale = merge(w.qdata, w.scale)
     assert_equal(merge(w.qdata, w.scale, grown_scale)[0].float(), qdata.float())
     assert merge(w.qdata, w.scale * 4, grown_scale)[0].float().isnan().any(1).all()

@@ -52,7 +52,7 @@ class Tiling(sm90_mixed_gemm.Tiling):
         return costs.microseconds(both, device) + costs.microseconds(idling, device) + sorting_and_summing
 
 
-TILINGS = [Tiling(x_rows, weight_rows) for weight_rows in (128, 192) for x_rows in (16, 32, 48, 64)]
+TILINGS = [*(Tiling(x_rows, 128) for x_rows in (16, 32, 64)), *(Tiling(x_rows, 192) for x_rows in (16, 32, 48, 64))]
 
 
 def refusal(mixture: Mixture) -> str | None:

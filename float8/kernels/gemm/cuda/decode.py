@@ -78,7 +78,7 @@ class Tiling(matmul.Tiling):
 # kind, which must have room for block scales.
 _SHAPES_BY_X_TILES = {
     1: [(1, 1, 8, 2), (1, 1, 8, 3), (1, 1, 4, 3), (1, 1, 4, 5), (1, 1, 4, 7)],
-    2: [(1, 1, 8, 2), (1, 1, 8, 3), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (2, 1, 8, 1)],
+    2: [(1, 1, 8, 2), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (2, 1, 8, 1)],
     4: [(3, 1, 8, 1), (2, 1, 8, 1), (2, 1, 4, 2), (2, 1, 4, 3), (1, 1, 8, 1)],
     8: [(3, 1, 8, 1), (2, 1, 8, 1), (3, 1, 4, 2), (2, 1, 4, 2), (2, 4, 1, 2)],
 }
@@ -86,8 +86,8 @@ TILINGS = [Tiling(x_tiles, *shape) for x_tiles, shapes in _SHAPES_BY_X_TILES.ite
 GROUPED_TILINGS = [
     *(Tiling(1, 1, 1, 4, resident) for resident in (4, 5, 6)),
     *(Tiling(1, *shape) for shape in ((1, 2, 2, 6), (2, 1, 4, 4), (2, 2, 2, 4))),
-    *(Tiling(2, 2, 1, 4, resident) for resident in (2, 4)),
-    *(Tiling(4, *shape) for shape in ((4, 1, 4, 2), (2, 1, 8, 1), (2, 1, 4, 2))),
+    Tiling(2, 2, 1, 4, 4),
+    *(Tiling(4, *shape) for shape in ((4, 1, 4, 2), (2, 1, 4, 2))),
 ]
 
 

@@ -67,17 +67,17 @@ class Tiling(matmul.Tiling, abc.ABC):
     weight_rows: int
     splits: int = 1  # blocks that share a tile, each summing a part of k
     resident: int = 1  # blocks on each multiprocessor
-    shares: str | None = None  # the operand that a pair of blocks loads together: "x" or "weight"
+    shares_x: bool = False  # whether two blocks with neighbouring tiles each load half of x for both
     depth: int = STEP
 
     @property
     def cluster_size(self) -> int:
-        return 2 if self.shares else self.splits
+        return 2 if self.shares_x else self.splits
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The tile of a whole cluster."""
-        return self.x_rows << (self.shares == "weight"), self.weight_rows << (self.shares == "x"), self.depth
+        return self.x_rows, self.weight_rows << self.shares_x, self.depth
 
     def wgmma_work(self, p: Matmul, warps: int, x_bytes: int = 2) -> Work:
         """All of the work but that of converting values, in which the kernels differ."""
@@ -85,13 +85,13 @@ class Tiling(matmul.Tiling, abc.ABC):
         usable = p.device.multiprocessors * (7 if self.cluster_size > 2 else 8) // 8
         work = self.spread(p, self.resident, warps, x_bytes, self.cluster_size / usable)
         x_rows = min(self.x_rows, p.m)
-        loaded = self.weight_rows / (1 + (self.shares == "weight")) + x_bytes * x_rows / (1 + (self.shares == "x"))
+        loaded = self.weight_rows + x_bytes * x_rows / (1 + self.shares_x)
         return work._replace(
             steps=count_blocks(count_blocks(p.k, self.depth), self.splits),
             tensor_cycles=self.x_rows * self.weight_rows * self.depth * x_bytes / (2 * WGMMA_RATE),
             l2_bytes=self.depth * loaded,
             reduced=x_rows * self.weight_rows if self.splits > 1 else 0,
-            cluster_meetings=work.waves if self.splits > 1 else bool(self.shares),
+            cluster_meetings=work.waves if self.splits > 1 else self.shares_x,
             group_searches=bool(p.grouping),  # blocks are persistent
         )
 

@@ -19,7 +19,7 @@ _WEIGHTS_PER_SCALE = 32  # with fewer, the scales would crowd out the stages
 class Tiling(sm90.Tiling):
     @property
     def kind(self) -> Hashable:
-        return self.depth, self.splits > 1, self.shares
+        return self.depth, self.splits > 1, self.shares_x
 
     def work(self, p: Matmul) -> Work:
         weights = ROWS * self.depth
@@ -33,7 +33,8 @@ TILINGS = [
     *(Tiling(64, ROWS, splits) for splits in (2, 3, 4)),
     Tiling(128, ROWS),
     *(Tiling(x_rows, ROWS, splits, depth=64) for x_rows, splits in ((128, 2), (128, 3), (192, 1), (256, 2), (256, 1))),
-    Tiling(256, ROWS, shares="x", depth=64),
+    # It wins by only 2.5%, but on nearly every large product.
+    Tiling(256, ROWS, shares_x=True, depth=64),
 ]
 
 
@@ -81,7 +82,7 @@ def plan(p: Matmul, tiling: Tiling) -> Multiply:
         threads=2 * ROWS + (128 if tiling.x_rows > 128 else 32 + sm90.SCALE_THREADS),
         X_ROWS=tiling.x_rows,
         DEPTH=tiling.depth,
-        SHARES_X=bool(tiling.shares),
+        SHARES_X=tiling.shares_x,
         TRANSPOSED=_is_transposed(p),
         SCALE_ORDER="columns" if _is_transposed(p) else "rows_in_fours" if in_fours else "rows",
         CELL_ROWS=cell_rows,
@@ -91,7 +92,7 @@ def plan(p: Matmul, tiling: Tiling) -> Multiply:
     pack = matmul.packer("sm90_dequant_gemm.cu", "Arguments", p, weight_group_rows=group_rows)
     box = (tiling.depth, ROWS) if _is_transposed(p) else (ROWS, tiling.depth)
     weight_layout = (p.groups - 1) * group_rows + rows, length, stride, box
-    x_rows = tiling.x_rows >> bool(tiling.shares)
+    x_rows = tiling.x_rows >> tiling.shares_x
     return sm90.multiplying_16_bit_x(p, x_rows, launch, pack, tensor_map, weight_layout, in_fours)
 
 

@@ -6,7 +6,7 @@
 //
 // Macros, beside those of matmul.cuh:
 //         TILE_M, TILE_N           a block's tile: up to 256 rows in 64s, by up to 192 columns in 32s
-//         SHARES_X, SHARES_WEIGHT  two blocks with neighbouring tiles each load half of that operand for both
+//         SHARES_X                 two blocks with neighbouring tiles each load half of x for both
 //         SHORT_BLOCKS             scales that change along k may differ for each row of the weight
 //         HELD_SCALES              how many of the weight's scales a thread has registers for
 //         SPLITS                   this many blocks share one tile, each summing a part of k
@@ -14,13 +14,13 @@
 #include "wgmma.cuh"
 
 // Bands of this many rows make the tiles that run together cover about a square. Groups are seldom that tall.
-constexpr int CLUSTER_ROWS = TILE_M << SHARES_WEIGHT, BAND_ROWS = GROUPED ? 0 : 2048;
-using Order = OrderOfTiles<CLUSTER_ROWS, (TILE_N << SHARES_X), BAND_ROWS>;
+constexpr int BAND_ROWS = GROUPED ? 0 : 2048;
+using Order = OrderOfTiles<TILE_M, (TILE_N << SHARES_X), BAND_ROWS>;
 using Scheduler = TileScheduler<Order, STEP, CLUSTER, (SPLITS > 1)>;
 
 inline Tile own_tile(const Scheduler& work, u32 index) {
   Tile tile = work.tile(index);
-  tile.row += SHARES_WEIGHT * work.rank * TILE_M, tile.column += SHARES_X * work.rank * TILE_N;
+  tile.column += SHARES_X * work.rank * TILE_N;
   return tile;
 }
 
@@ -47,9 +47,9 @@ inline u32 count_copiers(const Arguments& a) {
 }
 
 inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
-  using WeightRows = Rows<TILE_N, SHARES_WEIGHT>;
+  using WeightRows = Rows<TILE_N, false>;
   if constexpr (!GROUPED)
-    if (const Tile first = own_tile(work, work.first); first.row < CLUSTER_ROWS)
+    if (const Tile first = own_tile(work, work.first); first.row < TILE_M)
       WeightRows(a.weight, first.column, a.n, work.rank).prefetch_start(work.first_step, work.end_step);
   wait_for_previous_kernel();
 
@@ -165,7 +165,7 @@ inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consum
     if (i < 4) wgmma_wait<1>();
     else wgmma_wait<0>();
     pin(sums[(i - 1) % 2]);
-    shared.pipeline.release<IS_PAIRED>(ended.stage), ended.advance();
+    shared.pipeline.release<SHARES_X>(ended.stage), ended.advance();
     promote(totals, 0, sums[(i - 1) % 2], factors);
   }
 }
@@ -202,10 +202,10 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const C
       if (piece == PIECES - 1 && !WAITS_EARLY) is_filled = shared.pipeline.is_full(at);
       wgmma_wait<0>();
       pin(sums);
-      if (piece == PIECES - 1 && !RELOADS_SCALES) shared.pipeline.release<IS_PAIRED>(stage);
+      if (piece == PIECES - 1 && !RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
       promote(totals, piece, sums, factors);
     }
-    if constexpr (RELOADS_SCALES) shared.pipeline.release<IS_PAIRED>(stage);
+    if constexpr (RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
   };
   sum_step(true);
 #pragma unroll UNROLLED_STEPS
@@ -216,7 +216,7 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const C
 inline void skip_tile(Shared& shared, const Scheduler& work, State& at) {
 #pragma unroll 1
   for (int step = work.first_step; step < work.end_step; ++step, at.advance())
-    shared.pipeline.wait(at), shared.pipeline.release<IS_PAIRED>(at.stage);
+    shared.pipeline.wait(at), shared.pipeline.release<SHARES_X>(at.stage);
 }
 
 inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Consumer& me) {
@@ -247,11 +247,11 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
     store_tile(totals, shared, a, tile, me);
   }
   if (me.lane == 0) wait_for_tma_stores<0>();
-  if constexpr (IS_PAIRED) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
+  if constexpr (SHARES_X) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-#if SHARES_X || SHARES_WEIGHT || SPLITS > 1
+#if SHARES_X || SPLITS > 1
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
 sm90_gemm(const __grid_constant__ Arguments a) {
@@ -262,7 +262,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out_map.prefetch();
   if (warp == 0) {
-    shared.pipeline.init(CONSUMER_WARPS << IS_PAIRED, count_copiers(a));
+    shared.pipeline.init(CONSUMER_WARPS << SHARES_X, count_copiers(a));
     if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
     Barrier::publish_inits();
     fence_for_tma();
@@ -278,6 +278,6 @@ sm90_gemm(const __grid_constant__ Arguments a) {
     if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
     if (BLOCK_SCALES && warp >= (THREADS - SCALE_THREADS) / 32) copy_scales(shared, a, work);
     __syncwarp();
-    if constexpr (IS_PAIRED) sync_cluster();
+    if constexpr (SHARES_X) sync_cluster();
   }
 }

@@ -20,11 +20,15 @@ class Tiling(sm90.Tiling):
 
     @property
     def kind(self) -> Hashable:
-        return self.x_rows, min(self.splits, 3), self.shares
+        return self.x_rows, min(self.splits, 3), self.shares_x
 
     def fits(self, p: Matmul) -> bool:
         """Three consumers leave too few registers to find groups and to copy a scale for each row."""
         return not (self.consumers == 3 and p.grouping and sm90.has_short_blocks(p))
+
+    def is_plausible(self, p: Matmul) -> bool:
+        """No tile is lower than 64 rows, so those serve the fewest rows too."""
+        return super().is_plausible(p) or (self.x_rows == 64 and p.rows_per_group < 64)
 
     def work(self, p: Matmul) -> Work:
         work, busy_share = self.wgmma_work(p, 4 * self.consumers, x_bytes=1), 1.0
@@ -46,15 +50,14 @@ TILINGS = [
     *(Tiling(64, weight_rows, splits, resident=2) for weight_rows, splits in ((32, 2), (32, 4), (64, 1), (64, 2))),
     *(Tiling(64, weight_rows, splits) for weight_rows, splits in ((64, 1), (64, 2), (96, 1))),
     *(Tiling(128, weight_rows, splits) for weight_rows in (64, 96, 128) for splits in (1, 2)),
-    *(Tiling(192, weight_rows, splits) for weight_rows, splits in ((64, 2), (96, 1), (96, 2), (128, 2))),
+    *(Tiling(192, weight_rows, splits) for weight_rows, splits in ((96, 1), (96, 2), (128, 2))),
     Tiling(128, 160),
     Tiling(128, 192),
-    Tiling(128, 192, shares="weight"),
-    Tiling(256, 128, shares="x"),
+    Tiling(256, 128, shares_x=True),
 ]
 GROUPED_TILINGS = [
     Tiling(64, 128, resident=2),
-    *(Tiling(x_rows, 128, shares="x") for x_rows in (64, 128, 192, 256)),
+    *(Tiling(x_rows, 128, shares_x=True) for x_rows in (64, 128, 192, 256)),
     Tiling(128, 192),
 ]
 
@@ -71,15 +74,14 @@ def plan(p: Matmul, tiling: Tiling) -> Multiply:
         spare_bytes=8192 if x_rows * weight_rows < 128 * 192 else 0,
         TILE_M=x_rows,
         TILE_N=weight_rows,
-        SHARES_X=tiling.shares == "x",
-        SHARES_WEIGHT=tiling.shares == "weight",
+        SHARES_X=tiling.shares_x,
         SHORT_BLOCKS=sm90.has_short_blocks(p),
         # With short blocks a thread needs a scale for every four columns. The largest tiles have no room for all.
         HELD_SCALES=weight_rows // 4 if weight_rows <= 96 or x_rows * weight_rows <= 128 * 128 else 8,
     )
     pack = matmul.packer("sm90_gemm.cu", "Arguments", p, weight_group_rows=sm90.group_rows(p))
-    x_layout = p.m, p.k, p.k, x_rows >> (tiling.shares == "x")
-    weight_layout = sm90.stacked_rows(p), p.k, p.weight.strides[0], weight_rows >> (tiling.shares == "weight")
+    x_layout = p.m, p.k, p.k, x_rows >> tiling.shares_x
+    weight_layout = sm90.stacked_rows(p), p.k, p.weight.strides[0], weight_rows
     out_layout = p.m, 2 * p.n, 2 * p.n, (16, 2 * (32 if weight_rows % 64 else 64))
     static_strides, device = (bool(p.grouping), 0) if p.activations == "static" else None, p.device.handle.index
     allocate = allocator(p.device, p.out_shape, p.dtype)

@@ -31,9 +31,9 @@ TILINGS = [
     Tiling(32, 64, resident=2),
     *(Tiling(x_rows, 64, splits, resident=2) for x_rows in (32, 48, 64) for splits in (2, 4)),
     Tiling(64, 64, 2),
-    *(Tiling(x_rows, 128, splits) for x_rows in (64, 80, 96, 112, 128) for splits in (1, 2)),
+    *(Tiling(x_rows, 128, splits) for x_rows in (64, 96, 112, 128) for splits in (1, 2)),
     Tiling(48, 128),
-    Tiling(64, 128, 3),
+    Tiling(80, 128),
     *(Tiling(x_rows, 192, splits) for x_rows, splits in ((48, 2), (64, 1), (64, 2))),
 ]
 GROUPED_TILINGS = [

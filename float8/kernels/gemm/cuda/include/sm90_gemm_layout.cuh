@@ -14,9 +14,8 @@ struct Arguments : Matmul {
 constexpr int CONSUMERS = TILE_M == 256 ? 2 : TILE_M / 64, CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int CONSUMER_ROWS = TILE_M / CONSUMERS, PIECES = CONSUMER_ROWS / 64;  // a piece is one WGMMA's 64 rows
 constexpr int OCTETS = TILE_N / 8;  // of each eight columns, a thread holds two columns of two rows
-constexpr bool IS_PAIRED = SHARES_X || SHARES_WEIGHT;
-constexpr int CLUSTER = IS_PAIRED ? 2 : SPLITS;
-static_assert((SHARES_X || GROUPED) + SHARES_WEIGHT + (SPLITS > 1) <= 1);
+constexpr int CLUSTER = SHARES_X ? 2 : SPLITS;
+static_assert(SPLITS == 1 || !(SHARES_X || GROUPED));
 
 // Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
 constexpr int SCALE_RUN = SHORT_BLOCKS ? 1 : (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128;
