@@ -214,6 +214,7 @@ def test_memory_does_not_grow_with_the_checkpoint(tmp_path):
             print(kilobytes("VmHWM") * 1024)
         """,
         OMP_NUM_THREADS="1",
+        MALLOC_MMAP_THRESHOLD_="131072",  # Otherwise glibc keeps up to 64 MB of freed blocks, in some runs.
     )
     baseline, small, large = map(int, output.split())
     assert max(small, large) - baseline < 9e6 + 3 * matrix.nbytes
