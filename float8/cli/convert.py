@@ -11,16 +11,18 @@ from float8.checkpoint import Checkpoint
 from float8.checkpoint.folder.pipelines import Pipeline
 from float8.checkpoint.writing import WRITERS
 from float8.cli import output
+from float8.cli.formats import format_for
 from float8.model.report import format_bytes
 from float8.recipe import ACTIVATION_MODES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    output.add_arguments(parser, choices=WRITERS, default="native", help="default: native")
+    output.add_arguments(parser, choices=WRITERS, help="default: the one for --reader, or else native")
     parser.add_argument("--activations", choices=ACTIVATION_MODES, help="default: the checkpoint's own")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.format = arguments.format or format_for(arguments.reader) or "native"
     source = output.open_source(arguments, arguments.activations)
     is_to_dense = arguments.format == "dense"
     checkpoints = {"": source} if is_to_dense and isinstance(source, Checkpoint) else _with_fp8_weights(source)

@@ -13,10 +13,14 @@ from float8.recipe import Recipe
 _OPEN_FORMAT = "compressed-tensors"
 
 
+def format_for(reader: str | None) -> str | None:
+    """Returns the format that the reader is known to open, if one is named."""
+    known = (name for name in (_OPEN_FORMAT, *WRITERS) if reader in WRITERS[name].readers)
+    return "native" if reader == "float8" else next(known, None)
+
+
 def default_format(checkpoint: Checkpoint, new: dict[str, Entry], recipe: Recipe, arguments: argparse.Namespace) -> str:
     """Chooses the format that other programs open, or says why not."""
-    if arguments.reader in WRITERS[_OPEN_FORMAT].readers:
-        return _OPEN_FORMAT
     if "model_type" not in (checkpoint.config or {}):
         return "native"
     options = SaveOptions(_OPEN_FORMAT, reader=arguments.reader)

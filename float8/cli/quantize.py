@@ -16,7 +16,7 @@ from float8.checkpoint.weight_selection import choose, with_unstored_names
 from float8.checkpoint.writing import WRITERS
 from float8.cli import language_model, output, text_files
 from float8.cli.fitting import fit_and_save
-from float8.cli.formats import default_format, storable
+from float8.cli.formats import default_format, format_for, storable
 from float8.model.conversion import storage_bytes
 from float8.model.overrides import covers
 from float8.model.pipelines import is_worth_quantizing
@@ -60,6 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.activations == "static" and arguments.calibration is None:
         raise ValueError("--activations static needs --calibration TEXT_FILE, from which it takes the scales")
     text = None if arguments.calibration is None else text_files.read_text(arguments.calibration)
+    arguments.format = arguments.format or format_for(arguments.reader)
     source = output.open_source(arguments)
     checkpoints = {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
     included, excluded = (_matches(flag, checkpoints, arguments) for flag in ("include", "exclude"))

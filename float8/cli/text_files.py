@@ -42,6 +42,7 @@ def read_text(file: str) -> str:
 
 def _without_markup(text: str, suffix: str) -> str:
     if suffix in _DELIMITERS:
+        csv.field_size_limit(max(len(text), csv.field_size_limit()))  # One field may hold a whole book.
         try:
             return _text_of(list(csv.DictReader(io.StringIO(text), delimiter=_DELIMITERS[suffix])))
         except csv.Error as error:

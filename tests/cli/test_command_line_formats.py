@@ -68,6 +68,16 @@ def test_otherwise_it_writes_the_native_format_and_says_why(name, arguments, rea
     assert format_of(run, arguments.split()[0]) == "native"
 
 
+@pytest.mark.parametrize(
+    ("reader", "format"), [("vllm", "compressed-tensors"), ("comfyui", "comfy"), ("float8", "native")]
+)
+def test_a_reader_gets_the_format_that_it_opens(reader, format, run):
+    tiny("llama").save_pretrained("dense")
+    run(f"quantize dense out --reader {reader}")
+    run(f"convert out again --reader {reader}")
+    assert format_of(run, "out") == format_of(run, "again") == format
+
+
 def test_it_says_when_only_servers_open_the_output(run):
     served_architectures.build("granite_hybrid").save_pretrained("dense")
     assert "Servers open it, but transformers drops the scales" in run("quantize dense out")

@@ -33,6 +33,11 @@ def test_data_sets(name, tmp_path):
     assert read_text(tmp_path / name) == f"{FIRST}\n{SECOND}"
 
 
+def test_a_long_document_in_one_field(tmp_path):
+    (tmp_path / "a.csv").write_text("text\n" + "word" * 50_000)
+    assert read_text(tmp_path / "a.csv") == "word" * 50_000
+
+
 @pytest.mark.parametrize("text", ["[1] A footnote.", '{"code": 1}', '"Quoted"'])
 def test_text_that_only_looks_like_one(text, tmp_path):
     (tmp_path / "a.txt").write_text(text)
