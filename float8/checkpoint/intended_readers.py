@@ -15,8 +15,9 @@ ANOTHER_READER = "If float8.load_ or another program is to read it, pass reader=
 # A key that shows a wrapper which no config describes, and the way to take that off.
 _WRAPPERS = {
     re.compile(r"(^|\.)base_layer\."): (
-        "has adapters in it. Merge them with merge_and_unload(), or in diffusers with fuse_lora() and then "
-        "unload_lora_weights(). Or save the adapter with its own library, and then the model without it"
+        "has adapters in it. Merge them with a PeftModel's merge_and_unload(), or in diffusers with fuse_lora() and "
+        "then unload_lora_weights(). Or save the adapter with its own library, and load the model again without it: "
+        "float8.apply_lora_ can then merge the adapter"
     ),
     re.compile(r"\.to_k_ip\."): "has an IP-Adapter in it. Take that off with unload_ip_adapter()",
     re.compile(

@@ -12,6 +12,7 @@ from float8._compat._accelerate import offload_hook
 from float8._compat._torch import own_buffers, own_parameters, unwrap_compiled
 from float8._compat._transformers import IGNORED_KEYS
 from float8.checkpoint.buffers import computed_buffers
+from float8.checkpoint.folder.dense_source import note_source
 from float8.checkpoint.formats.scale_keys import is_cache_scale
 from float8.checkpoint.io.hub import HubOptions
 from float8.checkpoint.layouts import in_model_layout
@@ -124,6 +125,7 @@ def fill_model(
         del value
     if device is not None:
         model.to(device)
+    note_source(model, checkpoint)
     for listener in AFTER_QUANTIZING:
         listener(model)
 

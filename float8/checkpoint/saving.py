@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 from float8._compat._diffusers import is_controlnet_list
 from float8._compat._torch import unwrap_compiled
 from float8._compat.classes import is_a
-from float8.checkpoint.folder.origin import origin_of, protect_dense_source
+from float8.checkpoint.folder.dense_source import protect_dense_source
+from float8.checkpoint.folder.origin import origin_of
 from float8.checkpoint.folder.pipelines import KEEPS_DTYPES, new_pipeline
 from float8.checkpoint.folder.side_files import PROCESSOR, TOKENIZER, json_bytes
 from float8.checkpoint.intended_readers import ANOTHER_READER, refuse_wrappers
-from float8.checkpoint.io.file_names import GENERATION_CONFIG, Role, role_of
+from float8.checkpoint.io.file_names import GENERATION_CONFIG
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
 from float8.metadata import dtype_name, read_json
@@ -50,7 +52,7 @@ def save(
         reader: the program that is to open it: "vllm", "sglang", "transformers" or "comfyui". What that one would
             refuse or misread is an error. By default it is both servers for "compressed-tensors" and "fp8", and
             ComfyUI for "comfy". With "float8" or "other", no other program's rules are checked.
-        overwrite_source: lets a transformers or diffusers model replace the dense weights that it was loaded from.
+        overwrite_source: lets a model replace the dense weights that it was loaded from.
     """
     options = SaveOptions(format, requantize, max_shard_size, reader)
     path = Path(path).expanduser()
@@ -67,14 +69,14 @@ def save(
         raise ValueError("the model is offloaded to disk, so its parameters hold no values; save it before offloading")
     refuse_set_loras(model, "float8.save")
     if not overwrite_source:
-        protect_dense_source(model, path if role_of(path.name) == Role.UNRELATED else path.parent)
+        protect_dense_source(model, path)
     has_own_save = any(cls.__module__.startswith("sentence_transformers.") for cls in type(model).__mro__)
     if has_own_save and options.is_checked and path.suffix not in FILE_SUFFIXES:
         raise ValueError(f"sentence-transformers opens only what the model's own save writes. {ANOTHER_READER}")
     origin = None if path.suffix in FILE_SUFFIXES else origin_of(model)
-    if origin is None and options.is_checked:
-        _require_tokenizer(model, path)
     write_model(model, path, options, origin)
+    if origin is None and path.is_dir() and (name := getattr(model, "name_or_path", None)) and not _has_tokenizer(path):
+        warnings.warn(f"the files that came with {name} cannot be found. Save its tokenizer to {path}", stacklevel=2)
 
 
 def write_model(
@@ -101,15 +103,8 @@ def write_model(
     write_checkpoint(checkpoint, path, options, texts=texts, model=model)
 
 
-def _require_tokenizer(model: nn.Module, path: Path) -> None:
-    """Where a folder has no tokenizer, transformers makes an empty one without a word."""
-    if path.suffix in FILE_SUFFIXES or not (name := getattr(model, "name_or_path", None)):
-        return
-    if not any(TOKENIZER.fullmatch(file.name) or PROCESSOR.fullmatch(file.name) for file in path.glob("*")):
-        raise ValueError(
-            f"the files that came with {name} cannot be found. Save its tokenizer or processor to {path} first, "
-            "or pass reader='other' to do without"
-        )
+def _has_tokenizer(folder: Path) -> bool:
+    return any(TOKENIZER.fullmatch(file.name) or PROCESSOR.fullmatch(file.name) for file in folder.iterdir())
 
 
 def _save_pipeline(pipeline: Any, folder: Path, options: SaveOptions) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from float8.checkpoint import Checkpoint, open_checkpoint
+from float8.checkpoint.folder.dense_source import overwrites, paths_of
 from float8.checkpoint.folder.pipelines import Pipeline, new_pipeline, open_checkpoint_or_pipeline
 from float8.checkpoint.intended_readers import READERS
-from float8.checkpoint.io.file_names import COMMITTED, Role, role_of
 from float8.checkpoint.io.hub import HubOptions
 from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions, write_checkpoint
 from float8.model.progress import ProgressBar
@@ -58,16 +58,7 @@ def save_options(arguments: argparse.Namespace) -> SaveOptions:
 
 
 def protect_source(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
-    """Refuses an OUT that would replace the source, under its own name or through a link."""
-    out = Path(arguments.out).expanduser()
-    if arguments.overwrite_source or not out.exists():
-        return
-    sources = {entry.file for entry in checkpoint.entries.values() if isinstance(entry.file, Path)}
-    if (folder := checkpoint.folder) is not None:
-        sources.add(folder)
-    sources |= {Path(*(part for part in path.parts if part != COMMITTED)) for path in sources}
-    replaced = [out, *(path for path in out.glob("*") if role_of(path.name) != Role.UNRELATED)]
-    if any(old.samefile(source) for old in filter(Path.exists, replaced) for source in filter(Path.exists, sources)):
+    if not arguments.overwrite_source and overwrites(Path(arguments.out).expanduser(), paths_of(checkpoint)):
         raise ValueError(
             f"{arguments.out} holds the weights of {arguments.source}, which could not be got back. "
             "Choose another OUT, or pass --overwrite-source"

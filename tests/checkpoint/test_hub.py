@@ -84,8 +84,9 @@ def test_save_finds_the_tokenizer_of_that_revision_in_that_cache(route, default_
 def test_a_dense_model_from_transformers_has_only_its_name(default_cache, tmp_path):
     add_revision(tmp_path / "own", "old")
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, revision="old", cache_dir=tmp_path / "own")
-    with pytest.raises(ValueError, match=r"cannot be found\. Save its tokenizer"):
-        float8.save(model, tmp_path / "out")
+    with pytest.warns(UserWarning, match=r"cannot be found\. Save its tokenizer"):
+        float8.save(model, tmp_path / "out")  # Its user may be about to.
+    assert_same_state(float8.load(tmp_path / "out"), model.state_dict())
     add_revision(default_cache, "old")
     float8.save(model, tmp_path / "out")
     assert (tmp_path / "out" / "tokenizer.json").read_text() == "old"
@@ -98,6 +99,13 @@ def test_the_weights_tell_which_cached_revision_a_model_is(revision, default_cac
     float8.quantize_(model := transformers.AutoModelForCausalLM.from_pretrained(NAME, revision=revision))
     float8.save(model, tmp_path / "out")
     assert (tmp_path / "out" / "tokenizer.json").read_text() == revision
+
+
+def test_a_save_spares_the_cache_that_the_model_came_from(default_cache):
+    add_revision(default_cache, "main")
+    float8.quantize_(model := transformers.AutoModelForCausalLM.from_pretrained(NAME))
+    with pytest.raises(ValueError, match="overwrite_source=True"):
+        float8.save(model, next(default_cache.glob("*/snapshots/*")))
 
 
 @pytest.mark.hub

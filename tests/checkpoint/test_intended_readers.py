@@ -37,6 +37,20 @@ def test_unmerged_adapters(part, format, tmp_path):
     assert "model.layers.0.self_attn.q_proj.weight" in float8.load(tmp_path / "merged")
 
 
+def test_the_way_out_for_an_adapter_that_transformers_added(tmp_path):
+    peft = pytest.importorskip("peft")
+    float8.save(model := fp8_llama(), tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    with pytest.raises(ValueError, match=r"load the model again without it: float8\.apply_lora_"):
+        float8.save(model, tmp_path / "out")
+    model.save_pretrained(tmp_path / "adapter")
+    float8.apply_lora_(base := float8.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+    float8.save(base, tmp_path / "out")
+    layer, saved = model.model.layers[0].self_attn.q_proj, float8.load(tmp_path / "out")
+    wanted = layer.base_layer.weight.dequantize() + layer.get_delta_weight("default")
+    assert (saved["model.layers.0.self_attn.q_proj.weight"].dequantize() - wanted).norm() < 0.06 * wanted.norm()
+
+
 def test_a_wrapper_that_shows_its_models_config(tmp_path):
     wrapper = torch.nn.Sequential(fp8_llama())
     wrapper.config = wrapper[0].config

@@ -13,6 +13,7 @@ from float8.cli import main
 
 WRITTEN = {"config.json", "generation_config.json", "model.safetensors"}
 PRIVATE = ("service_account.json", "train_data.txt", "train.py", "notes.md", "modeling_old.py", "1_runs/log.txt")
+PRIVATE += ("my_tokenizer/vocab.txt",)
 every_route = pytest.mark.parametrize("route", ["save", "command"])
 
 
@@ -36,7 +37,11 @@ def test_only_the_models_files_are_copied(route, tmp_path):
     own = dict.fromkeys(["tokenizer.json", "merges.txt", "preprocessor_config.json", "LICENSE.txt", "README.md"], "{}")
     own |= {"additional_chat_templates/tools.jinja": "", "layers.py": "from . import ops", "ops.py": ""}
     own |= {"net.py": "from .layers import Block", "modules.json": '[{"path": "1_Pooling"}]', "1_Pooling/config.json": "{}"}  # fmt: skip
-    folder = source(tmp_path / "run", own | dict.fromkeys([*PRIVATE, "1_Pooling/keys.json"], "secret"))
+    own |= dict.fromkeys(["qformer_tokenizer/vocab.txt", "guider_config.json", "spk_dict.pt"], "{}")
+    folder = source(
+        tmp_path / "run",
+        own | dict.fromkeys([*PRIVATE, "1_Pooling/keys.json", "qformer_tokenizer/keys.json"], "secret"),
+    )
     edit_json(folder / "config.json", lambda config: config.update(auto_map={"AutoModelForMaskedLM": "net.Net"}))
     assert export(route, folder, tmp_path / "out") == own
 
@@ -91,3 +96,29 @@ def test_a_tokenizer_that_another_program_saved_is_not_guessed_at(tmp_path):
         float8.save(tiny("llama"), out)
     with pytest.raises(ValueError, match="may be another model's"):
         export("save", source(tmp_path / "B", {"tokenizer.json": "B"}), out)
+
+
+@every_route
+def test_a_model_without_a_tokenizer_does_not_inherit_anothers(route, tmp_path, capsys):
+    export(route, source(tmp_path / "step-1", {}), out := tmp_path / "out")
+    write_files(out, {"tokenizer.json": b"A"})
+    assert export(route, source(tmp_path / "step-2", {}), out) == {"tokenizer.json": "A"}
+    tiny("llama", vocab_size=96).save_pretrained(other := tmp_path / "B")
+    assert main(["quantize", str(other), str(out)]) == 1 and "move those files away" in capsys.readouterr().err
+    (out / "tokenizer.json").unlink()
+    assert export(route, other, out) == {}
+
+
+@pytest.mark.parametrize(("subfolder", "wanted"), [("", "root"), ("own", "own"), ("bare", "root")])
+def test_a_model_from_a_subfolder_gets_its_own_tokenizer(subfolder, wanted, tmp_path):
+    run = source(tmp_path / "run", {"tokenizer_config.json": "root"})
+    for name in ("another", "own"):
+        source(run / name, {"tokenizer_config.json": name})
+    source(run / "bare", {})
+    float8.save(transformers.AutoModelForCausalLM.from_pretrained(run, subfolder=subfolder), tmp_path / "out")
+    assert (tmp_path / "out" / "tokenizer_config.json").read_text() == wanted
+
+
+def test_json_is_copied_without_its_byte_order_mark(tmp_path):
+    folder = source(tmp_path / "run", {"tokenizer.json": "\ufeff{}\r\n"})
+    assert export("command", folder, tmp_path / "out") == {"tokenizer.json": "{}\r\n"}

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoint_support import assert_same_state, contents, tiny, write
+from checkpoint_support import assert_same_state, contents, mlp, tiny, write
 from denoisers import flux_pipeline
 from support import weight
 
@@ -47,6 +47,28 @@ def test_save_keeps_the_dense_copy_that_the_model_came_from(out, tmp_path):
     float8.save(model, tmp_path / out, overwrite_source=True)
     float8.save(float8.from_pretrained(folder), tmp_path / out)  # Nothing dense is lost any more.
     assert_same_state(float8.load(folder), model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["x", "x.safetensors"])
+def test_save_keeps_the_dense_copy_that_filled_the_model(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    float8.save(model := mlp(), name)
+    float8.load_(model, name)
+    float8.quantize_(model)
+    monkeypatch.chdir(tmp_path.parent)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="overwrite_source=True"):
+        float8.save(model, tmp_path / name)
+    assert contents(tmp_path) == before
+    float8.save(model, tmp_path / name, overwrite_source=True)
+    float8.save(model, tmp_path / name)  # Nothing dense is lost any more.
+
+
+def test_save_keeps_a_denoisers_dense_file(tmp_path):
+    float8.save(dense := flux_pipeline().transformer, file := tmp_path / "flux.safetensors")
+    float8.quantize_(model := float8.from_pretrained(file, model_class=type(dense), config=dense.config))
+    with pytest.raises(ValueError, match="overwrite_source=True"):
+        float8.save(model, file)
 
 
 def test_save_keeps_a_dense_pipeline(tmp_path):

@@ -41,6 +41,11 @@ def read_config(folder: Path | None) -> Config:
         return Config(file, fields, found, get(found, "quant_method", str, None), dtype)
 
 
+def config_in(folder: Path) -> dict[str, Any]:
+    """Returns the fields of the folder's config.json, and none if there is no such file."""
+    return read_json(file) if (file := folder / "config.json").is_file() else {}
+
+
 def _sections(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield fields
     for key in _TEXT_CONFIGS:
@@ -54,6 +59,11 @@ def without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
         section.pop(key, None)
     set_guard(fields, None)
     return fields
+
+
+def setting(fields: dict[str, Any], key: str) -> Any:
+    """Looks a key up in a config, and then in that of its language model."""
+    return next((section[key] for section in _sections(fields) if key in section), None)
 
 
 def with_dtype(fields: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import re
 import statistics
 from pathlib import Path
 
-from float8.checkpoint.folder.config import QUANTIZATION_KEYS, set_guard, without_quantization
+from float8.checkpoint.folder.config import QUANTIZATION_KEYS, config_in, set_guard, without_quantization
 from float8.checkpoint.formats.base import Writer
 from float8.checkpoint.intended_readers import ANOTHER_READER
-from float8.checkpoint.io.file_names import ENTRY_POINTS, Role, role_of
+from float8.checkpoint.io.file_names import Role, has_weights, role_of
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
 from float8.metadata import dtype_name, read_json, some
@@ -30,7 +30,7 @@ def config_of(checkpoint: Checkpoint, folder: Path) -> dict | None:
     file = folder / "config.json"
     if checkpoint.config is None:
         return read_json(file) if file.is_file() else None
-    if file.is_file() and not any(file.with_name(name).exists() for name in ENTRY_POINTS):
+    if file.is_file() and not has_weights(folder):
         own = read_json(file)
         if not _describes_a_model(own) and own != checkpoint.config:
             raise ValueError(f"{file} is not a model's, and would be overwritten; choose another folder")
@@ -40,7 +40,7 @@ def config_of(checkpoint: Checkpoint, folder: Path) -> dict | None:
 def config_beside(file: Path, writer: Writer, entries: dict[str, Entry], is_checked: bool) -> dict[str, dict]:
     """config.json, if libraries would read one file of weights by it, and it has to change."""
     config_file, name = file.with_name("config.json"), _READ_BY_CONFIG.fullmatch(file.name)
-    old = read_json(config_file) if name and config_file.is_file() else {}
+    old = config_in(file.parent) if name else {}
     if not name or not _describes_a_model(old) or name["stem"] != stem_for(old):
         return {}
     if (texts := config_for(old, writer, entries)) == {"config.json": old}:
@@ -65,8 +65,7 @@ def check_neighbours(folder: Path, config: dict) -> None:
             f"transformers would apply the adapter of {adapter} to this model, even if it has been merged. "
             f"Save to another folder, or save the adapter afterwards. {ANOTHER_READER}"
         )
-    old = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    if old.get("quantization_config") in (None, config.get("quantization_config")):
+    if config_in(folder).get("quantization_config") in (None, config.get("quantization_config")):
         return
     for file in folder.glob("*.*.safetensors"):
         if _READ_BY_CONFIG.fullmatch(file.name) and any(e.recipe for e in open_checkpoint(file).entries.values()):

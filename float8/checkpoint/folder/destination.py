@@ -7,6 +7,7 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
+from float8.checkpoint.folder.config import config_in, setting
 from float8.checkpoint.folder.side_files import (
     CARD_OR_LICENCE,
     PROCESSOR,
@@ -15,9 +16,9 @@ from float8.checkpoint.folder.side_files import (
     read_side_files,
     side_files_in,
 )
-from float8.checkpoint.io.file_names import COMMITTED, ENTRY_POINTS, GENERATION_CONFIG
+from float8.checkpoint.io.file_names import COMMITTED, GENERATION_CONFIG, has_weights
 from float8.checkpoint.lazy_tensors import Checkpoint
-from float8.metadata import read_json, some
+from float8.metadata import some
 
 RECORD = "_float8_side_files"
 
@@ -35,7 +36,7 @@ def plan_side_files(checkpoint: Checkpoint, folder: Path, is_in_memory: bool) ->
 
     A model that `is_in_memory` may have a tokenizer that only its user can save, as when tokens were added.
     """
-    old_config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    old_config = config_in(folder)
     recorded: Hashes = old_config[RECORD] if isinstance(old_config.get(RECORD), dict) else {}
     source, config = checkpoint.folder, checkpoint.config
     if config is None or (source is not None and _is_in_place(source, folder)):
@@ -47,22 +48,24 @@ def plan_side_files(checkpoint: Checkpoint, folder: Path, is_in_memory: bool) ->
     incoming = {name: _hash(contents) for name, contents in new.items()}
     present = {*side_files_in(folder, old_config), *(name for name in new if (folder / name).is_file())}
     own = {name: _hash(contents_to_save(folder / name)) for name in present}
-    has_weights = any((folder / name).exists() for name in ENTRY_POINTS)
-    is_other_architecture = has_weights and old_config.get("model_type") != config.get("model_type")
+    replaces_weights = has_weights(folder)
 
     def stays(own: Hashes, incoming: Hashes, recorded: Hashes) -> bool | None:
         """Whether the folder's tokenizer, or its processor, is the one for this model. None if that is unknown."""
         if own in (recorded, incoming):  # they are only copies
             return False if source else None
-        if incoming == recorded and not is_other_architecture:  # a model of this origin was saved here before
+        # A model that brings no tokenizer has only its config to show that it was saved here before.
+        signs = ("model_type",) if incoming else ("model_type", "vocab_size", "hidden_size")
+        is_other_model = replaces_weights and any(setting(old_config, key) != setting(config, key) for key in signs)
+        if incoming == recorded and not is_other_model:
             return True
-        if not has_weights:  # they were saved for the weights that are now coming
+        if not replaces_weights:  # they were saved for the weights that are now coming
             return True if is_in_memory or not incoming else None
         return False if incoming and not is_in_memory else None
 
     # Copies that an earlier save made go with its weights. So does any other part of the model that gets a successor.
     obsolete = {name for name in own if own[name] == recorded.get(name)}
-    if has_weights:
+    if replaces_weights:
         obsolete |= {name for name in own if name in new and not CARD_OR_LICENCE.fullmatch(name)}
         obsolete |= own.keys() & {GENERATION_CONFIG}
     for kind in (TOKENIZER, PROCESSOR):  # the files of each belong together
@@ -75,7 +78,7 @@ def plan_side_files(checkpoint: Checkpoint, folder: Path, is_in_memory: bool) ->
         if verdict is None:
             raise ValueError(
                 f"{folder} holds {some(sorted(own_files))}, which may be another model's. "
-                "Save to another folder, or empty this one first"
+                "Save to another folder, or move those files away first"
             )
         if not verdict:
             obsolete |= own_files.keys()

@@ -1,5 +1,6 @@
 """Which of the files beside a checkpoint are its model's. People upload what is saved, so nothing else is copied."""
 
+import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -10,14 +11,20 @@ from float8.checkpoint.io.file_names import PIPELINE_INDICES
 from float8.metadata import parse_json
 
 TOKENIZER = re.compile(
+    # A processor keeps each of its further tokenizers in a folder.
+    r"((qformer|protein|alignment|bpe|wp|decoder|question_encoder|generator)_tokenizer/)?("
     r"(tokenizer(_config|(\.\d+)+)?|special_tokens_map|added_tokens|normalizer|tekken|emoji|byte_maps)\.json"
     r"|((entity_|target_)?vocab|vocab-(src|tgt)|word_(shape|pronunciation))\.json"
     r"|(vocab|merges|dict)\.txt|bpe\.codes|prophetnet\.tokenizer|(source|target)\.spm|[\w.-]+\.tiktoken"
     r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm(_char)?|tiktoken)\.model(\.v\d\w*)?"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[\w-]+\.jinja"
+    r")"
 )
 PROCESSOR = re.compile(r"(processor|preprocessor|video_preprocessor|audio_tokenizer)_config\.json")
-_CONFIG = re.compile(r"(generation|scheduler|sentence_bert)_config\.json|(config_sentence_transformers|modules)\.json")
+_CONFIG = re.compile(
+    r"(generation|scheduler|guider|mel|sentence_bert)_config\.json|(config_sentence_transformers|modules)\.json"
+    r"|spk_dict\.pt"  # Qwen2.5-Omni does not load without its speakers.
+)
 CARD_OR_LICENCE = re.compile(
     r"readme\.md|(model[-_])?(licen[cs]e|notice|copying|use_policy)([-_.](model|code|weights|apache|mit))?(\.md|\.txt)?",
     re.IGNORECASE,
@@ -34,7 +41,9 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def side_files_in(folder: Path, config: dict | None, modules: Iterable[str] = ()) -> list[str]:
     """The relative paths of the model's files, less its weights and config.json. `modules` names more of its code."""
-    present = (path for pattern in ("*", "additional_chat_templates/*") for path in folder.glob(pattern))
+    present = (
+        path for pattern in ("*", "*_tokenizer/*", "additional_chat_templates/*") for path in folder.glob(pattern)
+    )
     relative = (path.relative_to(folder).as_posix() for path in present)
     names = {name for name in relative if any(kind.fullmatch(name) for kind in _KINDS)}
     configs = [config, *(_json_in(folder / name) for name in names if name.endswith("_config.json"))]
@@ -76,7 +85,8 @@ def contents_to_save(file: Path) -> bytes:
     is_config = file.name.endswith("config.json") or file.name in PIPELINE_INDICES
     if is_config and (cleaned := without_local_paths(fields := _json_in(file))) != fields:
         return json_bytes(cleaned)
-    return file.read_bytes()
+    # transformers cannot read JSON that has a byte-order mark.
+    return file.read_bytes().removeprefix(codecs.BOM_UTF8 if file.suffix == ".json" else b"")
 
 
 def json_bytes(value: Any) -> bytes:

@@ -28,7 +28,7 @@ GENERATION_CONFIG = "generation_config.json"
 # What is downloaded with the weights. Of these, a save copies only those that side_files.py knows to be the model's.
 SIDE_FILES = (
     *("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md"),
-    *("bpe.codes", "prophetnet.tokenizer", "LICENSE*", "NOTICE*"),
+    *("tokenizer.model.*", "bpe.codes", "prophetnet.tokenizer", "spk_dict.pt", "*LICEN[CS]E*", "NOTICE*"),
 )
 SIDE_FOLDERS = ("[0-9]_*/*", "additional_chat_templates/*")  # the first is sentence-transformers'
 OTHER_CONFIGS = {each.config_file for each in FAMILIES if each.config_file}  # which describe the weights
@@ -70,6 +70,10 @@ def role_of(name: str) -> Role:
     if whole in ENTRY_POINTS and ".safetensors" in whole:
         return Role.PART if shard else Role.ENTRY_POINT
     return Role.PART if name in OTHER_CONFIGS else Role.UNRELATED
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ENTRY_POINTS)
 
 
 def holds_own_checkpoint(folder: Path) -> bool:

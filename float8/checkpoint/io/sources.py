@@ -13,6 +13,7 @@ from float8.checkpoint.io.file_names import (
     SHARD,
     companions,
     current_folder,
+    has_weights,
     indices_of,
     is_index,
     read_weight_map,
@@ -55,8 +56,7 @@ def locate(name: str | os.PathLike, hub: HubOptions) -> Source:
                 return source
     if shard and shard["count"] != "1":
         raise CheckpointError(f"this is one of {shard['count']} shards, and no *{INDEX} beside it lists it", path)
-    has_own_weights = any((path.parent / name).exists() for name in ENTRY_POINTS)
-    owns_config = (path.parent / "config.json").is_file() and not has_own_weights
+    owns_config = (path.parent / "config.json").is_file() and not has_weights(path.parent)
     return Source(DataFile(path), [path], path.parent if owns_config else None)
 
 
