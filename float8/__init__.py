@@ -34,7 +34,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> type:
-    """`Float8Config` is public too. It needs transformers or diffusers, so it is imported only on request."""
+    """Imports `Float8Config` only on request. It is public too, but needs transformers or diffusers."""
     if name != "Float8Config":
         raise AttributeError(f"module 'float8' has no attribute {name!r}")
     return _registered_config()

@@ -18,7 +18,7 @@ _PLAIN_BACKENDS = DispatchKey.CPU, DispatchKey.CUDA
 
 
 def is_in_gradient_formula() -> bool:
-    """Whether the running product is part of a gradient, rather than of a forward pass that may be recomputed."""
+    """Tells whether the running product is part of a gradient, rather than of a forward pass that may be recomputed."""
     node = _torch.current_autograd_node()
     if node is None:
         return False
@@ -59,7 +59,10 @@ def _tensors_in(arguments: Sequence[Any]) -> list[Tensor]:
 
 
 def autograd_kernel(op: Any, implementation: Callable | None, with_gradient: Callable | None = None) -> Callable:
-    """The operator's kernel for the dispatch key Autograd. `with_gradient` runs the operator and records a formula."""
+    """Returns the operator's kernel for the dispatch key Autograd.
+
+    `with_gradient` runs the operator and records a formula.
+    """
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         if _torch.is_forward_mode_on():

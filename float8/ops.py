@@ -124,7 +124,7 @@ class _LinearWithGradient(torch.autograd.Function):
 def linear(
     x: Tensor, qdata: Tensor, scale: Tensor, bias: Any, input_scale: Any, rows: int, columns: int, *recipe: Any
 ) -> Tensor:
-    """x [..., K] times a weight [N, K], or x [E, M, K] times experts [E, N, K]."""
+    """Multiplies x [..., K] by a weight [N, K], or x [E, M, K] by experts [E, N, K]."""
     options = MatmulOptions(*recipe)
 
     def one_matrix(_: int, x: Tensor, qdata: Tensor, scale: Tensor, input_scale: Tensor | None) -> list[Tensor]:
@@ -156,7 +156,7 @@ def grouped_linear(
     activation_cap: float | None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Rows of x [M, K] times experts [E, N, K]. Each expert's rows end at its offset; any rows left give zeros."""
+    """Multiplies rows of x [M, K] by experts [E, N, K]. Each expert's rows end at its offset, and others give zeros."""
     experts = Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
     operands = experts.operands(aligned(x), offsets=offsets.to(x.device, torch.int32).contiguous())
     return MATMUL(operands._replace(options=MatmulOptions(activations, fast_accumulation, activation_cap)))[0]
@@ -182,7 +182,7 @@ def mixture_of_experts(
     columns: int,
     *options: Any,
 ) -> Tensor:
-    """Each token's experts, times their weights and summed. The lists hold the first product's and the second's."""
+    """Sums each token's experts, times their weights. The lists hold the first product's operands and the second's."""
     up, down = (
         Experts(Quantized(qdata, scale, (rows, columns)), _contiguous(bias), input_scale)
         for qdata, scale, bias, input_scale in zip(qdatas, scales, biases, input_scales, strict=True)
@@ -207,7 +207,7 @@ def _fake_sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tenso
 
 @_operator("_sort_rows(Tensor x, Tensor ids, int experts) -> (Tensor, Tensor, Tensor)", _fake_sort_rows)
 def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A row for each choice in the order of the experts, each choice's position there, and the experts' offsets."""
+    """Returns a row for each choice in the experts' order, each choice's position there, and the experts' offsets."""
     mixture.check_choices(x, ids)
     positions, offsets = steps.SORT_BY_EXPERT(SortByExpert(ids.long().contiguous(), experts))
     return steps.SCATTER_ROWS(ScatterRows(aligned(x), None, positions))[0], positions, offsets
@@ -231,7 +231,7 @@ def weighted_sum(x: Tensor, weights: Tensor, positions: Tensor) -> Tensor:
 def quantized_linear(
     x: Tensor, x_scale: Tensor, qdata: Tensor, scale: Tensor, bias: Any, block_rows: int, fast_accumulation: bool
 ) -> Tensor:
-    """`linear` for x that is already fp8 by rows."""
+    """Does `linear` for an x that is already fp8 by rows."""
     fp8_x = Quantized(aligned(x), x_scale.reshape(-1, 1), (1, WHOLE))
     weight, options = Quantized(qdata, scale, (block_rows, WHOLE)), MatmulOptions("dynamic", fast_accumulation)
     return MATMUL(Operands(fp8_x, (weight,), (_contiguous(bias),), dtype=torch.bfloat16, options=options))[0]
@@ -243,7 +243,7 @@ def quantized_linear(
     lambda x, qdatas, *args: [_fake_linear(x, qdata) for qdata in qdatas],
 )
 def sibling_linears(x: Tensor, qdatas: list, scales: list, biases: list, rows: int, columns: int, *rest: Any) -> list:
-    """`linear` for several weights. The fingerprint is for Inductor's cache, which does not know how they join."""
+    """Does `linear` for several weights. The fingerprint is for Inductor's cache, which does not know how they join."""
     *options, _fingerprint = rest
     weights = tuple(Quantized(qdata, scale, (rows, columns)) for qdata, scale in zip(qdatas, scales, strict=True))
     return MATMUL(Operands(aligned(x), weights, tuple(map(_contiguous, biases)), options=MatmulOptions(*options)))
@@ -269,7 +269,7 @@ def quantize(
     old_scale: Tensor | None,
     seed: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Data and scales. Rounds stochastically given a seed, and moves as few values as it can given an `old_scale`."""
+    """Returns data and scales. A seed makes it round stochastically, and an `old_scale` makes it move few values."""
     block, bounds = (block_rows, block_columns), (amax_min or 0.0, amax_max or math.inf)
     format_of(dtype)
     _check_seed(seed, values.device)
@@ -343,7 +343,7 @@ def merge_lora(
     strengths: list[float],
     seed: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The data and scales of weight + sum(strength * up @ down), for ups [..., N, rank] and downs [..., rank, K]."""
+    """Merges sum(strength * up @ down) into data and scales, for ups [..., N, rank] and downs [..., rank, K]."""
     block = (block_rows, block_columns)
     format_of(qdata.dtype)
     check_scale(qdata, scale, block)

@@ -90,7 +90,7 @@ def block_of(recipe: Recipe) -> Block:
 
 
 def granularity_of(block: Block, shape: Sequence[int]) -> str | tuple[int, int]:
-    """How a Recipe spells `block` for a weight of this shape."""
+    """Returns how a Recipe spells `block` for a weight of this shape."""
     for name, named_block in _NAMED_BLOCKS.items():
         if block == named_block:
             return name
@@ -102,7 +102,7 @@ def count_blocks(size: int, block_size: int) -> int:
 
 
 def grid_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
-    """The shape of the scales of a weight [..., N, K]."""
+    """Returns the shape of the scales of a weight [..., N, K]."""
     return *shape[:-2], count_blocks(shape[-2], block[0]), count_blocks(shape[-1], block[1])
 
 

@@ -20,7 +20,7 @@ def _hooks(module: nn.Module) -> tuple:
 
 
 def offload_hook(module: nn.Module) -> Any:
-    """The hook that loads weights for this module's forward, and leaves them on the meta device after it."""
+    """Returns the hook that loads weights for this module's forward, and leaves them on the meta device after it."""
     return next((hook for hook in _hooks(module) if getattr(hook, "offload", False) is True), None)
 
 
@@ -30,7 +30,7 @@ def execution_device(module: nn.Module) -> torch.device | None:
 
 
 def wrap_innermost_forward(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
-    """Inside the hook, where it stays however that is removed and added again."""
+    """Wraps the forward inside the hook, where it stays however the hook is removed and added again."""
     module._old_forward = wrap(module._old_forward)
 
 
@@ -39,20 +39,20 @@ def read_offloaded(hook: Any, name: str) -> Tensor:
 
 
 def write_offloaded(hook: Any, name: str, value: Tensor) -> None:
-    """In front of the hook's own weights, which may be on disk, or the user's state dict."""
+    """Puts a value in front of the hook's own weights, which may be on disk, or the user's state dict."""
     if not isinstance(hook.weights_map, collections.ChainMap):
         hook.weights_map = collections.ChainMap({}, hook.weights_map)
     hook.weights_map[name] = value
 
 
 def loaded_modules(hook: Any, module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
-    """Those whose own parameters the module's hook loads, by their names in it."""
+    """Returns the modules whose own parameters this module's hook loads, with their names in it."""
     return module.named_modules() if hook.place_submodules else [("", module)]
 
 
 @contextlib.contextmanager
 def while_loaded(module: nn.Module, context: Callable[[], AbstractContextManager]) -> Iterator[None]:
-    """Meanwhile, enters a context whenever the module's hook has loaded its weights, until it unloads them."""
+    """Enters a context each time that the module's hook has loaded its weights, until it unloads them."""
     inner: Any = module._old_forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def while_loaded(module: nn.Module, context: Callable[[], AbstractContextManager
 
 
 def _store_and_key(hook: Any, name: str) -> tuple[Any, str]:
-    """A hook usually has a view, under its module's prefix, of one store for the whole model."""
+    """Finds the store of the whole model, of which a hook usually has a view under its module's prefix."""
     weights = hook.weights_map
     while isinstance(weights, collections.ChainMap) and name not in weights.maps[0]:
         weights = weights.maps[-1]
@@ -79,7 +79,7 @@ def _has_files(store: Any) -> bool:
 
 
 def address(hook: Any, name: str) -> Hashable:
-    """It is equal for two names only if the store holds one tensor for both."""
+    """Returns a value that is equal for two names only if the store holds one tensor for both."""
     store, key = _store_and_key(hook, name)
     if _has_files(store) and key not in store.state_dict:
         entry = store.index.get(key, {})  # a head that is tied to a resident weight may have none
@@ -91,7 +91,7 @@ def address(hook: Any, name: str) -> Hashable:
 
 
 def offload_folder(hook: Any, name: str) -> str | None:
-    """Where a new value belongs if the weight is on disk, or None if it is in memory."""
+    """Returns where a new value belongs if the weight is on disk, or None if it is in memory."""
     weights: Any = hook.weights_map
     weights = weights.maps[-1] if isinstance(weights, collections.ChainMap) else weights
     store = getattr(weights, "dataset", None)
@@ -126,7 +126,7 @@ def _copy_once(store: Any, copies: dict[int, tuple[Any, Any]]) -> Any:
 
 
 def replace_offloaded(hook: Any, name: str, value: Tensor) -> None:
-    """Unlike `write_offloaded`, it frees the old value. It needs `copy_state_dicts` first, and touches no file."""
+    """Replaces an offloaded value and frees the old one. It needs `copy_state_dicts` first, and touches no file."""
     if isinstance(hook.weights_map, collections.ChainMap):
         hook.weights_map[name] = value
     else:
@@ -135,6 +135,6 @@ def replace_offloaded(hook: Any, name: str, value: Tensor) -> None:
 
 
 def forget_ties(hook: Any) -> None:
-    """The hooks share a table of tied weights by address. Once one is freed, any other tensor may get its address."""
+    """Clears the hooks' table of tied weights. It goes by address, which another tensor may get once one is freed."""
     if hook.tied_params_map:
         hook.tied_params_map.clear()

@@ -34,7 +34,7 @@ _OWN_FILE = "_float8_offload_file"
 
 
 def has_diffusers() -> bool:
-    """Whether a release with these internals is installed."""
+    """Tells whether a release with these internals is installed."""
     if importlib.util.find_spec("diffusers") is None:
         return False
     from packaging.version import Version  # diffusers brings it
@@ -68,7 +68,7 @@ def single_file(model_class: type) -> SingleFile:
 
 
 def is_controlnet_list(class_name: str) -> bool:
-    """Whether the class only holds several ControlNets, which diffusers saves as controlnet, controlnet_1 and so on."""
+    """Tells whether the class only holds ControlNets, which diffusers saves as controlnet, controlnet_1 and so on."""
     return "MultiControlNet" in class_name
 
 
@@ -82,7 +82,7 @@ def _offload_hook(module: nn.Module) -> Any:
 
 
 def offload_group(module: nn.Module) -> Any:
-    """The group of weights that is loaded for this module's forward, if there is one."""
+    """Returns the group of weights that is loaded for this module's forward, if there is one."""
     hook = _offload_hook(module)
     return hook and hook.group
 
@@ -101,7 +101,7 @@ def call_before_hook(module: nn.Module, function: Callable[[Any], None]) -> None
 
 
 def is_prefetched(group: Any) -> bool:
-    """Whether the forward before its own starts to load it."""
+    """Tells whether the forward before its own starts to load it."""
     return not group.onload_self
 
 
@@ -110,19 +110,19 @@ def parameters_of(group: Any) -> list[Tensor]:
 
 
 def wrap_innermost_forward(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
-    """Inside all hooks, where it stays however they are removed and added again."""
+    """Wraps the forward inside all hooks, where it stays however they are removed and added again."""
     innermost = vars(module)["_diffusers_hook"]._fn_refs[0]
     attribute = "forward" if innermost.original_forward is None else "original_forward"
     setattr(innermost, attribute, wrap(getattr(innermost, attribute)))
 
 
 def host_copies(group: Any) -> dict[Tensor, Tensor]:
-    """With a stream, each load starts from these, whatever the parameters hold."""
+    """Returns the copies from which each streamed load starts, whatever the parameters hold."""
     return group.cpu_param_dict
 
 
 def kept_by_any_group(parameter_ids: Iterable[int]) -> set[int]:
-    """Those of the parameters that some group keeps a copy of. Nothing leads from a parameter to its group."""
+    """Returns those of the parameters that some group keeps a copy of. Nothing leads from a parameter to its group."""
     group_class = getattr(sys.modules.get("diffusers.hooks.group_offloading"), "ModuleGroup", None)
 
     def kept() -> set[int]:
@@ -141,7 +141,7 @@ def is_on_disk(group: Any) -> bool:
 
 
 def read_from_disk(group: Any) -> dict[Tensor, Tensor]:
-    """What is stored for each of the group's tensors. It is mapped, and takes no memory."""
+    """Returns what is stored for each of the group's tensors. It is mapped, and takes no memory."""
     stored = safetensors.torch.load_file(group.safetensors_file_path)
     return {tensor: stored[key] for tensor, key in group.tensor_to_key.items()}
 
@@ -156,7 +156,7 @@ class _OwnFile:
 
 
 def write_to_disk(group: Any, values: dict[Tensor, Tensor]) -> None:
-    """To a file that lasts as long as the group's module."""
+    """Writes the group's values to a file that lasts as long as the group's module."""
     file, module = _OwnFile(group), group.onload_leader
     safetensors.torch.save_file({group.tensor_to_key[tensor]: value for tensor, value in values.items()}, file.path)
     if _OWN_FILE not in vars(module):
@@ -165,7 +165,7 @@ def write_to_disk(group: Any, values: dict[Tensor, Tensor]) -> None:
 
 
 def return_to_own_file(module: nn.Module, *inputs: Any) -> None:
-    """diffusers makes its groups anew, from its own files, whenever it loads or unloads an adapter."""
+    """Points the group at our file again. diffusers makes its groups anew whenever it loads or unloads an adapter."""
     file, group = vars(module).get(_OWN_FILE), offload_group(module)
     if file and group and is_on_disk(group) and [*map(id, group.tensor_to_key)] == [*map(id, file.tensors)]:
         group.safetensors_file_path = file.path

@@ -39,17 +39,17 @@ def run_kernel(op: Any, key: DispatchKey, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_forward_mode_on() -> bool:
-    """Whether this runs inside `forward_ad.dual_level`, as all of `torch.func.jvp` and `jacfwd` does."""
+    """Tells whether this runs inside `forward_ad.dual_level`, as all of `torch.func.jvp` and `jacfwd` does."""
     return forward_ad._current_level >= 0
 
 
 def is_below_autograd() -> bool:
-    """Whether autograd has already dealt with the running op, as it has in `__torch_dispatch__`."""
+    """Tells whether autograd has already dealt with the running op, as it has in `__torch_dispatch__`."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
 
 
 def is_in_checkpoint() -> bool:
-    """Whether this runs inside a function that `torch.utils.checkpoint` runs, or runs again, without reentrance."""
+    """Tells whether this runs inside a function that `torch.utils.checkpoint` runs without reentrance."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
@@ -76,7 +76,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    """This rank's shard of a DTensor, or any other tensor itself."""
+    """Returns this rank's shard of a DTensor, or any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -95,7 +95,7 @@ def unwrap_compiled(model: Any) -> Any:
 
 
 def copy_with(module: nn.Module, parameters: dict, buffers: dict, children: dict) -> nn.Module:
-    """A shallow copy of a module that holds these in place of its own."""
+    """Returns a shallow copy of a module that holds these in place of its own."""
     duplicate, not_saved = copy.copy(module), set(module._non_persistent_buffers_set)
     vars(duplicate).update(
         _parameters=parameters, _buffers=buffers, _modules=children, _non_persistent_buffers_set=not_saved
@@ -154,7 +154,7 @@ empty_on_current_gpu = getattr(_guards, "_empty_strided_cuda", None)  # takes a 
 
 
 def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
-    """One call that says whether other tensors have these types, shapes, strides, dtypes, devices and dispatch keys.
+    """Returns a quick test of whether other tensors have these types, shapes, strides, dtypes, devices and keys.
 
     The keys include the thread's own, and so change under autocast, tracers and torch.func, but not under every mode.
     """
@@ -165,7 +165,7 @@ def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool] | None:
 
 
 def never_a_compiled_frame(function: Any) -> Any:
-    """If eager code inside `torch.compile` calls it, Dynamo leaves it and its callees alone. It is still inlined."""
+    """Makes Dynamo leave a function and its callees alone if eager code calls it. A trace still inlines it."""
     with contextlib.suppress(AttributeError, TypeError):
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP

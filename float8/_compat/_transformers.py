@@ -48,12 +48,12 @@ def has_transformers(oldest: str) -> bool:
 
 
 def has_conversions(model: nn.Module) -> bool:
-    """Whether transformers can say where the keys of a checkpoint go in this model."""
+    """Tells whether transformers can say where the keys of a checkpoint go in this model."""
     return is_a(model, "PreTrainedModel") and has_transformers(OLDEST_TRANSFORMERS)
 
 
 def destinations(keys: Iterable[str], model: Any, conversions: list | None = None) -> dict[str, Destination]:
-    """Where transformers loads each of a checkpoint's keys, in the order in which it takes them."""
+    """Returns where transformers loads each of a checkpoint's keys, in the order in which it takes them."""
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
@@ -76,7 +76,7 @@ def destinations(keys: Iterable[str], model: Any, conversions: list | None = Non
 
 
 def converted(tensors: dict[str, Tensor], found: dict[str, Destination], model: Any) -> dict[str, Tensor]:
-    """The parameters that transformers makes of keys with one destination."""
+    """Returns the parameters that transformers makes of keys with one destination."""
     first = found[next(iter(tensors))]
     converter = copy.deepcopy(first.converter)
     for key, tensor in tensors.items():
@@ -118,7 +118,7 @@ class Reversal:
             return self._revert(part_of_state_dict)
 
     def group_of(self, name: str) -> str | None:
-        """The same for parameters that are converted together. None for one that is at most renamed."""
+        """Returns a key that is shared by parameters which are converted together, or None for a mere renaming."""
         matches = (converter.rename_source_key(name) for converter in self._converters)
         return next((renamed for renamed, pattern in matches if pattern is not None), None)
 
@@ -136,6 +136,6 @@ def offloaded_parameter(model: nn.Module, name: str) -> Tensor:
 
 
 def offload_store(model: nn.Module) -> Any:
-    """Where accelerate's hooks look for offloaded weights."""
+    """Returns where accelerate's hooks look for offloaded weights."""
     maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
     return next(getattr(each, "dataset", each) for each in maps if each is not None)

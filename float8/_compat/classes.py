@@ -2,5 +2,5 @@
 
 
 def is_a(module: object, class_name: str) -> bool:
-    """Whether its class, or one that this derives from, has this name."""
+    """Tells whether the object's class, or one that this derives from, has this name."""
     return any(cls.__name__ == class_name for cls in type(module).__mro__)

@@ -138,7 +138,7 @@ class _Totals:
 
 
 def _copying_for(model: nn.Module, other: nn.Module) -> Callable[[Tensor], Tensor]:
-    """What copies an input to the model's device. One in the other model's dtype gets this one's."""
+    """Returns a function that copies an input to the model's device. An input in the other's dtype gets this one's."""
     own, others = (next((p for p in each.parameters() if p.is_floating_point()), None) for each in (model, other))
     if own is None or others is None:
         return torch.clone

@@ -46,7 +46,7 @@ class Harms:
         self.squares = {owner.name: 0.0 for _, owner in self._pairs}
 
     def add(self, batch: Any, convert: Callable[[Tensor], Tensor]) -> None:
-        """`convert` copies an input for the reference."""
+        """Adds one batch's estimates. `convert` copies an input for the reference."""
         if not self._pairs:
             return
         with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as hooks:
@@ -71,7 +71,7 @@ class Harms:
                 raise type(error)(f"the backward pass that ranks the layers failed; {_WAY_OUT}. {error}") from error
 
     def _direction(self, output: Output) -> Tensor:
-        """Random, with the identity as its covariance, or for logits the Fisher information of their softmax."""
+        """Draws a direction whose covariance is the identity, or for logits the Fisher information of their softmax."""
         values = output.values.detach()
         generator = torch.Generator(values.device).manual_seed(int(torch.randint(2**62, (), generator=self._generator)))
         noise = torch.randn(values.shape, device=values.device, generator=generator)
@@ -109,10 +109,10 @@ class Harms:
 
 
 def _in_float32(weight: Tensor) -> Tensor:
-    """A copy. What accelerate keeps in files of its own is dense."""
+    """Returns a copy in float32. What accelerate keeps in files of its own is dense."""
     return weight.dequantize(torch.float32) if isinstance(weight, Float8Tensor) else weight.to(torch.float32, copy=True)
 
 
 def _traceable(tensor: Tensor) -> Tensor:
-    """Autograd refuses tensors that were made in inference mode."""
+    """Returns a tensor that autograd can trace, as it cannot one that was made in inference mode."""
     return tensor.detach().clone() if tensor.is_inference() else tensor.detach()

@@ -70,7 +70,7 @@ class _Origin(NamedTuple):
         return view.ndim in (2, 3) and (view.shape[dim], view.stride(dim)) == (self.inputs, self.input_stride)
 
     def experts_in(self, view: Tensor) -> list[int]:
-        """One for each of the view's matrices."""
+        """Returns the index of the expert behind each of the view's matrices."""
         first = int(view.storage_offset()) - self.offset
         starts = [first + index * view.stride(0) for index in range(len(view))] if view.ndim == 3 else [first]
         return [self.experts[start // (self.expert_stride or 1) % len(self.experts)] for start in starts]

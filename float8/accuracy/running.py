@@ -19,7 +19,7 @@ def check_batches(batches: Iterable[Any]) -> None:
 
 
 def arguments_of(batch: Any) -> tuple[tuple, dict[str, Any]]:
-    """A batch is a dict of keyword arguments, a tuple or list of arguments, or the one argument."""
+    """Unpacks a batch, which is a dict of keyword arguments, a tuple or list of arguments, or the one argument."""
     if isinstance(batch, Mapping):
         return (), dict(batch)
     return (tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {}
@@ -39,7 +39,7 @@ class _CopyingTensors(TorchFunctionMode):
 
 
 def copy_of(batch: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Any:
-    """A batch that shares nothing with this one, not even a cache. `convert` makes each tensor's copy."""
+    """Returns a batch that shares nothing with this one, not even a cache. `convert` makes each tensor's copy."""
     args, kwargs = arguments_of(batch)
     try:
         with _CopyingTensors(convert):
@@ -58,7 +58,7 @@ def call(model: nn.Module, batch: Any, convert: Callable[[Tensor], Tensor] = tor
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Without dropout, gradients or compiled code."""
+    """Runs the block without dropout, gradients or compiled code."""
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()

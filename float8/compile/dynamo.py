@@ -42,7 +42,7 @@ def edit_graph_after_tracing() -> None:
 
 
 def _forget_weights(output: Any) -> None:
-    """A tensor subclass moves by `swap_tensors`, which any weak reference stops.
+    """Drops the compiler's weak references to weights, which would stop `swap_tensors` from moving them.
 
     Dynamo drops its own only after its last attempt at a frame, and only for the backends that it knows.
     """
@@ -66,12 +66,12 @@ def assemble(
     strides: tuple,
     **layout: Any,
 ) -> Float8Tensor:
-    """A graph is cached by its text. So the options are literals, and one is the package's fingerprint."""
+    """Builds a weight inside a graph. Graphs are cached by their text, so options and the fingerprint are literals."""
     return wrap(qdata, scale, input_scale, Layout(Recipe(*recipe), **layout), strides=strides)
 
 
 def _unwrap_weights(module: GraphModule) -> None:
-    """Each step leaves a graph that is right, so a Dynamo that differs from the ones we know costs only speed."""
+    """Has the graph take each weight's plain tensors. Each step leaves it right, so another Dynamo costs only speed."""
     if not all((AttrSource, GraphArg, SubclassAttrListSource, add_python_guard)):
         return
     with contextlib.suppress(AttributeError, KeyError):
@@ -92,7 +92,7 @@ def _can_unwrap(node: Node) -> bool:
 
 
 def _escapes(node: Node) -> bool:
-    """Whether the graph returns the weight or a view of it. That has to stay tied to the caller's own object."""
+    """Tells whether the graph returns the weight or a view of it. That has to stay tied to the caller's own object."""
 
     def may_be_view(user: Node) -> bool:
         return any(isinstance(result, Wrapper) for result in tree_leaves(user.meta.get("example_value")))

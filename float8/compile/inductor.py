@@ -16,7 +16,7 @@ _WEIGHTS, _OPTIONS = slice(1, 4), slice(4, None)  # the operator's three lists, 
 
 
 def _is_plain_arithmetic(node: Node) -> bool:
-    """Anything else might write a weight, or wait for one to arrive."""
+    """Tells whether the node is plain arithmetic. Anything else might write a weight, or wait for one to arrive."""
     if isinstance(node.target, _torch.OpOverload):
         return node.target.namespace in ("aten", "prims", "float8") and not _torch.schema_of(node.target).is_mutable
     return node.op == "get_attr" or getattr(node.target, "__module__", None) == "_operator"

@@ -31,7 +31,7 @@ def linear(
 
 
 def _may_share_a_launch(x: Tensor, options: MatmulOptions) -> bool:
-    """It adds no guard, since the operator is right for any number of rows."""
+    """Tells whether siblings may share a launch. It adds no guard, since the operator takes any number of rows."""
     decodes = describe(x.device).capability >= OLDEST_CAPABILITY and options.activations in ("auto", "none")
     if not (decodes and x.dtype in (torch.bfloat16, torch.float16) and x.ndim):
         return False
@@ -39,7 +39,7 @@ def _may_share_a_launch(x: Tensor, options: MatmulOptions) -> bool:
 
 
 def _quantizes_first(x: Tensor, weight: Quantized, options: MatmulOptions) -> bool:
-    """It costs a dynamic batch size one guard, and so at most one more graph."""
+    """Tells whether x is quantized ahead of the product. A dynamic batch size pays one guard, and so one more graph."""
     qdata, is_hopper = weight.qdata, describe(x.device).capability == 90
     recipe_fits = qdata.dtype == _FP8 and weight.block[1] == WHOLE and options.activations in ("auto", "dynamic")
     # A cap could be any float32, and `quantize_rows` is exact only for a bfloat16 amax.
@@ -51,7 +51,7 @@ def _quantizes_first(x: Tensor, weight: Quantized, options: MatmulOptions) -> bo
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`reference.quantize` by rows, in ops whose results Inductor cannot change."""
+    """Quantizes rows as `reference.quantize` does, in ops whose results Inductor cannot change."""
     # x is read twice. Unless it is stored, Inductor works it out twice, or stores some later step in 32 bits.
     if _torch.force_stride_order:
         x = _torch.force_stride_order(x, [math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)])

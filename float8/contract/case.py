@@ -45,7 +45,7 @@ class Case(abc.ABC):
 
     @abc.abstractmethod
     def call(self, memory: Memory) -> Any:
-        """The operation's call, with its tensors placed in the memory."""
+        """Returns the operation's call, with its tensors placed in the memory."""
 
     @abc.abstractmethod
     def expected(self, arithmetic: Arithmetic) -> list[Expected]: ...
@@ -89,7 +89,10 @@ class Subject(NamedTuple):
         return self.operation.prepare(self.kernel, problem, case.tiling)
 
     def needs(self, case: Case, device: Device) -> list[Any]:
-        """What the case needs compiled on a device, which need not exist. It is nothing if the case is refused."""
+        """Returns what the case needs compiled on a device, which need not exist.
+
+        It is nothing if the case is refused.
+        """
         try:
             return dry_run.needed_by(lambda: self.plan(case, _call_on_the_cpu(case), device))
         except Refused:

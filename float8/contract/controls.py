@@ -54,7 +54,10 @@ class Control(NamedTuple):
     capability: int | None = None  # the only GPU that has this bug
 
     def cases(self, subject: Subject) -> list[Case]:
-        """The first of these that the kernel accepts must catch the bug. Patches are written for these dtypes."""
+        """Returns cases in the dtypes that patches are written for.
+
+        The first that the kernel accepts must catch the bug.
+        """
         usual = (case for case in subject.cases if (case.gate, case.dtype, case.fp8) == (self.bug.gate, BF16, E4M3))
         return list(filter(self.bug.reaches, usual))
 

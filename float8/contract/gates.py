@@ -26,7 +26,7 @@ class Violation(Exception):
 
 
 def judge(subject: Subject, case: Case, device: Device) -> float:
-    """The largest share of its bound that any element used. Raises Violation, or Refused."""
+    """Returns the largest share of its bound that any element used. Raises Violation, or Refused."""
     memory = Memory(device.handle, has_guards=case.gate != REPEAT and not case.zero_rows)
     operands, arithmetic = case.call(memory), subject.kernel.arithmetic
     call = functools.partial(case.outputs, subject.plan(case, operands, device), operands)

@@ -35,7 +35,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def spread(grid: Tensor, block: Block, shape: torch.Size) -> Tensor:
-    """A value for each element, from one for each block."""
+    """Returns a value for each element, from one for each block."""
     rows, columns = (torch.arange(size) // (side or size) for size, side in zip(shape, block, strict=True))
     return grid[rows][:, columns]
 
@@ -53,7 +53,7 @@ def fitting_scale(amax: Tensor, fp8: torch.dtype, bounds: tuple[float, float] = 
 
 
 def rounded(values: Tensor, fp8: torch.dtype, noise: Tensor | None = None) -> Tensor:
-    """The nearest fp8 value, ties to even; or with noise in (0, 1), the upper neighbour if the noise reaches it."""
+    """Rounds to the nearest fp8 value, or with noise in (0, 1) to the upper neighbour if the noise reaches it."""
     ladder = widened(torch.arange(128, dtype=torch.uint8).view(fp8))
     ladder = ladder[ladder.isfinite()]
     magnitude = values.abs().clamp(max=ladder[-1]).contiguous()
@@ -75,7 +75,7 @@ def encoded(values: Tensor, scales: Tensor, fp8: torch.dtype) -> Tensor:
 
 
 def _granule(values: Tensor) -> Tensor:
-    """The largest power of two that divides each value, and inf for zero."""
+    """Returns the largest power of two that divides each value, and inf for zero."""
     integers = (torch.frexp(values).mantissa.abs() * 2.0**53).long().clamp(min=1)
     return (values.abs() / (integers // (integers & -integers))).where(values != 0, math.inf)
 
@@ -89,7 +89,7 @@ def _finite(values: Tensor) -> Tensor:
 
 
 def _fp8_core_error(x: Operand, weight: Operand, run: int) -> Tensor:
-    """The cores cut each term, and each 16 terms' sum, to 13 bits below the leading bit of the largest addend.
+    """Bounds the cores' error: they cut each term, and each 16 terms' sum, to 13 bits below the largest addend's top.
 
     That addend is at most the run's sum of magnitudes, where a subnormal counts as the smallest normal number. A run
     whose terms are all multiples of the last kept bit loses nothing.

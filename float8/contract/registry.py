@@ -28,7 +28,7 @@ def controls() -> list[Control]:
 
 
 def compiler_pool() -> concurrent.futures.ThreadPoolExecutor:
-    """Threads are enough, since both compilers run without the interpreter's lock."""
+    """Returns a pool of threads, which is enough since both compilers run without the interpreter's lock."""
     return concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
 
 

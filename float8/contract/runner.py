@@ -61,7 +61,7 @@ def applies(control: Control, device: Device) -> bool:
 
 
 def check_control(control: Control, subject: Subject, device: Device) -> Outcome:
-    """Only a wrong result counts as caught: a patch that crashes or does not compile proves nothing about a gate."""
+    """Runs a planted bug. Only a wrong result counts as caught, since a crash proves nothing about a gate."""
     try:
         subject, device = control.plant(subject, device)
         refusal = "no case reaches the bug"

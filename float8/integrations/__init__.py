@@ -17,7 +17,7 @@ __all__ = ["from_pretrained", "registered_config"]
 
 
 def registered_config() -> type:
-    """`Float8Config`, once each library that is installed knows its quantizer."""
+    """Returns `Float8Config`, once each library that is installed knows its quantizer."""
     if importlib.util.find_spec("transformers") or not has_diffusers():  # with neither, this says what is missing
         import float8.integrations.transformers
     if has_diffusers():
@@ -28,7 +28,7 @@ def registered_config() -> type:
 
 
 def _enable_save_pretrained(model: nn.Module) -> None:
-    """With an older release of a library, save_pretrained raises and points to float8.save."""
+    """Registers the model's quantizers. With an older library, save_pretrained raises and points to float8.save."""
     for module in model.modules():
         if is_a(module, "PreTrainedModel") and has_transformers(OLDEST_TRANSFORMERS):
             from float8.integrations import transformers

@@ -65,7 +65,10 @@ def _transformers_own(*arguments: Any) -> Tensor:
 
 @torch.compiler.assume_constant_result
 def _is_exporting() -> bool:
-    """Asked outside the trace, since torch 2.11's Dynamo answers yes under `torch.compile` too."""
+    """Tells whether this is an export.
+
+    It asks outside the trace, where torch 2.11 also says yes for `torch.compile`.
+    """
     return torch.compiler.is_exporting()
 
 
@@ -77,7 +80,7 @@ moe.ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
 
 
 def update_implementations(model: nn.Module) -> None:
-    """A model takes this implementation in place of its default exactly while it has fp8 experts."""
+    """Gives a model this implementation in place of its default, exactly while it has fp8 experts."""
     has_fp8: dict[int, bool] = collections.defaultdict(bool)  # by the config that chooses for the experts
     for module in model.modules():
         if hasattr(module, "has_gate") and "config" in vars(module):

@@ -44,7 +44,7 @@ def _on_registering(attention: nn.Module, name: str, fused: nn.Module | None) ->
 
 
 def _inherit_loras(fused: Owner, parts: list[Owner]) -> None:
-    """The fused layer is about to get copies of merged weights, so it needs their bases too."""
+    """Gives the fused layer its parts' bases, since it is about to get copies of their merged weights."""
     bases, updates, first_row, name = [], [], 0, ""
     for part in parts:
         base: Tensor | None = part.parameter.detach()

@@ -27,7 +27,7 @@ def _has_fp8_weights(module: nn.Module) -> bool:
 
 
 def _mark_earlier_wrappers(model: nn.Module) -> None:
-    """A wrapper that was made before float8 was imported may still gain adapters."""
+    """Marks the wrappers that were made before float8 was imported, since they may still gain adapters."""
     for module in model.modules():
         if (copies := own_children(module).get("modules_to_save")) is not None:
             _on_registering(module, "modules_to_save", copies)

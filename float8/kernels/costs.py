@@ -58,7 +58,7 @@ class Work(NamedTuple):
 
 
 def microseconds(work: Work, device: Device, costs: Costs = COSTS) -> float:
-    """The fields of `work` may be arrays, which is how the constants are fitted."""
+    """Estimates a kernel's time. The fields of `work` may be arrays, which is how the constants are fitted."""
     converting = work.widened * costs.widening + work.narrowed * costs.narrowing + work.scaled * costs.scaling
     arithmetic = converting + work.promoted * costs.promoting + work.loaded_scales * costs.loading_a_scale
     loading = work.l2_bytes * costs.l2_byte + work.copied_bytes * costs.copied_byte
@@ -73,10 +73,13 @@ def microseconds(work: Work, device: Device, costs: Costs = COSTS) -> float:
 
 
 def streaming(device: Device, size: float, launches: float = 1, costs: Costs = COSTS) -> float:
-    """The microseconds of small kernels that only read and write this many bytes in all."""
+    """Returns the microseconds of small kernels that only read and write this many bytes in all."""
     return launches * costs.launch / device.megahertz + size / (_SUSTAINED_SHARE * device.bandwidth)
 
 
 def _overlapped(*times: float, norm: int = 2) -> float:
-    """The time of work that overlaps imperfectly. A norm of 1 would give the sum, and an infinite one the maximum."""
+    """Returns the time of work that overlaps imperfectly.
+
+    A norm of 1 would give the sum, and an infinite one the maximum.
+    """
     return sum([time**norm for time in times]) ** (1 / norm)

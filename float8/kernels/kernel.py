@@ -56,11 +56,11 @@ class Tiling(abc.ABC):
     def microseconds(self, problem: Any) -> float: ...
 
     def fits(self, problem: Any) -> bool:
-        """Whether the device has the registers and the shared memory for it."""
+        """Tells whether the device has the registers and the shared memory for it."""
         return True
 
     def is_plausible(self, problem: Any) -> bool:
-        """A quick guess that spares working out most estimates."""
+        """Guesses quickly whether the tiling could win, which spares working out most estimates."""
         return True
 
 
@@ -88,7 +88,7 @@ class Kernel:
         return self.name.startswith(("cuda_", "sm90_"))
 
     def disabled_reason(self) -> str | None:
-        """The reference stays, so that every problem has some kernel."""
+        """Returns why the user has disabled the kernel. The reference stays, so that every problem has some kernel."""
         is_named = any(fnmatch.fnmatchcase(self.name, glob) for glob in disabling_globs())
         return f"{DISABLING_VARIABLE} names it" if is_named and not self.is_reference else None
 
@@ -103,7 +103,7 @@ class Kernel:
 
 
 def torch_kernel(name: str, function: Callable, refusal: Callable[[Any], str | None] = never_refuses) -> Kernel:
-    """A kernel with nothing to plan, whose function takes a call's fields as its arguments."""
+    """Returns a kernel with nothing to plan, whose function takes a call's fields as its arguments."""
     return Kernel(name, refusal, lambda problem: lambda call: function(*call))
 
 
@@ -112,11 +112,11 @@ def disabling_globs() -> list[str]:
 
 
 def bounded(block: Block, shape: Sequence[int]) -> Block:
-    """The block as kernels take it: both sizes are positive, and no larger than the matrix."""
+    """Returns the block as kernels take it: both sizes are positive, and no larger than the matrix."""
     return min(block[0] or shape[0], shape[0]), min(block[1] or shape[1], shape[1])
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """The tensor or a copy of it: contiguous, and starting on a 16-byte boundary."""
+    """Returns the tensor or a copy of it: contiguous, and starting on a 16-byte boundary."""
     usable = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
     return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)

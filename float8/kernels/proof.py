@@ -31,7 +31,7 @@ def contract_has_run_on(device: Device) -> bool:
 
 
 def failure(operation: Any, kernel: Kernel, problem: Any) -> str | None:
-    """Why the kernel is not trusted with the problem."""
+    """Returns why the kernel is not trusted with the problem."""
     device = operation.device(problem)
     is_known = kernel.proves_itself == "on new hardware" and contract_has_run_on(device)
     if is_known or kernel.is_reference or kernel.proves_itself == "never":
@@ -78,7 +78,10 @@ def warn_of_fault(kernel: Kernel, reason: str | None) -> str | None:
 
 
 def random_call(specs: Any, generator: torch.Generator, field: str = "") -> Any:
-    """The same nested tuples, with a random tensor for each spec. It draws nothing from the user's random numbers."""
+    """Returns the same nested tuples, with a random tensor for each spec.
+
+    It draws nothing from the user's random numbers.
+    """
     if not isinstance(specs, tuple):
         return specs
     if not isinstance(specs, TensorSpec):

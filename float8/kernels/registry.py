@@ -33,7 +33,7 @@ class Operation:
         return self.plan(specs_of(call))(call)
 
     def plan(self, specs: Any) -> Run:
-        """The function for all calls whose tensors are laid out as these specs say."""
+        """Returns the function for all calls whose tensors are laid out as these specs say."""
         if dry_run.is_on():
             return self.prepare(self.ranked(problem := self.describe(specs))[0], problem)
         if proof.postponed and not torch.cuda.is_current_stream_capturing():
@@ -48,11 +48,11 @@ class Operation:
         return next(kernel for kernel in self.ranked(problem) if self.failure(kernel, problem) is None)
 
     def ranked(self, problem: Any) -> list[Any]:
-        """The kernels that can do the problem, in the order in which they are tried."""
+        """Returns the kernels that can do the problem, in the order in which they are tried."""
         return self.fastest_first([kernel for kernel in self.kernels if self.refusal(kernel, problem) is None], problem)
 
     def failure(self, kernel: Kernel, problem: Any) -> str | None:
-        """What goes wrong when a kernel that does not refuse the problem is tried."""
+        """Returns what goes wrong when a kernel that does not refuse the problem is tried."""
         return proof.warn_of_fault(kernel, kernel.trial(problem) or proof.failure(self, kernel, problem))
 
     def explain(self, call: Any) -> "Explanation":
@@ -72,11 +72,11 @@ class Operation:
         return problem[0].device
 
     def refusal(self, kernel: Any, problem: Any) -> str | None:
-        """Why the kernel cannot do the problem, short of trying it."""
+        """Returns why the kernel cannot do the problem, short of trying it."""
         return kernel.disabled_reason() or kernel.refusal(problem)
 
     def fastest_first(self, kernels: list[Any], problem: Any) -> list[Any]:
-        """Kernels with equal estimates, or with none, keep their order."""
+        """Sorts kernels by their estimates. Those with equal ones, or with none, keep their order."""
         return sorted(kernels, key=lambda kernel: kernel.microseconds(problem)) if len(kernels) > 1 else kernels
 
     def prepare(self, kernel: Any, problem: Any, tiling: Tiling | None = None) -> Run:
@@ -87,7 +87,7 @@ class Operation:
         return self.prepare(self.choose(problem), problem)
 
     def example(self, kernel: Any, sample: Any) -> tuple[Any, Any]:
-        """A random call on which the kernel can prove itself, and the reference's result."""
+        """Returns a random call on which the kernel can prove itself, and the reference's result."""
         call = proof.random_call(sample, torch.Generator().manual_seed(0))
         return call, self.prepare(self.kernels[-1], sample)(call)
 

@@ -24,11 +24,11 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape)
 
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> "TensorSpec":
-        """The spec of a newly allocated tensor on the same device."""
+        """Returns the spec of a newly allocated tensor on the same device."""
         return TensorSpec(shape, contiguous_strides(shape), dtype or self.dtype, self.device)
 
     def sample(self) -> "TensorSpec":
-        """The spec of a matrix with the same layout, and with a small number of rows that is always the same."""
+        """Returns the spec of a matrix with the same layout, and with a small, fixed number of rows."""
         rows = max(1, min(_SAMPLE_ROWS, _SAMPLE_ELEMENTS // max(self.strides[0], 1)))
         return self._replace(shape=(rows, *self.shape[1:]))
 
@@ -38,7 +38,10 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def specs_of(value: Any, device: Device | None = None) -> Any:
-    """The same nested tuples, with a TensorSpec for each tensor. The contract gives a device to pretend with."""
+    """Returns the same nested tuples, with a TensorSpec for each tensor.
+
+    The contract gives a device to pretend with.
+    """
     # This runs on every call of an operator, so it passes by the named tuples' own slow constructors.
     if isinstance(value, tuple):
         return tuple.__new__(

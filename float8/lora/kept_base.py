@@ -32,7 +32,7 @@ def fingerprint(values: Tensor) -> tuple:
 
 
 def protect(parameter: Tensor, is_merged: bool) -> None:
-    """Only an fp8 weight can refuse a write, and only until it moves. `KeptBase.latest` notices the others."""
+    """Makes an fp8 weight refuse writes until it moves. `KeptBase.latest` notices all other writes."""
     if isinstance(parameter, Float8Tensor) and not parameter.is_meta:
         set_read_only(parameter, _READ_ONLY if is_merged else None)
 
@@ -59,13 +59,19 @@ class KeptBase:
             self.merge.rest_on_host()
 
     def is_base(self, found: tuple, current: Tensor) -> bool:
-        """Whether `current`, whose fingerprint is `found`, is the base. accelerate's own files hold it densely."""
+        """Tells whether `current`, whose fingerprint is `found`, is the base.
+
+        accelerate's own files hold it densely.
+        """
         base = self.values.to(current.dtype)
         is_widened = isinstance(base, Float8Tensor) and not isinstance(current, Float8Tensor)
         return found == fingerprint(base.dequantize() if is_widened else base)
 
     def latest(self, current: Tensor) -> Tensor | None:
-        """The base, given what the parameter holds now. None if that is a change which still contains the LoRAs."""
+        """Returns the base, given what the parameter holds now.
+
+        None if that is a change which still contains the LoRAs.
+        """
         base = self.values
         if current.shape != base.shape:
             return current
@@ -83,7 +89,7 @@ class KeptBase:
 
 
 def _are_unrelated(current: Tensor, merged: Tensor) -> bool:
-    """Whether the weight was replaced, and not just changed or replaced in part."""
+    """Tells whether the weight was replaced, and not just changed or replaced in part."""
     new, old = (torch.zeros(each.shape, device=each.device).copy_(each).flatten() for each in (current, merged))
     has_old_values = ((new == old) & (old != 0)).sum() > len(old) / 32
     return not has_old_values and not (new @ old).abs() > new.norm() * old.norm() / 2
@@ -113,7 +119,7 @@ def _put_base_in_state_dict(module: nn.Module, state_dict: dict[str, Any], prefi
 
 
 def _check_after_state_dict(module: nn.Module, inputs: Any) -> None:
-    """accelerate offloads a model by way of its state dict, and would then run the base without its LoRAs."""
+    """Guards the next forward, since accelerate offloads by way of a state dict and would run the base alone."""
     if not torch.compiler.is_compiling():
         _check_once(module)
     elif hasattr(module, _accelerate.HOOK):
@@ -141,7 +147,7 @@ def _check_once(module: nn.Module) -> None:
 
 
 def _merge_into_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict, *_: Any) -> None:
-    """The loaded values become the base, and torch is given their merge. The dict is torch's own copy."""
+    """Makes the loaded values the base, and gives torch their merge. The dict is torch's own copy."""
     assigns = metadata.get("assign_to_params_buffers", False)
     for attribute, kept in kept_bases(module).items():
         parameter: Any = own_parameters(module)[attribute]

@@ -11,7 +11,7 @@ Parts = dict[str, Tensor]
 
 
 def updates_of(layer: str, parts: Parts, options: Options) -> dict[str, Update]:
-    """Under "weight" and "bias". An error's text goes between the names of the file and the layer."""
+    """Returns a layer's updates under "weight" and "bias". An error's text goes between two names."""
     parts = _checked(parts)
     alpha, up_bias, bias = (parts.pop(name, None) for name in ("alpha", "up_bias", "diff_b"))
     magnitude = _magnitude(parts)
@@ -92,7 +92,10 @@ def _matrix(tensor: Tensor) -> Tensor:
 
 
 def _magnitude(parts: Parts) -> Tensor | None:
-    """PEFT's is for the outputs, whatever its shape. LyCORIS's shape says whether it is for the inputs instead."""
+    """Reads DoRA's magnitudes.
+
+    PEFT's are for the outputs, and the shape of LyCORIS's says if they are for the inputs.
+    """
     if "magnitude" in parts:
         return parts.pop("magnitude").reshape(-1, 1)
     return _matrix(parts.pop("dora_scale")) if "dora_scale" in parts else None

@@ -12,7 +12,7 @@ from float8.tensor.base import Float8Tensor
 
 
 def merge_lora(w: Float8Tensor, adapters: Iterable[Adapter], *, seed: int | None = None) -> Float8Tensor:
-    """A new Float8Tensor of `w + sum(strength * up @ down)`, summed in float32 and rounded once, stochastically.
+    """Returns a new weight of `w + sum(strength * up @ down)`, summed in float32 and rounded once, stochastically.
 
     `w` is not changed. Scales grow where they have to, so nothing is clipped.
 

@@ -59,7 +59,10 @@ class MergingForward:
 
     @classmethod
     def of(cls, module: nn.Module) -> "MergingForward":
-        """It is never taken out again, since other hooks may refer to it. With no merges it only passes the call on."""
+        """Returns the module's wrapper.
+
+        It stays for good, since other hooks may refer to it, and idles without merges.
+        """
         if MERGING_FORWARD not in vars(module):
             vars(module)[MERGING_FORWARD] = forward = cls(module)
             wrap_loaded_forward(module, forward._around)
@@ -86,7 +89,7 @@ class MergingForward:
 
 
 def _merge_early(forward: MergingForward, group: Any) -> None:
-    """The GPU would be idle while the hook waits for this group's copy and starts the next. So it merges meanwhile."""
+    """Merges a prefetched group while the hook waits for its copy and starts the next, when the GPU would be idle."""
     forward.early.clear()
     if not _diffusers.is_prefetched(group):
         return
@@ -100,7 +103,7 @@ def _merge_early(forward: MergingForward, group: Any) -> None:
 
 
 def _revision(base: Float8Tensor, group: Any) -> Hashable:
-    """A value that changes when the group's copy on the host is written to, or None if that cannot be told."""
+    """Returns a value that changes when the group's copy on the host is written to, or None if that cannot be told."""
     source = _diffusers.host_copies(group).get(base)
     if not isinstance(source, Float8Tensor):
         return None

@@ -28,7 +28,7 @@ class LowRank(NamedTuple):
         return *self.up.shape[:-1], self.down.shape[-1]
 
     def bound(self) -> float:
-        """No element is larger."""
+        """Returns a bound on the magnitude of its elements."""
         return self.up.shape[-1] * _largest(self.up) * _largest(self.down)
 
     def take(self, rows: Tensor) -> "LowRank":
@@ -121,7 +121,7 @@ class Update(NamedTuple):
         return isinstance(self.change, LowRank) and self.magnitude is None
 
     def bound(self) -> float:
-        """On what it adds to a weight, and on each step on the way there."""
+        """Returns a bound on what it adds to a weight, and on each step on the way there."""
         change = self.change.bound() * max(abs(self.scale), 1)
         normed = 0.0 if self.magnitude is None else _largest(self.magnitude)
         return max(change, normed) * max(abs(self.strength), 1)
@@ -156,7 +156,7 @@ def _with_norms(matrix: Tensor, magnitude: Tensor) -> Tensor:
 
 
 def _row_norms(matrix: Tensor) -> Tensor:
-    """Summed by halves."""
+    """Returns the norm of each row, summed by halves."""
     columns = matrix.shape[1]
     squares = torch.nn.functional.pad(matrix.square(), (0, 2 ** math.ceil(math.log2(columns)) - columns))
     while squares.shape[1] > 1:

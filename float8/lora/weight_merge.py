@@ -71,7 +71,10 @@ class WeightMerge:
             return self._merge_unprepared(base)
 
     def data_and_scale(self, base: Float8Tensor, revision: Hashable) -> tuple[Tensor, Tensor]:
-        """For a base with no window. Those of one `revision` hold the same bytes, so scales are grown only once."""
+        """Merges into a base with no window.
+
+        Those of one `revision` hold the same bytes, so scales are grown only once.
+        """
         if self._write_count != write_count() or revision not in (None, self._revision):
             self._revision = revision
             self._forget_base()
@@ -83,7 +86,7 @@ class WeightMerge:
         return merged._qdata, merged._scale
 
     def _keep_if_small(self, grown_scale: Tensor) -> None:
-        """It stays on the GPU, as the factors do."""
+        """Keeps the grown scales on the GPU, if they take no more room than the factors."""
         factors = (factor for update in self.updates for factor in cast(LowRank, update.change))
         if grown_scale.nbytes <= sum(factor.nbytes for factor in factors):
             with torch.inference_mode(False):  # a later forward may save it for a gradient
@@ -102,7 +105,7 @@ class WeightMerge:
         return torch.empty_like(base).copy_(values)
 
     def _key_for(self, base: Tensor) -> Tensor:
-        """It depends on the base, so that a merge on top of another, even after a save, gets random bits of its own."""
+        """Returns a seed that depends on the base, so that a merge on top of another gets random bits of its own."""
         if self._key is None:
             data = base._shown(base._qdata) if isinstance(base, Float8Tensor) else base
             self._key = ops.seed_tensor(self._seed, base.device) + as_words(data).sum()
@@ -156,7 +159,7 @@ def _is_plain_matrix(base: Float8Tensor) -> bool:
 
 
 def _padded(update: Update, rows: int) -> Update:
-    """A low-rank update of some of a weight's rows, as one of all."""
+    """Pads a low-rank update of some of a weight's rows to one of all its rows."""
     up, down = cast(LowRank, update.change)
     if up.shape[-2] == rows:
         return update

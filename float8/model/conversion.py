@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from float8 import ops, reference
 from float8._compat import _torch
 from float8._compat._torch import local_part, own_parameters
+from float8._compat.classes import is_a
 from float8.accuracy.fitting.driver import fit_weights
 from float8.accuracy.running import check_batches, copy_of
 from float8.model import pipelines, selection
@@ -193,7 +194,7 @@ def quantize_weight(owner: Owner, values: Tensor, recipe: Recipe, **options: Any
 
 
 def seed_for(name: str, seed: int) -> int:
-    """A weight's own seed. Users' results depend on it, so this never changes."""
+    """Returns a weight's own seed. Users' results depend on it, so this never changes."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:8], "little")
 
 
@@ -252,7 +253,7 @@ def _input_scales_of(weights: list[Weight], given: Mapping[str, float | Tensor],
 
 
 def _on_cpu_if_meta(weight: Tensor) -> Tensor:
-    """An offloaded weight's input scale must keep its value."""
+    """Returns a place for the input scale, which has to keep its value while its weight is offloaded."""
     return torch.empty((), device="cpu").expand(weight.shape) if weight.is_meta else weight
 
 
@@ -283,7 +284,7 @@ def _checked_batches(batches: Iterable[Any], weights: list[Weight], rounding: st
 
 
 def _refuse_fsdp(model: nn.Module, advice: str) -> None:
-    if any(selection.is_a(module, "FSDPModule") for module in model.modules()):
+    if any(is_a(module, "FSDPModule") for module in model.modules()):
         raise ValueError(f"FSDP has already fixed how this model's weights are stored: {advice}")
 
 

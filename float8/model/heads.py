@@ -19,7 +19,7 @@ _TASK = re.compile(r"[a-zA-Z0-9_]For[A-Z]|Heads?Model$")
 
 
 def output_heads(model: nn.Module) -> dict[int, str]:
-    """For the id of each module that is a head or lies inside one, the head's name."""
+    """Maps the id of each module that is a head, or lies inside one, to the head's name."""
     heads: dict[int, str] = {}
     for name, head in _heads_in(model, "", is_whole=True, is_in_block=False):
         for module in head.modules():
@@ -28,7 +28,7 @@ def output_heads(model: nn.Module) -> dict[int, str]:
 
 
 def is_named_like_a_head(path: Sequence[str]) -> bool:
-    """For a checkpoint that has no model. It takes the parts of a module's name."""
+    """Tells a head by the parts of its name, for a checkpoint that has no model."""
     before_blocks = path[: next((index for index, part in enumerate(path) if part.isdigit()), len(path))]
     is_last_layer = len(path) == 1 and path[0] in _LAST_LAYERS
     return is_last_layer or any(map(_ANYWHERE.fullmatch, path)) or any(map(_OUTSIDE_BLOCKS.fullmatch, before_blocks))
@@ -66,7 +66,7 @@ def _is_of_transformers(module: nn.Module) -> bool:
 
 
 def _is_tower(module: nn.Module) -> bool:
-    """Whether it holds a model of its own, or a list of blocks with attention."""
+    """Tells whether it holds a model of its own, or a list of blocks with attention."""
     if any(map(_is_of_transformers, module.modules())):
         return True
     lists = (each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential))

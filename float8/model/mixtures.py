@@ -10,7 +10,7 @@ from float8._compat._torch import own_children, own_parameters
 
 
 def is_stack(attribute: str, parameter: Tensor) -> bool:
-    """Of matrices. Class tokens and position embeddings have three dimensions too, but one of size 1."""
+    """Tells whether it is a stack of matrices. Class tokens have three dimensions too, but one of size 1."""
     return parameter.ndim == 3 and min(parameter.shape) > 1 and "bias" not in attribute
 
 
@@ -32,7 +32,10 @@ class Surroundings:
 
 
 def holds_experts(module: nn.Module, name: str, parent: Surroundings, parameter: Tensor) -> bool:
-    """Whether a stack of the module's has a matrix for each expert. `name` is what the parent calls the module."""
+    """Tells whether a stack of the module's has a matrix for each expert.
+
+    `name` is what the parent calls the module.
+    """
     count, *sizes = parameter.shape
     if "expert" in f"{type(module).__name__} {name}".lower():
         return True
@@ -45,7 +48,7 @@ def holds_experts(module: nn.Module, name: str, parent: Surroundings, parameter:
 
 
 def is_beside_experts(weight: Tensor, name: str, surroundings: Surroundings) -> bool:
-    """Whether a Linear's weight, in the parent's child `name`, scores the experts that lie beside it."""
+    """Tells whether a Linear's weight, in the parent's child `name`, scores the experts that lie beside it."""
     if any(len(weight) == stack[0] and _routes_to(weight.shape, stack) for stack in surroundings.stacks):
         return True
     if name != "gate":
@@ -64,6 +67,6 @@ def _stacks_of(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _routes_to(matrix: Size, stack: Size) -> bool:
-    """A router takes the experts' input, and gives a score for each of them."""
+    """Tells whether it is a router, which takes the experts' input and gives a score for each of them."""
     count, *sizes = stack
     return any(count < size and tuple(matrix) in ((count, size), (size, count)) for size in sizes)

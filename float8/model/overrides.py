@@ -30,7 +30,7 @@ def check_overrides(overrides: Overrides) -> None:
 
 
 def covers(glob: str, name: str) -> bool:
-    """Whether the glob matches a tensor's name, or that of a module that it is in."""
+    """Tells whether the glob matches a tensor's name, or that of a module that it is in."""
     paths = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
     return any(fnmatch.fnmatchcase(path, glob) for path in paths)
 
@@ -56,7 +56,10 @@ class Matcher:
                     self._globs[name].append(glob)
 
     def matching(self, names: Sequence[str], heads: Sequence[str]) -> list[Override]:
-        """Those that cover a weight with these names, in their order. `heads` names the heads that it is a part of."""
+        """Returns the globs that cover a weight with these names, in order.
+
+        `heads` names the heads that it is a part of.
+        """
         own = _spellings([*names, *(name.rpartition(".")[0] for name in names), *heads])
         globs = {glob for name in _spellings(names) for glob in self._globs.get(name, ())}
         return [
@@ -66,7 +69,7 @@ class Matcher:
 
 
 def _spellings(names: Sequence[str]) -> list[str]:
-    """A glob may leave out torch.compile's wrapper."""
+    """Returns the spellings of a name, since a glob may leave out torch.compile's wrapper."""
     return [*names, *(name.replace(f"{COMPILED_CHILD}.", "") for name in names)]
 
 

@@ -60,7 +60,7 @@ class Weight(NamedTuple):
 
 
 def owners_by_parameter(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[list[Owner]]:
-    """Every parameter's places in the model, in the order of its state dict.
+    """Returns every parameter's places in the model, in the order of its state dict.
 
     `ties` maps the names of parameters that are tied without being one object to the names of their sources.
     """
@@ -89,7 +89,7 @@ def select_weights(
     overrides: Overrides | None = None,
     ties: Mapping[str, str] | None = None,
 ) -> list[Weight]:
-    """What `quantize_` would do to each weight. It reads no values, so the model may be on the meta device.
+    """Returns what `quantize_` would do to each weight. It reads no values, so the model may be on the meta device.
 
     `ties` is as for `owners_by_parameter`: parameters may be offloaded, or yet to be tied.
     """
@@ -168,7 +168,7 @@ def _has_matrices(parameter: Tensor) -> bool:
 
 
 def _objection(owners: list[Owner], unwanted: Callable[[Owner], str | None]) -> str | None:
-    """A tie goes as a whole."""
+    """Returns why the weight stays dense. Tied weights are taken or left together."""
     for owner in owners:
         if reason := unwanted(owner):
             return reason if owner is owners[0] else f"tied to {owner.name}: {reason}"
@@ -185,7 +185,7 @@ def _passes(filter_fn: Filter, owner: Owner) -> bool:
 
 
 def quantized_bytes(shape: Sequence[int], recipe: Recipe) -> int:
-    """Of a weight [..., N, K]."""
+    """Returns the size in fp8 of a weight [..., N, K], with its scales."""
     input_scales = math.prod(shape[:-2]) if recipe.activations == "static" else 0
     return math.prod(shape) + 4 * (math.prod(grid_shape(shape, block_of(recipe))) + input_scales)
 
@@ -195,7 +195,7 @@ def is_convolution(owner: Owner) -> bool:
 
 
 def as_matrices(owner: Owner, weight: Tensor) -> Tensor:
-    """The owner's weight as [..., out, in]."""
+    """Returns the owner's weight as [..., out, in]."""
     return weight.flatten(1) if is_convolution(owner) else weight.mT if is_transposed(owner) else weight
 
 
@@ -210,7 +210,7 @@ def _unfit(owner: Owner, recipe: Recipe) -> str | None:
 
 
 def is_product(model: nn.Module, owner: Owner) -> bool:
-    """Whether it is a weight that a user may choose."""
+    """Tells whether it is a weight that a user may choose."""
     return _kind_of(model, owner, mixtures.Surroundings) is not None
 
 
@@ -249,7 +249,7 @@ def _is_router(model: nn.Module, owner: Owner, surroundings: Callable[[nn.Module
 
 
 def _overlapping_memory(model: nn.Module) -> dict[int, str]:
-    """For each tensor that is tied to another through its memory alone, the other's name."""
+    """Maps each tensor that is tied to another through its memory alone to the other's name."""
     extents = collections.defaultdict(list)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         is_plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
@@ -267,5 +267,5 @@ def _overlapping_memory(model: nn.Module) -> dict[int, str]:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of its storage a tensor reaches across."""
+    """Returns how many elements of its storage a tensor reaches across."""
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

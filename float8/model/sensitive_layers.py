@@ -14,7 +14,7 @@ _LARGE_SHARE = 0.05
 
 
 def sensitive_layers(model: nn.Module) -> dict[int, str]:
-    """The reason for each, by the id of its module."""
+    """Maps the id of each sensitive module to the reason for it."""
     reasons = {}
     for each in outermost_diffusers_models(model):
         sizes: dict[str, int] = collections.Counter()
@@ -32,12 +32,12 @@ def sensitive_layers(model: nn.Module) -> dict[int, str]:
 
 
 def _role(module_name: str) -> str:
-    """The same in every block."""
+    """Returns the part of a layer's name that is the same in every block."""
     return re.sub(r"\.\d+\.", ".", module_name, count=1)
 
 
 def outermost_diffusers_models(module: nn.Module) -> Iterator[nn.Module]:
-    """A UNet's attentions are such models too, but their last layers are not final."""
+    """Yields the diffusers models that lie in no other. A UNet's attentions are models too, but have no final layer."""
     if hasattr(type(module), PRECISION_CRITICAL) and not is_controlnet_list(type(module).__name__):
         yield module
     else:

@@ -8,12 +8,12 @@ SET_LORAS = "_float8_set_loras"
 
 
 def loras_of(module: nn.Module) -> dict[str, Any]:
-    """For each of the module's own parameters that has LoRAs, the record of how they are applied."""
+    """Maps each of the module's own parameters that has LoRAs to the record of how they are applied."""
     return vars(module).get(SET_LORAS, {})
 
 
 def refuse_set_loras(model: nn.Module, action: str) -> None:
-    """For what replaces or saves weights, which would take the LoRAs for a part of the base, or lose them."""
+    """Stops an action that replaces or saves weights, and would take set LoRAs for a part of the base or lose them."""
     if any(loras_of(module) for module in model.modules()):
         raise ValueError(
             f"the model has LoRAs set. Take them off with set_loras(model, []) before {action}. "

@@ -28,7 +28,7 @@ def towers_by_name(names: Iterable[str]) -> dict[str, str]:
 
 
 def towers_in(model: nn.Module) -> dict[int, str]:
-    """For the id of each module in a tower of a transformers model, the tower's own name."""
+    """Maps the id of each module in a tower of a transformers model to the tower's own name."""
     if not hasattr(type(model), "get_output_embeddings"):
         return {key: tower for child in model.children() for key, tower in towers_in(child).items()}
     modules = dict(model.named_modules())

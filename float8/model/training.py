@@ -13,7 +13,7 @@ _NUMBERED_BLOCK = re.compile(r".*?\.\d+(?=\.)")
 
 
 def modules_under_adapters(model: nn.Module) -> set[nn.Module]:
-    """All modules of each model to which PEFT has added an adapter. PEFT saves none of their own weights."""
+    """Returns all modules of each model to which PEFT has added an adapter. PEFT saves none of their own weights."""
     if vars(model).get("peft_config") or is_a(model, "PeftModel"):
         has_adapter = is_a(model, "PeftModel") or any(is_a(module, "BaseTunerLayer") for module in model.modules())
         return set(model.modules()) if has_adapter else set()  # a merged model may have kept its config

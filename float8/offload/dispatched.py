@@ -43,23 +43,23 @@ class Dispatched:
         return place and place._replace(name=place.name + owner.attribute)
 
     def loader_of(self, owner: Owner) -> nn.Module | None:
-        """The module whose forward loads the parameter, or None if it is not offloaded."""
+        """Returns the module whose forward loads the parameter, or None if it is not offloaded."""
         place = self._places.get(owner.module)
         return None if place is None else place.loader
 
     def stored(self, owner: Owner) -> Tensor:
-        """The parameter's values, wherever they rest."""
+        """Returns the parameter's values, wherever they rest."""
         if (place := self._place_of(owner)) is None:
             return owner.parameter.detach()
         return _accelerate.read_offloaded(place.hook, place.name).detach().to(owner.parameter.dtype)
 
     def loaded(self, owner: Owner) -> Tensor:
-        """The parameter's values, on the device where it runs."""
+        """Returns the parameter's values, on the device where it runs."""
         loader = self.loader_of(owner)
         return self.stored(owner) if loader is None else self.stored(owner).to(_accelerate.execution_device(loader))
 
     def ties(self) -> dict[str, str]:
-        """For each offloaded parameter that is tied, and each that it is tied to, one name that stands for them all."""
+        """Maps each tied parameter of an offloaded model to one name that stands for its whole tie."""
         if not self._places:
             return {}
         groups = owners_by_parameter(self._model)
@@ -101,7 +101,7 @@ class Dispatched:
         return [owner for owner in owners if owner not in places]
 
     def state_dict(self) -> dict[str, Any]:
-        """The model's state dict, with what is offloaded in the place of its placeholders."""
+        """Returns the model's state dict, with what is offloaded in the place of its placeholders."""
         state = self._model.state_dict()
         for module_name, module in self._model.named_modules(remove_duplicate=False):
             for attribute in (*own_parameters(module), *own_buffers(module)):
@@ -128,7 +128,7 @@ def _representatives(pairs: list[tuple[str, str]]) -> dict[str, str]:
 
 
 def _mapped_from_disk(value: Tensor, folder: str) -> Tensor:
-    """The file is a new one, since accelerate may be reading the user's own checkpoint.
+    """Moves a value to a new file and maps it, since accelerate may be reading the user's own checkpoint.
 
     It loses its name at once, so the system frees it with the tensor, also if the process is killed.
     """

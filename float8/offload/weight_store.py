@@ -14,17 +14,17 @@ from float8.tensor.writes import has_same_storage
 
 
 def loads_weights(module: nn.Module) -> bool:
-    """Whether a hook brings weights in for each of this module's forward passes."""
+    """Tells whether a hook brings weights in for each of this module's forward passes."""
     return _diffusers.offload_group(module) is not None or _accelerate.offload_hook(module) is not None
 
 
 def is_offloaded_to_disk(model: nn.Module) -> bool:
-    """By diffusers, which leaves uninitialized memory in the parameters."""
+    """Tells whether diffusers keeps weights on disk, which leaves uninitialized memory in the parameters."""
     return any(map(_diffusers.is_on_disk, filter(None, map(_diffusers.offload_group, model.modules()))))
 
 
 def refuse_weights_kept_by_hooks(model: nn.Module, action: str) -> None:
-    """For what replaces parameters. Such hooks would go on loading the old ones."""
+    """Stops an action that replaces parameters, if hooks would go on loading the old ones."""
     groups = filter(None, map(_diffusers.offload_group, model.modules()))
     if any(_diffusers.is_on_disk(group) or _diffusers.host_copies(group) for group in groups):
         raise ValueError(f"diffusers' offloading keeps its own copy of the weights. Call {action} before offloading")
@@ -56,7 +56,7 @@ class WeightStore:
         self._save()
 
     def _enclosing(self, owner: Owner) -> list[tuple[nn.Module, str]]:
-        """The modules around a parameter, from its own outwards, and its name in each."""
+        """Returns the modules around a parameter, from its own outwards, and its name in each."""
         path = owner.name.split(".")
         return [(self._modules[".".join(path[:i])], ".".join(path[i:])) for i in reversed(range(len(path)))]
 
@@ -65,7 +65,10 @@ class WeightStore:
         return next(((hook, name) for hook, name in hooks if hook), None) if owner.parameter.is_meta else None
 
     def loader_of(self, owner: Owner) -> nn.Module | None:
-        """The module whose forward loads the parameter. None if it stays, or moves only with the whole model."""
+        """Returns the module whose forward loads the parameter.
+
+        None if it stays, or moves only with the whole model.
+        """
         if id(owner.parameter) in self._groups or owner.parameter.is_meta:
             return next((module for module, _ in self._enclosing(owner) if loads_weights(module)), None)
         return None
@@ -77,11 +80,11 @@ class WeightStore:
         return next(filter(None, devices), owner.parameter.device)
 
     def is_on_disk(self, owner: Owner) -> bool:
-        """Whether diffusers keeps the parameter on disk, which it does only with dense ones."""
+        """Tells whether diffusers keeps the parameter on disk, which it does only with dense ones."""
         return any(map(_diffusers.is_on_disk, self._groups.get(id(owner.parameter), ())))
 
     def refuse_unseen_offloading(self, owners: list[Owner]) -> None:
-        """The hooks of a module around this model would go on loading the old values of these parameters."""
+        """Raises if the hooks of a module around this model would go on loading the old values of these parameters."""
         unhooked = {id(owner.parameter): owner for owner in owners if id(owner.parameter) not in self._groups}
         if not any(owner.parameter.is_cpu for owner in unhooked.values()):
             return
@@ -100,7 +103,7 @@ class WeightStore:
         return parameter.detach()
 
     def write(self, owners: list[Owner], value: Tensor, in_place: bool = False) -> None:
-        """The parameter stays the same object, since hooks and optimizers refer to it.
+        """Gives a parameter new values. It stays the same object, since hooks and optimizers refer to it.
 
         Args:
             in_place: keeps the addresses of what is on an accelerator, which a CUDA graph may have recorded.
@@ -141,5 +144,5 @@ def _can_be_overwritten(parameter: Tensor, value: Tensor) -> bool:
 
 
 def _is_shared(tensor: Tensor) -> bool:
-    """Whether anything uses its memory besides the tensor, the base that it keeps alive, and the asking."""
+    """Tells whether anything uses its memory besides the tensor, the base that it keeps alive, and the asking."""
     return _torch.storage_use_count(tensor.untyped_storage()) > 2 + _torch.is_view(tensor)

@@ -27,7 +27,7 @@ def row_chunks(matrix: Tensor) -> Iterator[slice]:
 
 
 def decode(qdata: Tensor) -> Tensor:
-    """fp8 to float32 by way of float16's bits: several times faster than torch's CPU cast, and MPS has no cast."""
+    """Casts fp8 to float32 by way of float16's bits. That beats torch's cast on a CPU, and MPS has no cast."""
     codes = qdata.view(torch.int8).to(torch.int16)
     if qdata.dtype == torch.float8_e5m2:
         return (codes << 8).view(torch.float16).float()
@@ -54,7 +54,7 @@ def block_indices(rows: slice, block_size: int, device: torch.device) -> Tensor:
 
 
 def scales_of_rows(scale: Tensor, block: Block, rows: slice, columns: int) -> Tensor:
-    """The scales of `matrix[rows]`, in a shape that broadcasts against it."""
+    """Returns the scales of `matrix[rows]`, in a shape that broadcasts against it."""
     if block[0] == 1:
         scale = scale[rows]
     elif scale.shape[0] > 1:
@@ -65,7 +65,7 @@ def scales_of_rows(scale: Tensor, block: Block, rows: slice, columns: int) -> Te
 
 
 def block_amax(matrix: Tensor, block: Block, read_rows: Callable[[slice], Tensor] | None = None) -> Tensor:
-    """Each block's largest magnitude, or inf where it holds a NaN. `read_rows` can stand in for `matrix[rows]`."""
+    """Returns each block's largest magnitude, or inf if it holds a NaN. `read_rows` can stand in for the matrix."""
     amax = torch.zeros(grid_shape(matrix.shape, block), dtype=torch.float32, device=matrix.device)
     if matrix.numel() == 0:
         return amax
@@ -83,7 +83,10 @@ def block_amax(matrix: Tensor, block: Block, read_rows: Callable[[slice], Tensor
 
 
 def scale_for(amax: Tensor, dtype: torch.dtype, amax_min: float = 0.0, amax_max: float = math.inf) -> Tensor:
-    """The scale that maps amax to the format's largest value. Bounds never hide a non-finite amax: it gives NaN."""
+    """Returns the scale that maps amax to the format's largest value.
+
+    Bounds never hide a non-finite amax: it gives NaN.
+    """
     # On CUDA, dividing by a Python number multiplies by its reciprocal, which rounds differently.
     scale = amax.clamp(amax_min, amax_max) / torch.full_like(amax, FORMATS[dtype].largest)
     return scale.clamp_(min=SMALLEST_SCALE).masked_fill_(~amax.isfinite(), math.nan)
@@ -114,7 +117,7 @@ def encode(
     rounding: Rounding = round_nearest,
     read_rows: Callable[[slice], Tensor] | None = None,
 ) -> Tensor:
-    """`matrix / scale` in fp8. Finite values saturate; the others become NaN."""
+    """Returns `matrix / scale` in fp8. Finite values saturate; the others become NaN."""
     codes = torch.empty(matrix.shape, dtype=torch.uint8, device=matrix.device)
     columns = matrix.shape[1]
     for rows in row_chunks(matrix):
@@ -132,14 +135,14 @@ def quantize(
     amax_max: float = math.inf,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """fp8 data, rounded to nearest, and its scales: the given ones, or else those that fit each block."""
+    """Returns fp8 data, rounded to nearest, and its scales: the given ones, or else those that fit each block."""
     if scale is None:
         scale = scale_for(block_amax(matrix, block), dtype, amax_min, amax_max)
     return encode(matrix, scale, block, dtype), scale
 
 
 def dequantize_rows(qdata: Tensor, scale: Tensor, block: Block, rows: slice, dtype: torch.dtype) -> Tensor:
-    """`qdata[rows] * scale`, in float32 unless `dtype` is wider."""
+    """Returns `qdata[rows] * scale`, in float32 unless `dtype` is wider."""
     values = decode(qdata[rows]).to(torch.promote_types(dtype, torch.float32))
     return values.mul_(scales_of_rows(scale, block, rows, qdata.shape[1]))
 

@@ -29,7 +29,7 @@ def add_adapters(values: Tensor, adapters: Sequence[Adapter], rows: slice) -> Te
 def merge_lora(
     qdata: Tensor, scale: Tensor, block: Block, adapters: Sequence[Adapter], rounding: Rounding
 ) -> tuple[Tensor, Tensor]:
-    """The weight plus its adapters, rounded once. The sums are made twice, so that they are never all held."""
+    """Returns the weight plus its adapters, rounded once. The sums are made twice, so that they are never all held."""
 
     def merged(rows: slice) -> Tensor:
         return add_adapters(dequantize_rows(qdata, scale, block, rows, torch.float32), adapters, rows)

@@ -17,13 +17,13 @@ def quantize_activations(
     cap: float,
     quantizer: Callable[..., tuple[Tensor, Tensor]] = quantize,
 ) -> Quantized:
-    """x [M, K] in fp8, with one stored scale, or with one for each group as wide as the weight's blocks."""
+    """Returns x [M, K] in fp8, with one stored scale, or with one for each group as wide as the weight's blocks."""
     block = (1, weight_block[1]) if input_scale is None else (WHOLE, WHOLE)
     return Quantized(*quantizer(x, block, activation_dtype(weight_dtype), 0.0, cap, input_scale), block)
 
 
 def linear(x: Tensor, qdata: Tensor, scale: Tensor, block: Block, bias: Tensor | None) -> Tensor:
-    """`x @ (qdata * scale).T + bias` for x [M, K], in float32 unless x is wider. The caller rounds it, once."""
+    """Returns `x @ (qdata * scale).T + bias` for x [M, K], in float32 unless x is wider. The caller rounds it, once."""
     wide = torch.promote_types(x.dtype, torch.float32)
     x = x.to(wide)
     out = x.new_empty(x.shape[0], qdata.shape[0])

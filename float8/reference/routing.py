@@ -24,20 +24,23 @@ class Activation(NamedTuple):
 
 
 def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Each id's position in a stable sort, and where each expert's ids end. Ids that no expert has come last."""
+    """Returns each id's position in a stable sort, and where each expert's ids end.
+
+    Ids that no expert has come last.
+    """
     sorted_ids, order = ids.flatten().where(ids.flatten() >= 0, experts).clamp(max=experts).sort(stable=True)
     offsets = torch.searchsorted(sorted_ids, torch.arange(experts, device=ids.device), right=True)
     return order.argsort().int().view(ids.shape), offsets.int()
 
 
 def scatter_rows(x: Tensor, scale: Tensor | None, positions: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Each row of x [tokens, k], and of its scales, at each of its positions [tokens, top_k]."""
+    """Returns each row of x [tokens, k], and of its scales, at each of its positions [tokens, top_k]."""
     tokens = positions.flatten().argsort() // max(positions.shape[1], 1)
     return x.view(torch.uint8)[tokens].view(x.dtype), None if scale is None else scale[tokens]
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    """In float32 unless x is wider, and rounded once."""
+    """Applies the activation in float32, unless x is wider, and rounds once."""
     wide, function = x.to(torch.promote_types(x.dtype, torch.float32)), FUNCTIONS[activation.function]
     if not activation.gated:
         return function(wide).to(x.dtype)
@@ -46,7 +49,7 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 
 
 def weighted_sum(x: Tensor, weights: Tensor, positions: Tensor | None) -> Tensor:
-    """For weights [tokens, top_k]. Without positions, x's rows lie in their order. The sum follows that order too."""
+    """Sums each token's rows by weights [tokens, top_k], in that order. Without positions, x lies in that order too."""
     wide = torch.promote_types(x.dtype, torch.float32)
     rows = x.view(*weights.shape, x.shape[1]) if positions is None else x[positions]
     total = x.new_zeros(len(weights), x.shape[1], dtype=wide)

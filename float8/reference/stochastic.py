@@ -17,7 +17,7 @@ _CHUNK = 2**18
 
 
 def philox(counter: Tensor, seed: Tensor) -> Tensor:
-    """Four 32-bit words [..., 4] for each int64 counter, under an int64 seed."""
+    """Returns four 32-bit words [..., 4] for each int64 counter, under an int64 seed."""
     zeros = torch.zeros_like(counter)
     c0, c1, c2, c3 = counter & _WORD, (counter >> 32) & _WORD, zeros, zeros
     key0, key1 = seed & _WORD, (seed >> 32) & _WORD
@@ -30,14 +30,14 @@ def philox(counter: Tensor, seed: Tensor) -> Tensor:
 
 
 def random_bits(seed: Tensor, first_index: int, count: int) -> Tensor:
-    """16 random bits, as int32, for each of `count` consecutive elements."""
+    """Returns 16 random bits, as int32, for each of `count` consecutive elements."""
     counters = torch.arange(first_index // 8, (first_index + count + 7) // 8, device=seed.device)
     halves = philox(counters, seed).to(torch.int32).view(torch.int16).flatten()
     return halves[first_index % 8 :][:count].to(torch.int32) & 0xFFFF
 
 
 def round_with(values: Tensor, dtype: torch.dtype, random: Tensor) -> Tensor:
-    """The fp8 codes, as uint8, of float32 values: adds the random bits below the last kept bit, then truncates."""
+    """Rounds float32 values to fp8 codes, by adding the random bits below the last kept bit and truncating."""
     fmt = FORMATS[dtype]
     dropped = 23 - fmt.mantissa_bits
     smallest_normal = 2.0 ** (1 - fmt.exponent_bias)

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def _as_storage(w: Any, offset: int | None) -> Any:
-    """A contiguous view that has w's elements where its strides say that they are."""
+    """Returns a contiguous view that has w's elements where its strides say that they are."""
     source = w._source if isinstance(w, DenseView) else w
     is_at_start = w.numel() == source.numel() and source.qdata.storage_offset() == 0
     if not w.is_contiguous():

@@ -109,7 +109,7 @@ class Float8Tensor(Wrapper):
 
     @property
     def recipe(self) -> Recipe:
-        """A transposed tensor keeps its recipe. A slice through blocks has finer ones."""
+        """The recipe, which a transposed tensor keeps. A slice through blocks has finer ones."""
         return self._recipe_with(self._block)
 
     def _values(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -179,7 +179,7 @@ class Float8Tensor(Wrapper):
         return self._unflattened(self._oriented(self._shown(stored)))
 
     def _regridded(self, block: Block) -> Tensor:
-        """The scales of what the window shows, for blocks that are no coarser than `_block`."""
+        """Returns the scales of what the window shows, for blocks that are no coarser than `_block`."""
         scale, stored_block = self._scale, block_of(self._layout.recipe)
         for dim in (-2, -1):
             if block[dim] != stored_block[dim]:
@@ -201,7 +201,10 @@ class Float8Tensor(Wrapper):
         return wrap(self._qdata, self._scale, self._input_scale, self._layout._replace(**layout), strides=strides)
 
     def _without_window(self) -> "Float8Tensor":
-        """The same values, holding only what they need. Its scales may be copies, so it must not be written to."""
+        """Returns the same values, holding only what they need.
+
+        Its scales may be copies, so it must not be written to.
+        """
         if self._layout.window == UNCUT:
             return self
         layout = self._layout._replace(recipe=self.recipe, window=UNCUT)
@@ -280,7 +283,7 @@ STORAGE_ATTRIBUTES = ("_qdata", "_scale", "_input_scale", "_layout", "_descripti
 def wrap(
     qdata: Tensor, scale: Tensor, input_scale: Tensor | None, layout: Layout, shape: Any = None, strides: Strides = None
 ) -> Float8Tensor:
-    """A Float8Tensor of parts that are known to fit each other."""
+    """Returns a Float8Tensor of parts that are known to fit each other."""
     if layout.columns:
         shape = (qdata.shape[0], *layout.columns)
     elif shape is None:
@@ -318,7 +321,7 @@ PICKLE_VERSION = 1
 
 
 def _rebuild(version: int, fields: dict[str, Any]) -> Float8Tensor:
-    """Stored pickles call this as `float8._rebuild`, wherever it lives."""
+    """Rebuilds a pickled tensor. Stored pickles call this as `float8._rebuild`, wherever it lives."""
     if version != PICKLE_VERSION:
         raise RuntimeError(
             f"this Float8Tensor was pickled in version {version} of the format, and this release of float8 reads "

@@ -19,7 +19,7 @@ def as_slice(span: Span) -> slice:
 
 
 def cover(wanted: range, size: int, block_size: int) -> tuple[slice, slice, Span]:
-    """The fewest whole blocks around the wanted indices: their data, their scales, and the indices' place in them."""
+    """Returns the data and scales of the fewest whole blocks around some indices, and the indices' place in them."""
     if block_size == 1:
         return as_slice(wanted), as_slice(wanted), None
     if block_size == WHOLE:
@@ -32,14 +32,14 @@ def cover(wanted: range, size: int, block_size: int) -> tuple[slice, slice, Span
 
 
 def refined_size(span: Span, block_size: int) -> int:
-    """The largest block size that, counted from the span's start, never straddles two of the original blocks."""
+    """Returns the largest block size that, counted from the span's start, never straddles two original blocks."""
     if span is None or block_size == WHOLE or span.stop <= block_size:
         return block_size
     return math.gcd(span.start, block_size) if span.step == 1 else 1
 
 
 def regrid(scale: Tensor, dim: int, shown: range, block_size: int, new_size: int) -> Tensor:
-    """The scales of the `shown` indices along `dim`, for blocks of `new_size`, none of which straddles an old one."""
+    """Returns the scales of the `shown` indices along `dim`, for blocks of `new_size` that straddle no old one."""
     first_indices = torch.arange(count_blocks(len(shown), new_size), device=scale.device) * (new_size * shown.step)
     owners = first_indices * 0 if block_size == WHOLE else (first_indices + shown.start) // block_size
     return scale.index_select(dim, owners)

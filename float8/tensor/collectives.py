@@ -21,7 +21,7 @@ from float8.tensor.writes import replace_values
 
 
 def _parts(w: Float8Tensor) -> list[Tensor]:
-    """As every backend can send them."""
+    """Returns the weight's tensors in a form that every backend can send."""
     return [part.contiguous() for part in (w._qdata.view(torch.uint8), *w._inner_tensors()[1:])]
 
 
@@ -36,14 +36,14 @@ def _wait_for(boxed_work: Any) -> None:
 
 
 def _gathered(part: Tensor, world_size: int, group: Any) -> Tensor:
-    """Every rank's part, stacked."""
+    """Returns every rank's part, stacked."""
     functional = torch.ops._c10d_functional
     return functional.wait_tensor(functional.all_gather_into_tensor(part[None].contiguous(), world_size, group))
 
 
 @handles(DEFAULTS, "collective")
 def _dense_collective(op: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """These write to their first argument, though their schemas do not say so. The other ranks' may be dense."""
+    """Runs a collective on dense values. It writes to its first argument, though its schema does not say so."""
     if op.name().startswith("c10d::recv"):  # the write would have to wait for data that may be sent only later
         raise RuntimeError("cannot receive into a Float8Tensor; receive into a dense tensor, and copy_ that")
     staged = dequantized(outputs)
@@ -93,7 +93,7 @@ class _GatherMetadata(NamedTuple):
 def _fsdp_pre_all_gather(
     self: Float8Tensor, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
 ) -> tuple[Sequence[Tensor], Any]:
-    """The shard's bytes and scales, oriented as FSDP sees them, so that joining those of all ranks joins the shards."""
+    """Returns the shard's bytes and scales, oriented so that joining those of all ranks joins the shards."""
     dim = next((dim for dim, size in enumerate(outer_size) if self.shape[dim] != size), 0)
     length, world_size = math.ceil(outer_size[dim] / mesh.size()), mesh.size()
     shard, axis = padded(self, dim, length), stored_dim(self, dim)
@@ -116,7 +116,7 @@ def _fsdp_pre_all_gather(
 def _fsdp_post_all_gather(
     self: Float8Tensor, outputs: Sequence[Tensor], metadata: _GatherMetadata, param_dtype: Any, *, out: Any = None
 ) -> Any:
-    """The whole weight, as views of FSDP's own buffers, which it frees and fills again."""
+    """Returns the whole weight, as views of FSDP's own buffers, which it frees and fills again."""
     dim, shape, layout, own_scales = metadata
     codes, scale, *input_scales = [*outputs, *own_scales]
     codes = self._oriented(codes.view(*shape[:dim], -1, *shape[dim + 1 :]).narrow(dim, 0, shape[dim]))

@@ -44,7 +44,7 @@ def _to_copy(w: Float8Tensor, dtype: Any = None, memory_format: Any = None, **pl
 
 
 def _may_skip_dispatcher(w: Any) -> bool:
-    """Offloading hooks move each weight on each step, and the dispatcher takes longer than a small weight's copy."""
+    """Tells whether a move may skip the dispatcher, which takes longer than an offloading hook's small copy."""
     is_watched = torch.compiler.is_compiling() or may_observe_operators() or may_transform()
     return not is_watched and type(w) is Float8Tensor and type(w._qdata) is Tensor
 
@@ -59,7 +59,7 @@ def _to(w: Any, *args: Any, **options: Any) -> Any:
 
 
 def _to_gpu(w: Any, *args: Any, non_blocking: bool = False, **options: Any) -> Any:
-    """What `_to_copy` gives for the commonest move."""
+    """Returns what `_to_copy` gives for the commonest move."""
     if not _may_skip_dispatcher(w) or options or len(args) != 1 or type(device := args[0]) is not torch.device:
         return NotImplemented
     if not w._qdata.is_cpu or device.type != "cuda" or w._layout.window != UNCUT:
@@ -83,7 +83,7 @@ def _empty_like(w: Float8Tensor, dtype: Any = None, **options: Any) -> Any:
 
 @handles(FUNCTIONS, Tensor.new_empty)
 def _new_empty(w: Any, *args: Any, **options: Any) -> Any:
-    """`dcp.async_save` stages a subclass by asking for this, and then gives it copies of the tensor's attributes."""
+    """Returns an empty fp8 tensor, which is how `dcp.async_save` stages a subclass."""
     is_host_twin = options == {"device": "cpu"} and len(args) == 1 and isinstance(args[0], torch.Size)
     if is_host_twin and isinstance(w, Float8Tensor) and args[0] == w.shape:
         return torch.empty_like(w, device="cpu")
@@ -196,7 +196,7 @@ def concatenate(tensors: Sequence[Any], dim: int = 0) -> Any:
 
 
 def _kind(w: Float8Tensor) -> tuple:
-    """What must agree for tensors to be joined in fp8."""
+    """Returns what must agree for tensors to be joined in fp8."""
     return w.ndim, w.dtype, w._layout.transposed, dataclasses.replace(w._layout.recipe, granularity="row")
 
 

@@ -56,7 +56,7 @@ class DenseView(Wrapper):
         return any((step.name, step.overload) == ("view", "dtype") for step in self._steps)
 
     def _replay(self, dense: Tensor) -> Tensor:
-        """This view of a plain tensor that has the source's shape."""
+        """Returns this view of a plain tensor that has the source's shape."""
         for name, overload, args, kwargs, output in self._steps:
             # Any shape is a view of a contiguous tensor, and as_strided counts from the start of the storage.
             dense = dense.clone(memory_format=torch.contiguous_format) if name == "as_strided" else dense.contiguous()

@@ -39,14 +39,14 @@ def _grouped_mm(x: Tensor, w: Any, offs: Any = None, bias: Any = None, out_dtype
 
 @handles(OPERATORS, "transformers::grouped_mm_fallback")
 def _grouped_mm_of_transformers(*args: Any, **kwargs: Any) -> Any:
-    """It stands in for torch's operator on old GPUs, and in compiled code for anything but bfloat16."""
+    """Handles what transformers uses for torch's operator on old GPUs, and in compiled code beyond bfloat16."""
     if is_forward_mode_on():  # it has already dropped any tangent
         refuse_tangents("a grouped product")
     return _grouped_mm(*args, **kwargs)
 
 
 def _operands(w: Float8Tensor, transposed: bool) -> tuple[Quantized, Tensor | None, MatmulOptions]:
-    """A transposed stack is [experts, in, out]."""
+    """Returns a stack as kernels take it. A transposed stack is [experts, in, out]."""
     return linear_operands(w._with(transposed=not w._layout.transposed) if transposed else w)
 
 
@@ -82,7 +82,7 @@ def _is_as_kernels_take_it(call: Mixture, up: Float8Tensor, down: Float8Tensor) 
 def repeat_mixture(
     x: Tensor, ids: Tensor, weights: Tensor, up: Any, down: Any, up_bias: Any, down_bias: Any, *form: Any
 ) -> Tensor | None:
-    """The result of `_experts`, if the call is just like the stacks' last one."""
+    """Returns the result of `_experts`, if the call is just like the stacks' last one."""
     tensors, whole_form = _as_last_plan_sees_it(x, ids, weights, up, down, up_bias, down_bias, form)
     if not ((last := last_plan.recall((up, down), whole_form, tensors)) and _are_aligned(x, up, down)):
         return None
@@ -126,7 +126,7 @@ def _experts(
 
 
 def _above_autograd(handler: Callable[..., Tensor], *arguments: Any) -> Any:
-    """Taking a stack apart would lose its own derivative, so a stack that may have one goes on to the operator."""
+    """Runs the handler unless a stack may have a derivative, which taking it apart would lose."""
     stacks = [argument for argument in arguments if type(argument) is Float8Tensor]
     if is_forward_mode_on() or (torch.is_grad_enabled() and any(stack.requires_grad for stack in stacks)):
         return NotImplemented

@@ -34,7 +34,7 @@ class LastPlan(NamedTuple):
 
 
 def may_skip_operator(weights: tuple[Float8Tensor, ...], tensors: tuple[Tensor, ...]) -> bool:
-    """`tensors` are all that the kernel reads, with the weights' data and scales."""
+    """Tells whether nothing would see the operator. `tensors` are all that the kernel reads, with data and scales."""
     for tensor in tensors:
         if type(tensor) not in (Tensor, Parameter) or tensor.is_meta or tensor.is_neg():
             return False
@@ -42,14 +42,17 @@ def may_skip_operator(weights: tuple[Float8Tensor, ...], tensors: tuple[Tensor, 
 
 
 def remember(w: Float8Tensor, run: Run, block: Block, form: Any, tensors: tuple[Tensor, ...]) -> None:
-    """Making the check is slow, so it waits until a plan comes up twice in a row."""
+    """Points the weight to a plan. Making the check is slow, so that waits until a plan comes up twice in a row."""
     is_repeat = w._last_plan is not None and w._last_plan.run is run
     is_alike = tensor_check(*tensors) if is_repeat and not (may_autocast() or proof.postponed) else None
     w._last_plan = LastPlan(run, block, form, is_alike)
 
 
 def recall(weights: tuple[Float8Tensor, ...], form: Any, tensors: tuple[Any, ...]) -> LastPlan | None:
-    """The first weight's last plan, if this call is just like that one. The caller checks the tensors' alignment."""
+    """Returns the first weight's last plan, if this call is just like that one.
+
+    The caller checks the tensors' alignment.
+    """
     last = weights[0]._last_plan
     if last is None or last.is_alike is None or last.form != form or not last.is_alike(*tensors):
         return None

@@ -20,13 +20,13 @@ def _is_fp8(tensor: Any) -> bool:
 
 
 def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
-    """What `target` is to hold once `value` is loaded into it, in memory of its own."""
+    """Returns what `target` is to hold once `value` is loaded into it, in memory of its own."""
     with torch.no_grad():
         return torch.empty_like(target).copy_(value)  # an fp8 blank holds zeros, of which nothing is an update
 
 
 def _quantize_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict, *_: Any) -> None:
-    """Pickled models name this as `float8._quantize_loaded`, wherever it lives. The dict is torch's copy."""
+    """Quantizes what is loaded into fp8 weights. Pickled models name this hook as `float8._quantize_loaded`."""
     if metadata.get("assign_to_params_buffers"):
         return
     for name, target in (*own_parameters(module).items(), *own_buffers(module).items()):

@@ -38,7 +38,7 @@ def linear_operands(w: Float8Tensor) -> tuple[Quantized, Tensor | None, MatmulOp
 
 
 def operands_below_autograd(w: Float8Tensor) -> tuple[Quantized, Tensor | None, MatmulOptions]:
-    """`linear_operands` for a product that may be one of torch's formulas for a derivative, which is never rounded."""
+    """Returns `linear_operands` for a product that may be part of a derivative, which is never rounded."""
     weight, input_scale, options = linear_operands(w)
     if is_in_gradient_formula():
         return weight, None, MatmulOptions("none")
@@ -107,7 +107,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
 
 
 def _linear_straight_through(x: Tensor, w: Float8Tensor, bias: Tensor | None) -> Tensor:
-    """The value of the product with rounded activations, and all derivatives of the one without."""
+    """Returns the value of the product with rounded activations, and all derivatives of the one without."""
     x, bias = _cast_inputs(x, w, bias)
     (qdata, scale, block), input_scale, options = linear_operands(w)
     value = ops.linear(x.detach(), qdata, scale, None if bias is None else bias.detach(), input_scale, *block, *options)
@@ -124,7 +124,7 @@ def _matmul(input: Any, other: Any, **out: Any) -> Any:
 
 
 def _product(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ w.mT + bias` below autograd."""
+    """Returns `x @ w.mT + bias` below autograd."""
     _require_dtype(x, w.dtype)
     (qdata, scale, block), input_scale, options = operands_below_autograd(w)
     if qdata.ndim == 3 and len(x) == len(qdata) > 0 and qdata.stride(0) == 0:  # one weight, broadcast
@@ -173,7 +173,7 @@ def _addmm(addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alph
 
 @handles(FUNCTIONS, torch.addmm, Tensor.addmm)
 def _addmm_with_bias(*args: Any, **kwargs: Any) -> Any:
-    """The call that transformers' Conv1D makes, kept from autocast's copy of the weight."""
+    """Handles the call that transformers' Conv1D makes, and keeps it from autocast's copy of the weight."""
     if kwargs or len(args) != 3 or type(args[2]) is not Float8Tensor or args[1].ndim != 2 or args[2]._qdata.ndim != 2:
         return NotImplemented
     return _linear(args[1], args[2].t(), args[0])

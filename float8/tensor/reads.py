@@ -25,13 +25,13 @@ def _read(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _operand(tensor: Wrapper) -> torch.Tensor:
-    """Some kernels prepare what their backward reads only if an operand requires a gradient."""
+    """Returns the dense operand. Some kernels prepare for their backward only if an operand requires a gradient."""
     dense = tensor._dense_twin()
     return dense.requires_grad_() if tensor.requires_grad and torch.is_grad_enabled() and not is_tracing() else dense
 
 
 def _factory(op: Any, w: Wrapper, *args: Any, **kwargs: Any) -> Any:
-    """These take a tensor's shape, dtype and device, but never look at its values."""
+    """Handles the ops that take a tensor's shape, dtype and device, but never look at its values."""
     blank, strides = torch.empty((), dtype=w.dtype, device=w.device), strides_of_copy(w)
     return op(blank.expand(w.shape) if strides is None else blank.new_empty_strided(w.shape, strides), *args, **kwargs)
 

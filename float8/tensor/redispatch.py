@@ -16,7 +16,7 @@ _AUTOCAST = [key for name, key in DispatchKey.__members__.items() if name.starts
 
 
 def is_composite(op: Any) -> bool:
-    """Whether torch computes the op from other ops. Such ops reach a handler whole only in inference mode."""
+    """Tells whether torch computes the op from other ops. Such ops reach a handler whole only in inference mode."""
     # `op.has_kernel_for_dispatch_key` also counts the compiler's decompositions, which the dispatcher cannot call.
     return _has_kernel(op, DispatchKey.CompositeImplicitAutograd)
 
@@ -33,7 +33,7 @@ def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def lazy_views_resolved() -> Any:
-    """Without this, a kernel that conjugates or negates lazily goes on with the values unchanged."""
+    """Resolves lazy conjugates and negations, without which such a kernel would go on with unchanged values."""
     return keys_enabled(_LAZY_VIEWS)
 
 

@@ -20,7 +20,7 @@ _SHARE_NEAR = 0.3
 
 
 def as_words(tensor: Tensor) -> Tensor:
-    """A plain tensor's bytes as int64, whose sums come out the same on every device."""
+    """Returns a plain tensor's bytes as int64, whose sums come out the same on every device."""
     codes = tensor.contiguous().view(-1).view(torch.uint8)
     if codes.storage_offset() % 8 or len(codes) % 8:
         codes = torch.nn.functional.pad(codes, (0, 8 - len(codes) % 8))
@@ -46,7 +46,7 @@ def requantize(
     covers_all: bool,
     seed: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The data and scales of a weight that is to hold `values`.
+    """Returns the data and scales of a weight that is to hold `values`.
 
     Args:
         copied_dtype: the dtype in which the values were copied in, or None if they were computed from the old ones.
@@ -85,7 +85,7 @@ def _loses_nothing(
     block: Block,
     copied_dtype: torch.dtype,
 ) -> bool:
-    """Whether these are the values that the weight was quantized from, or ones that new scales hold as they are."""
+    """Tells whether the weight was quantized from these values, or new scales would hold them as they are."""
     if torch.equal(nearest[1], scale) and torch.equal(nearest[0].view(torch.uint8), qdata.view(torch.uint8)):
         return True
     error = ops.dequantize(*nearest, *block, torch.float32).sub_(values).abs_()
@@ -94,7 +94,7 @@ def _loses_nothing(
 
 
 def _without_noise_of(copied_dtype: torch.dtype, values: Tensor, qdata: Tensor, scale: Tensor, block: Block) -> Tensor:
-    """An fp8 value that passed through 16 bits is a little off. That is no update, and must not move it."""
+    """Removes the error that an fp8 value gains on its way through 16 bits, which is no update."""
     nearest = ops.quantize(values, qdata.dtype, *block, None, None, scale, None)
     exact = ops.dequantize(*nearest, *block, torch.float32)
     return torch.where(exact.to(copied_dtype) == values, exact, values)
@@ -126,7 +126,7 @@ def _update(
 
 
 def rank_count() -> int:
-    """The size of this process's group, or 0 without one."""
+    """Returns the size of this process's group, or 0 without one."""
     distributed = torch.distributed
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 0
 
@@ -148,7 +148,7 @@ def _round_stochastically(
 
 
 def _round_up_or_down(values: Tensor, fp8: torch.dtype, noise: Noise) -> Tensor:
-    """Up is toward +inf here, and not away from zero, so that a value that changes its sign is mirrored too."""
+    """Rounds at random. Up is toward +inf and not away from zero, so that a change of sign is mirrored too."""
     fmt = FORMATS[fp8]
     values = values.clamp(-fmt.largest, fmt.largest)
     binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0 ** (1 - fmt.exponent_bias))

@@ -21,7 +21,7 @@ _COPYING_FUNCTIONS = {
 
 
 def is_scratch() -> bool:
-    """Whether a copy that is made now serves one of torch's formulas, forward or backward."""
+    """Tells whether a copy that is made now serves one of torch's formulas, forward or backward."""
     if (function := RUNNING_FUNCTION.get()) is None:
         return _torch.current_autograd_node() is not None
     return getattr(function, "__name__", "").partition(".")[0] not in _COPYING_FUNCTIONS

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 
 def shard_block(w: Float8Tensor, dim: int, length: int) -> Block:
-    """The largest block, in the stored orientation, that no boundary between shards of this length runs through."""
+    """Returns the largest block, as it is stored, that no boundary between shards of this length runs through."""
     block, axis = list(w._block), stored_dim(w, dim)
     if axis >= -2 and block[axis] != WHOLE and length < w.shape[dim]:
         block[axis] = math.gcd(block[axis], length)
@@ -39,13 +39,13 @@ def shard_block(w: Float8Tensor, dim: int, length: int) -> Block:
 
 
 def with_block(w: Float8Tensor, block: Block) -> Float8Tensor:
-    """The same values with finer blocks."""
+    """Returns the same values with finer blocks."""
     layout = w._layout._replace(recipe=w._recipe_with(block), window=UNCUT)
     return wrap(w._shown(w._qdata), w._regridded(block), w._input_scale, layout)
 
 
 def zeros(like: Float8Tensor, shape: Any, block: Block) -> Float8Tensor:
-    """Of `like`'s kind."""
+    """Returns a weight of zeros with `like`'s recipe and layout."""
     stored = (*shape[:-2], shape[-1], shape[-2]) if like._layout.transposed else tuple(shape)
     qdata = torch.zeros(stored, dtype=torch.uint8, device=like.device).view(like._qdata.dtype)
     scale = like._scale.new_full(grid_shape(stored, block), SMALLEST_SCALE)
@@ -57,7 +57,7 @@ def zeros(like: Float8Tensor, shape: Any, block: Block) -> Float8Tensor:
 
 
 def padded(w: Float8Tensor, dim: int, length: int) -> Float8Tensor:
-    """With zeros after it, up to `length` along `dim`."""
+    """Appends zeros to the weight, up to `length` along `dim`."""
     if w.shape[dim] == length:
         return w._without_window()
     shape = list(w.shape)
@@ -83,7 +83,10 @@ class _Shard(Float8Tensor):
         return torch.Size(map(_ShardLength, self.shape)) if dim is None else self.shape[dim]
 
     def detach(self) -> Tensor:
-        """`nn.Parameter` insists that this keeps the type. A piece that becomes a weight is a plain one from now on."""
+        """Detaches, and keeps the type as `nn.Parameter` insists.
+
+        A piece that becomes a weight is a plain one from then on.
+        """
         self.__class__ = Float8Tensor  # type: ignore[assignment]
         del self._cut
         return self.detach()
@@ -130,7 +133,7 @@ def _new_zeros(w: Any, *args: Any, **options: Any) -> Any:
 
 @handles_fp8(aten.constant_pad_nd.default)
 def _pad(w: Float8Tensor, pad: list[int], value: float = 0) -> Any:
-    """DTensor evens out its local tensors before a collective, and those have no type of their own."""
+    """Pads a local tensor, as DTensor does before a collective. Those have no type of their own."""
     adds_zeros_at_the_end = pad and not value and not any(pad[:-1]) and pad[-1] > 0
     if not adds_zeros_at_the_end or rank_count() < 2 or isinstance(w, nn.Parameter) or is_scratch():
         return NotImplemented
@@ -140,7 +143,7 @@ def _pad(w: Float8Tensor, pad: list[int], value: float = 0) -> Any:
 
 @handles(FUNCTIONS, Tensor.is_contiguous)
 def _is_contiguous(w: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
-    """FSDP2 refuses a transposed parameter, though it copies it into its shards, and fp8 data takes any view."""
+    """Calls a transposed parameter contiguous, or FSDP2 would refuse it. Its fp8 data takes any view."""
     is_transposed_parameter = w._layout.transposed and w._is_param and not (args or kwargs)
     return True if is_transposed_parameter and rank_count() else NotImplemented
 

@@ -15,13 +15,13 @@ Strides = Sequence[int] | None  # None is contiguous
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """The dimensions from the outermost to the innermost."""
+    """Returns the dimensions from the outermost to the innermost."""
     strides = tensor.stride()
     return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
 
 
 def strides_of_copy(tensor: Tensor, memory_format: torch.memory_format | None = None) -> Strides:
-    """What `clone` gives: no gaps, and unless a format is named, the tensor's own order of dimensions."""
+    """Returns what `clone` gives: no gaps, and unless a format is named, the tensor's own order of dimensions."""
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         return on_meta(torch.empty_like, tensor, memory_format=memory_format).stride()
     if memory_format == torch.contiguous_format or (tensor.ndim < 4 and tensor.is_contiguous()):
@@ -39,7 +39,7 @@ def _has_no_gaps(tensor: Tensor) -> bool:
 
 
 def strides_of_view(tensor: Tensor, shape: Sequence[int]) -> Strides:
-    """A wrapper takes any shape. Where a dense tensor's strides would not allow it, the view counts as contiguous."""
+    """Returns a view's strides. Where those of a dense tensor would not allow the view, it counts as contiguous."""
     try:
         return None if tensor.is_contiguous() else on_meta(Tensor.view, tensor, shape).stride()
     except RuntimeError:
@@ -47,7 +47,7 @@ def strides_of_view(tensor: Tensor, shape: Sequence[int]) -> Strides:
 
 
 def on_meta(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The op's result for a meta tensor of this shape and these strides. No tracer sees it."""
+    """Returns the op's result for a meta tensor of this shape and these strides. No tracer sees it."""
     with _torch.disable_current_modes():
         return op(
             torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"), *args, **kwargs

@@ -31,7 +31,7 @@ def handles_fp8(*operators: Any) -> Any:
 
 
 def from_end(w: torch.Tensor, dim: int) -> int:
-    """The dimension as a negative number: -1 and -2 are the matrix, and lower ones count experts."""
+    """Returns the dimension as a negative number: -1 and -2 are the matrix, and lower ones count experts."""
     if not -w.ndim <= dim < w.ndim:
         raise IndexError(f"dimension {dim} is out of range for a tensor with {w.ndim} dimensions")
     return dim % w.ndim - w.ndim
@@ -131,7 +131,7 @@ def _split(w: Float8Tensor, size: int, dim: int = 0) -> Any:
 
 
 def _view_experts(w: Float8Tensor, view: Callable[[torch.Tensor], torch.Tensor]) -> Float8Tensor:
-    """A view that leaves the last two dimensions alone."""
+    """Returns a view that leaves the last two dimensions alone."""
     return w._map(view, on_meta(view, w).stride())
 
 

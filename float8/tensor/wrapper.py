@@ -48,7 +48,10 @@ FINGERPRINT = _source_fingerprint()
 
 
 def is_tracing() -> bool:
-    """In torch 2.11, `is_compiling` is false once Dynamo has handed its graph on."""
+    """Tells whether a compiler is tracing.
+
+    In torch 2.11, `is_compiling` is false once Dynamo has handed its graph on.
+    """
     return torch.compiler.is_compiling() or _torch.TracingContext.try_get() is not None
 
 
@@ -73,18 +76,21 @@ class Wrapper(Tensor):
     _operators: ClassVar[dict[Any, Handler]] = OPERATORS
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain, contiguous tensor of these values, in `dtype` or else in this tensor's own. It has derivatives."""
+        """Returns a plain, contiguous tensor of these values, in `dtype` or else in this tensor's own.
+
+        It has derivatives.
+        """
         may_need_derivative = (torch.is_grad_enabled() and self.requires_grad) or _torch.may_transform()
         if may_need_derivative and not _torch.is_below_autograd() and (dtype := dtype or self.dtype) in DENSE_DTYPES:
             return torch.empty(self.shape, dtype=dtype, device=self.device).copy_(self.to(dtype))
         return self._values(dtype).contiguous()
 
     def _values(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain tensor, with whatever strides cost the least."""
+        """Returns a plain tensor, with whatever strides cost the least."""
         raise NotImplementedError
 
     def _dense_twin(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain tensor, with the strides of this one's clone."""
+        """Returns a plain tensor, with the strides of this one's clone."""
         values, strides = self._values(dtype), strides_of_copy(self)
         if strides is None:
             return values.contiguous()

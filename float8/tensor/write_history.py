@@ -31,7 +31,7 @@ class Noise(NamedTuple):
 
 
 def sketch(values: Tensor) -> Tensor:
-    """A few sums on the host, whose distances are about those of the whole tensors."""
+    """Returns a few sums on the host, whose distances are about those of the whole tensors."""
     flat = values.flatten()
     end = len(flat) - len(flat) % _BUCKETS
     sums = flat[:end].view(-1, _BUCKETS).sum(0)
@@ -40,7 +40,10 @@ def sketch(values: Tensor) -> Tensor:
 
 
 def slack_of(weight: Tensor, update: Tensor, copied_dtype: torch.dtype | None) -> float:
-    """How far the sketch of an update may be from the one that was meant. Copied values carry their own rounding."""
+    """Returns how far the sketch of an update may be from the one that was meant.
+
+    Copied values carry their own rounding.
+    """
     share = 0.02 if copied_dtype is None else 0.1  # DoRA and OFT undo a merge only to within 5%
     return float(share * update.norm() + torch.finfo(copied_dtype or torch.float32).eps * weight.norm())
 
@@ -58,7 +61,7 @@ class WriteHistory:
         self._count = 0
 
     def undone_by(self, weight: Tensor, update: Tensor, slack: float) -> int | None:
-        """The place of the write whose update is this one's opposite, and is still in the weight."""
+        """Returns the place of the write whose update is this one's opposite, and is still in the weight."""
         before, updates, after = self._recorded()
         distance = (after - weight).norm(dim=1)
         limits = self._slacks[: len(updates)].clamp(min=slack).clamp_(max=_TOLERANCE * update.norm())
@@ -72,14 +75,14 @@ class WriteHistory:
         return Noise(seed, not is_mirrored)
 
     def count_without_effect(self, weight: Tensor, update: Tensor) -> int:
-        """How often this very update was too small to move any value of this very weight."""
+        """Returns how often this very update was too small to move any value of this very weight."""
         _, updates, after = self._recorded()
         return int(((updates == update) & (after == weight)).all(1).sum())
 
     def record(
         self, before: Tensor, update: Tensor, after: Tensor, slack: float, noise: Noise, place: int | None
     ) -> None:
-        """A write takes the place of the one that it undoes, so that redoing that one finds the same numbers again."""
+        """Records a write in the place of the one that it undoes, so that redoing that one finds the same numbers."""
         if place is None:
             place, self._count = self._count % _REMEMBERED_WRITES, self._count + 1
         self._sketches[place] = torch.stack((before, update, after))

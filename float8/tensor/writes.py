@@ -72,7 +72,7 @@ class _StagingBuffer:
         self.values = self.shown if self.view is None else self.view._replay(self.shown.clone())
 
     def finish(self) -> Tensor:
-        """The blocks, with all that was written to `values`."""
+        """Returns the blocks, with all that was written to `values`."""
         weight = self.weight
         if self.view is not None:
             positions = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
@@ -158,7 +158,7 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _precision_of(source: Tensor) -> torch.dtype:
-    """The dtype that limits how exactly these values can repeat a weight's own."""
+    """Returns the dtype that limits how exactly these values can repeat a weight's own."""
     is_16_bits = source.dtype in (torch.bfloat16, torch.float16) and not isinstance(source, Wrapper)
     return source.dtype if is_16_bits else torch.float32
 
@@ -176,7 +176,7 @@ def _write_one_at_a_time(op: Callable[..., Any], count: int, args: tuple, kwargs
 def _batch_norm(
     op: Any, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
 ) -> Any:
-    """These write to the running statistics, though their schemas do not say so."""
+    """Handles the ops that write to running statistics, though their schemas do not say so."""
     staged = dequantized((mean, variance))
     result = op(*dequantized((x, weight, bias)), *staged, training, *rest)
     for target, values in zip((mean, variance), staged, strict=True):
@@ -191,7 +191,7 @@ for _op in BATCH_NORMS:
 
 
 def _scale_by(w: Float8Tensor, factor: Any, divides: bool = False) -> Any:
-    """A positive number changes only the scales, so nothing is rounded to fp8 again."""
+    """Multiplies by a positive number, which changes only the scales and rounds nothing again."""
     if isinstance(factor, Tensor) or not 0 < factor < float("inf") or w._layout.window != UNCUT:
         return NotImplemented
     scale = w._scale / factor if divides else w._scale * factor
@@ -233,7 +233,7 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 
 def has_same_storage(w: Tensor, source: Tensor) -> bool:
-    """Whether `source` is stored just as `w` is, so that a copy takes its bytes and scales as they are."""
+    """Tells whether `source` is stored just as `w` is, so that a copy takes its bytes and scales as they are."""
     if not (isinstance(w, Float8Tensor) and isinstance(source, Float8Tensor) and w._layout.window == UNCUT):
         return False
     own, other = ((each._qdata.dtype, each._block, each._layout.transposed) for each in (w, source))
@@ -241,7 +241,7 @@ def has_same_storage(w: Tensor, source: Tensor) -> bool:
 
 
 def replace_values(w: Tensor, values: Tensor) -> None:
-    """`copy_` for values that are known to be no update. Dense ones are rounded to nearest, unless w holds them."""
+    """Copies values that are known to be no update. Dense ones are rounded to nearest, unless w holds them."""
     if not isinstance(w, Wrapper) or isinstance(values, Float8Tensor) or values.dtype not in DENSE_DTYPES:
         w.copy_(values)
     elif not torch.equal(values.to(w.device), w.dequantize(values.dtype)):

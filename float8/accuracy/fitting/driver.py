@@ -46,7 +46,7 @@ class _Stage(NamedTuple):
 def fit_weights(
     model: nn.Module, weights: Sequence[Weight], batches: Sequence[Any], input_scales: Mapping[str, Tensor]
 ) -> Iterator[Fitted]:
-    """The caller puts each result into the model before it asks for the next. Given input scales are kept."""
+    """Yields each fitted weight, which the caller puts into the model before it asks for the next."""
     with evaluating(model):
         samples = trace_blocks(model, batches[0])
         blocks = list(samples)
@@ -70,7 +70,7 @@ def fit_weights(
 
 
 def _stages(weights: Sequence[Weight], blocks: Sequence[nn.Module], passes: int, shared_bytes: int) -> list[_Stage]:
-    """The weights of no one block come first. Blocks share a stage, up to `shared_bytes`, to get by with `passes`."""
+    """Groups weights into stages, starting with those of no block. Blocks share one, up to `shared_bytes`."""
     homes = collections.defaultdict(set)
     for position, block in enumerate(blocks):
         for module in block.modules():
@@ -114,7 +114,7 @@ def _hessian_bytes(weight: Weight) -> int:
 
 
 def _stack_of(weight: Weight, values: Tensor) -> Tensor:
-    """[experts, out, in], with one expert for a plain matrix."""
+    """Returns a weight as [experts, out, in], with one expert for a plain matrix."""
     matrices = as_matrices(weight.owners[0], values)
     return matrices if matrices.ndim == 3 else matrices[None]
 
@@ -139,7 +139,7 @@ def _gather(
 def _fit_matrices(
     stage: Sequence[Weight], hessians: Hessians, dispatched: Dispatched
 ) -> dict[str, dict[int, tuple[Tensor, Tensor]]]:
-    """The data and scales of each matrix that enough inputs reached, by its weight's name and its expert."""
+    """Returns the data and scales of each matrix that enough inputs reached, by its weight's name and its expert."""
     weights = {weight.name: weight for weight in stage}
     stacks = {weight.name: _stack_of(weight, dispatched.stored(weight.owners[0])) for weight in stage}
     fits: dict[str, dict[int, tuple[Tensor, Tensor]]] = collections.defaultdict(dict)

@@ -30,7 +30,7 @@ class Factors(NamedTuple):
 
 
 def factorize(hessian: Tensor, samples: int) -> Factors:
-    """Of a Hessian that is finite and not all zeros, summed over `samples` inputs. It is overwritten."""
+    """Factorizes and overwrites a Hessian that is finite and not all zeros, summed over `samples` inputs."""
     hessian /= hessian.diagonal().max()
     power = hessian.diagonal().clone()
     hessian.diagonal().add_(DAMPING * power[power > 0].median().clamp(min=1e-12))
@@ -48,7 +48,7 @@ def factorize(hessian: Tensor, samples: int) -> Factors:
 
 
 def _shrinkage(hessian: Tensor, samples: int) -> float:
-    """By what share to raise the diagonal, so that correlations count only as far as they exceed sampling noise.
+    """Returns the share by which to raise the diagonal, so that only correlations beyond sampling noise count.
 
     This is Ledoit and Wolf's estimate. Without it, few or uncorrelated inputs give worse results than nearest.
     """
@@ -59,7 +59,7 @@ def _shrinkage(hessian: Tensor, samples: int) -> float:
 
 
 def fit_matrices(matrices: Sequence[Tensor], factors: Factors, recipe: Recipe) -> list[tuple[Tensor, Tensor]]:
-    """fp8 data and scales for matrices [N, K] with one input. They go through the loop over columns together."""
+    """Fits fp8 data and scales to matrices [N, K] with one input. They go through the loop over columns together."""
     block, sizes = block_of(recipe), [len(matrix) for matrix in matrices]
     grids = [search_scales(matrix, factors.importance, block, recipe.dtype) for matrix in matrices]
     scales = torch.cat(
@@ -76,7 +76,9 @@ def fit_matrices(matrices: Sequence[Tensor], factors: Factors, recipe: Recipe) -
 
 
 def _round_columns(columns: Tensor, scales: Tensor, groups: Tensor, lower: Tensor, dtype: torch.dtype) -> Tensor:
-    """The bytes of `columns` [K, N], where column j has the scales `scales[groups[j]]`. Each becomes its own error.
+    """Returns the bytes of `columns` [K, N], where column j has the scales `scales[groups[j]]`.
+
+    Each becomes its own error.
 
     A large model takes a million turns of the inner loop, so that reads nothing back and launches only eight kernels.
     """

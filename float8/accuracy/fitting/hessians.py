@@ -57,7 +57,10 @@ class Hessians:
         self._latest, self._met_by = None, {}
 
     def drain(self) -> Iterator[tuple[list[Matrix], Tensor, int]]:
-        """Each set of matrices with the same inputs, their Hessian, and its count of rows. None is kept for longer."""
+        """Yields each set of matrices with the same inputs, their Hessian, and its count of rows.
+
+        None is kept for longer.
+        """
         self._add_latest()
         sums, self._sums = collections.deque(dict.fromkeys(self._sums.values())), {}
         while sums:

@@ -160,7 +160,7 @@ class Replay:
 
 
 def trace_blocks(model: nn.Module, batch: Any) -> dict[nn.Module, list[Tensor]]:
-    """The items of the model's outermost lists that run exactly once, in their order, with a sample of their output."""
+    """Returns the items of the model's outermost lists that run exactly once, with a sample of each one's output."""
     blocks, samples = list(dict.fromkeys(_blocks_in(model))), collections.defaultdict(list)
 
     def forward(position: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +174,7 @@ def trace_blocks(model: nn.Module, batch: Any) -> dict[nn.Module, list[Tensor]]:
 
 
 def can_skip(model: nn.Module, batch: Any, samples: Mapping[nn.Module, list[Tensor]], spans: Iterable[Span]) -> bool:
-    """Whether skipping gives these spans their true inputs. It does not if blocks share results in a cache."""
+    """Tells whether skipping gives these spans their true inputs. It does not if blocks share results in a cache."""
     if not all(samples.values()):  # such a block passes its results on in some other way
         return False
     blocks = list(samples)
@@ -198,7 +198,7 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
 
 @contextlib.contextmanager
 def _intercepting(blocks: Sequence[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
-    """A hook could not skip a module. accelerate, for one, has given modules a `forward` of their own."""
+    """Intercepts the modules' forwards, which a hook could not skip. They may already have a `forward` of their own."""
     own = [vars(block).get("forward") for block in blocks]
     try:
         for position, block in enumerate(blocks):
@@ -224,7 +224,7 @@ def _storages(values: Any) -> list[UntypedStorage]:
 
 
 def _sample(output: Any) -> list[Tensor]:
-    """A few thousand values from all over each tensor, also those in a dataclass or in another object's attributes."""
+    """Takes a few thousand values from all over each tensor, also from those in an object's attributes."""
     leaves = tree_leaves([(leaf, getattr(leaf, "__dict__", None)) for leaf in tree_leaves(output)])
     tensors = [leaf.flatten() for leaf in leaves if isinstance(leaf, Tensor)]
     return [tensor[:: len(tensor) // 4096 | 1].clone() for tensor in tensors]

@@ -9,7 +9,7 @@ _EXPONENT_BITS = 0x7F800000
 
 
 def snap_(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """In place, the values of `reference.round_nearest`. A CPU's casts to fp8 and back take several times as long."""
+    """Rounds in place as `reference.round_nearest` does. A CPU's casts to fp8 and back take several times as long."""
     format = FORMATS[dtype]
     values.clamp_(-format.largest, format.largest)
     binade = (

@@ -14,7 +14,7 @@ CANDIDATES = 16
 
 
 def search_scales(matrix: Tensor, importance: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
-    """The grid of scales for a matrix [N, K], where `importance` [K] weights each column's squared error."""
+    """Returns the grid of scales for a matrix [N, K], where `importance` [K] weights each column's squared error."""
     smallest = reference.scale_for(reference.block_amax(matrix, block), dtype)
     factors = 2 ** (torch.arange(CANDIDATES, dtype=torch.float32, device=matrix.device) / CANDIDATES)
     rows, columns = matrix.shape

@@ -48,7 +48,7 @@ def quantize(
 
 
 def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
-    """The dense matrix, column-major if `qdata` is."""
+    """Returns the dense matrix, column-major if `qdata` is."""
     if qdata.stride(1) != 1 and qdata.stride(0) == 1:
         return dequantize(qdata.T, scale.T, (block[1], block[0]), dtype).T
     return DEQUANTIZE(Dequantize(qdata, scale, block, dtype))
@@ -59,7 +59,7 @@ def stochastic_round(x: Tensor, dtype: torch.dtype, seed: Tensor, first_index: i
 
 
 def stochastic_rounding(seed: Tensor, matrix_start: int = 0) -> reference.Rounding:
-    """A rounding for `reference.encode`, of a matrix whose first element has this index in its tensor."""
+    """Returns a rounding for `reference.encode`, of a matrix whose first element has this index in its tensor."""
     return lambda values, dtype, first_index: stochastic_round(values, dtype, seed, matrix_start + first_index)
 
 
@@ -72,7 +72,7 @@ def merge_lora(
 def prepare_merge(
     qdata: Tensor, scale: Tensor, block: Block, adapters: Sequence[reference.Adapter], seed: Tensor, first_index: int
 ) -> cuda_merge_lora.PreparedMerge | None:
-    """The same merge for any weight like this one, if the CUDA kernel takes it."""
+    """Returns the same merge for any weight like this one, if the CUDA kernel takes it."""
     problem = specs_of(call := MergeLora(qdata, scale, block, tuple(adapters), seed, first_index))
     if MERGE_LORA.choose(problem) is not cuda_merge_lora.KERNEL:
         return None

@@ -127,7 +127,7 @@ class MergeCase(_MatrixCase):
     first_index: int = 0
 
     def operands(self) -> tuple[Tensor, Tensor, list[Adapter]]:
-        """The scales are such that some blocks outgrow theirs, and others do not."""
+        """Returns operands in which some blocks outgrow their scales, and others do not."""
         generator, shape = self.generator(), (self.rows, self.columns)
         qdata, grid = normal_codes(shape, self.fp8, generator), grid_shape(shape, self.block)
         scale = powers_of_two(-2, 8, grid, generator) * (1 + torch.rand(grid, generator=generator))

@@ -15,7 +15,7 @@ _LOOKUPS_AT_ONCE = 2**24  # their indices take four bytes each
 
 
 def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
-    """Every dense dtype holds the codes exactly, and torch multiplies by a float32 scale in float32."""
+    """Dequantizes in plain torch. Every dense dtype holds the codes exactly, and the scale multiplies in float32."""
     dense = look_up(qdata, dtype) if qdata.is_mps else qdata.to(dtype, memory_format=torch.contiguous_format)
     stretches = map(_stretches, qdata.shape, bounded(block, qdata.shape))
     for (rows, grid_rows), (columns, grid_columns) in itertools.product(*stretches):
@@ -25,13 +25,13 @@ def dequantize(qdata: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -
 
 
 def _stretches(size: int, side: int) -> list[tuple[slice, slice]]:
-    """The whole blocks along one dimension and then the short one, each in the matrix and in its grid."""
+    """Returns the whole blocks along one dimension and then the short one, each in the matrix and in its grid."""
     whole, rest = divmod(size, side)
     return [(slice(whole * side), slice(whole)), (slice(whole * side, size), slice(whole, None))][: 1 + bool(rest)]
 
 
 def look_up(qdata: Tensor, dtype: torch.dtype) -> Tensor:
-    """For devices on which torch cannot cast from fp8."""
+    """Dequantizes through a table, for devices on which torch cannot cast from fp8."""
     table, dense = _values(qdata.dtype, dtype, qdata.device), torch.empty(qdata.shape, dtype=dtype, device=qdata.device)
     step = max(1, _LOOKUPS_AT_ONCE // qdata.shape[1])
     for codes, values in zip(qdata.view(torch.uint8).split(step), dense.split(step), strict=True):

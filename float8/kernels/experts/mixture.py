@@ -72,7 +72,7 @@ def _plan_unsorted(p: Mixture) -> Run:
 
 
 def _with_rounded_rows(product: Operands) -> Operands | None:
-    """The product of rows that the step before it has quantized, if its kernel wants that.
+    """Returns the product of rows that the step before it has quantized, if its kernel wants that.
 
     A static scale depends on the expert, so then the product quantizes its rows itself.
     """

@@ -37,7 +37,10 @@ class Mixture(NamedTuple):
     options: MatmulOptions = MatmulOptions()
 
     def products(self, grouping: str) -> tuple[Operands, Operands]:
-        """The specs of a problem's two products. By "offsets" their rows are sorted, and by "ids" they are not."""
+        """Returns the specs of a problem's two products.
+
+        By "offsets" their rows are sorted, and by "ids" they are not.
+        """
         rows, (experts, _, width) = self.ids.numel(), self.down.weight.qdata.shape
         if grouping == "ids":
             first = self.up.operands(self.x, ids=self.ids)

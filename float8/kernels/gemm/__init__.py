@@ -39,7 +39,7 @@ class _MatmulOperation(Operation):
         return super().fastest_first(kernels, p)
 
     def prepare(self, kernel: MatmulKernel, p: Matmul, tiling: Tiling | None = None) -> Multiply:
-        """The kernel's function, behind whatever turns x into the form that it takes."""
+        """Returns the kernel's function, behind whatever turns x into the form that it takes."""
         if kernel.multiplies_fp8:
             return activations.as_fp8(p, super().prepare(kernel, p, tiling))
         if p.x_is_fp8:
@@ -48,7 +48,7 @@ class _MatmulOperation(Operation):
         return super().prepare(kernel, p, tiling)
 
     def prepare_best(self, p: Matmul) -> Multiply:
-        """Each weight gets the kernel that it would get alone, and shares a launch where that kernel can."""
+        """Plans for each weight the kernel that it would get alone. Siblings share a launch where that kernel can."""
         launches: dict[tuple[MatmulKernel, Hashable], list[int]] = defaultdict(list)
         for index, alone in enumerate(p.apart()):
             kernel = self.choose(alone)

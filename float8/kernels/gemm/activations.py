@@ -22,7 +22,7 @@ MANY_ROWS = 512  # from here on it quantizes wherever the GPU can, so compiled c
 
 
 def objection_to_fp8(p: Matmul) -> str | None:
-    """Why the recipe does not let this product's activations be rounded."""
+    """Returns why the recipe does not let this product's activations be rounded."""
     if p.activations == "none":
         return "quantizes activations, and the recipe's are 'none'"
     if p.activations == "auto" and p.rows_per_group <= FEW_ROWS:
@@ -40,7 +40,7 @@ def quantized(p: Matmul, x: Tensor, input_scale: Tensor | None) -> Quantized:
 
 
 def rounded(p: Matmul, x: Tensor, input_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Rows of x with the values that fp8 would leave them, if the recipe demands that, and otherwise x itself."""
+    """Rounds rows of x to the values that fp8 would leave them, if the recipe demands that."""
     return casts.dequantize(*quantized(p, x, input_scale), dtype) if p.must_quantize_activations else x
 
 

@@ -13,7 +13,7 @@ from float8.recipe import FORMATS, Quantized, count_blocks, grid_shape
 
 
 def random_product(kernel: MatmulKernel, p: Matmul) -> tuple[Operands, list[Tensor]]:
-    """Random operands, and the reference's result. They draw nothing from the user's random numbers."""
+    """Returns random operands, and the reference's result. They draw nothing from the user's random numbers."""
     device = p.device.handle
     generator = torch.Generator(device).manual_seed(0)
 

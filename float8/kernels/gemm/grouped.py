@@ -19,7 +19,7 @@ ByExpert = Callable[[Tensor, Any], Tensor]
 
 
 def one_by_one(multiply: Multiply) -> MatmulKernel:
-    """`multiply` does each expert's product, with whichever kernel suits it."""
+    """Returns a kernel that has `multiply` do each expert's product, with whichever kernel suits it."""
 
     def by_expert(operands: Operands, options: MatmulOptions, rows: Tensor, expert: Any) -> Tensor:
         def own(stack: Any) -> Any:
@@ -62,7 +62,7 @@ def _by_ids(p: Matmul, operands: Any, by_expert: ByExpert) -> Tensor:
 
 
 def _whatever_the_routing(p: Matmul, x: Tensor, owners: Tensor, by_expert: ByExpert) -> Tensor:
-    """A CUDA graph must do the same work each time: a product for each row, or else for each expert."""
+    """Does the same work for any routing, as a CUDA graph must: a product for each row, or else for each expert."""
     result = x.new_zeros(p.out_shape)
     out, existing = result.view(p.m, p.n), owners.clamp(0, p.groups - 1)
     if p.m < p.groups:

@@ -33,7 +33,7 @@ class MatmulKernel(Kernel):
 
     @property
     def multiplies_fp8(self) -> bool:
-        """Such a kernel is handed x as Quantized [m, k], and biases that start on 16-byte boundaries."""
+        """Tells whether the kernel takes x as Quantized [m, k]. Its biases then start on 16-byte boundaries."""
         return self.arithmetic.fp8_run > 0
 
 
@@ -58,7 +58,7 @@ def with_quantizing(p: Matmul, work: costs.Work) -> costs.Work:
 
 
 def library_work(p: Matmul, rate: float, value_bytes: int) -> costs.Work:
-    """The work of one of torch's GEMMs, at one of the device's `Rates`."""
+    """Returns the work of one of torch's GEMMs, at one of the device's `Rates`."""
     tiles = count_blocks(count_blocks(p.m, _LIBRARY_TILE) * count_blocks(p.n, _LIBRARY_TILE), p.device.multiprocessors)
     size = value_bytes * (p.m + p.n) * p.k + p.dtype.itemsize * p.m * p.n
     # The rates are those of whole kernels, so they already hold every latency but that of the first tile.

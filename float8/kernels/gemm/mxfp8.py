@@ -22,7 +22,7 @@ _WAITING_MICROSECONDS = 100  # for the host, which then has a dozen operators to
 
 
 def exponents(scale: Tensor) -> Tensor:
-    """The bytes of e8m0, from float32 powers of two."""
+    """Returns the bytes of e8m0, from float32 powers of two."""
     return (scale.view(torch.int32) >> 23).to(torch.uint8)
 
 
@@ -31,7 +31,7 @@ def are_powers_of_two(scale: Tensor) -> bool:
 
 
 def swizzled(grid: Tensor) -> Tensor:
-    """In the order that the tensor cores want: tiles of 128 x 4 exponents, each stored as 32 x 4 x 4."""
+    """Orders exponents as the tensor cores want them: in tiles of 128 x 4, each stored as 32 x 4 x 4."""
     padded = F.pad(grid, (0, -grid.shape[1] % 4, 0, -grid.shape[0] % 128))
     return padded.reshape(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4).transpose(1, 3).reshape(padded.shape)
 

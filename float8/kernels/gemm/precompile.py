@@ -51,7 +51,7 @@ def for_other_row_counts(operation: Operation, p: Matmul) -> None:
 
 
 def _submit(rows: int, job: Callable[[], Any]) -> None:
-    """Short prompts are the commonest, so fewer rows go first. One core is left to the caller."""
+    """Queues a job, with fewer rows first since short prompts are the commonest. One core is left to the caller."""
     _jobs.put((rows, next(_arrivals), job))
     if len(_workers) < min(MOST_THREADS, max(1, torch.get_num_threads() - 1)) and threading.main_thread().is_alive():
         _workers.add(worker := threading.Thread(target=_work, name="float8-precompile"))
@@ -59,7 +59,7 @@ def _submit(rows: int, job: Callable[[], Any]) -> None:
 
 
 def _work() -> None:
-    """A pool would finish its whole queue before the program may end, and a daemon would die inside NVRTC."""
+    """Runs jobs while the program lives. A pool would delay its end, and a daemon would die inside NVRTC."""
     with contextlib.suppress(queue.Empty):
         while threading.main_thread().is_alive():
             *_, job = _jobs.get_nowait()

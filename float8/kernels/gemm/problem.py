@@ -111,7 +111,10 @@ class Matmul:
         return self.active_groups * self.n * self.k * (1 + 4 / math.prod(bounded(self.block, (self.n, self.k))))
 
     def count_row_tiles(self, height: int) -> float:
-        """How many tiles of rows there are on average. Each group, whose size is nearly normal, starts a new one."""
+        """Returns how many tiles of rows there are on average.
+
+        Each group, whose size is nearly normal, starts a new one.
+        """
         if self.grouping == "ids":
             return self.m
         if self.groups == 1:
@@ -122,11 +125,11 @@ class Matmul:
         return self.active_groups + self.groups * sum(math.erfc((end + 0.5 - mean) / spread) / 2 for end in ends)
 
     def apart(self) -> list["Matmul"]:
-        """Each weight's own product."""
+        """Returns each weight's own product."""
         return [dataclasses.replace(self, weights=(weight,)) for weight in self.weights]
 
     def sample(self) -> "Matmul":
-        """A small product that runs the same code, once it is given the same tiling."""
+        """Returns a small product that runs the same code, once it is given the same tiling."""
         m, n = min(1 << (self.m - 1).bit_length(), _SAMPLE_ROWS), min(self.n, _SAMPLE_COLUMNS + self.n % 16)
         strides, grid = (1, n) if self.weight.strides[1] != 1 else (self.k, 1), grid_shape((n, self.k), self.block)
         weight = self.weight._replace(n=n, strides=strides, scale_strides=(grid[1], 1))

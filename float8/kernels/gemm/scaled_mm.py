@@ -99,7 +99,7 @@ def _plan(mode: Mode, p: Matmul) -> Multiply:
 
 @functools.cache
 def probe(mode: Mode, p: Matmul) -> str | None:
-    """Whether the mode exists depends on how torch was built, and nothing reports it. Its absence is no fault."""
+    """Tries the mode, since nothing reports whether this build of torch has it. Its absence is no fault."""
     zeros = functools.partial(torch.zeros, device=p.device.handle)
     scale = zeros(grid_shape((p.n, p.k), p.block), dtype=torch.float32)
     weight = Quantized(zeros(p.n, p.k, dtype=p.weight.dtype), scale, p.block)
@@ -116,7 +116,7 @@ def probe(mode: Mode, p: Matmul) -> str | None:
 
 
 def _sample_of(p: Matmul) -> Matmul:
-    """A small product of the same kind, the same for every shape."""
+    """Returns a small product of the same kind, the same for every shape."""
     m, n, k = 32, 256, 512
     block = p.block if p.block in ((128, 128), (WHOLE, WHOLE)) and p.k > p.block[1] else (1, WHOLE)
     weight = p.weight._replace(n=n, strides=(k, 1), scale_strides=(0, 0))

@@ -47,7 +47,7 @@ class Struct:
         return struct.pack(self.format, *(dict.fromkeys(self.offsets) | fields).values())
 
     def packer(self, **constants: Any) -> Callable[..., bytes]:
-        """The function that packs the struct, given its other fields. A missing or unknown field is an error.
+        """Returns the function that packs the struct, given its other fields. A missing or unknown field is an error.
 
         It runs on every launch. With the fields as its parameters it takes a third of the time that a dict would.
         """

@@ -20,7 +20,10 @@ def cache_folder() -> Path:
 
 
 def cached_binary(name: str, inputs: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, from disk where possible. `inputs` must hold everything that the result depends on."""
+    """Returns what `build` returns, from disk where possible.
+
+    `inputs` must hold everything that the result depends on.
+    """
     key = hashlib.sha256(inputs.encode())
     path = cache_folder() / f"{name}-{key.hexdigest()[:32]}.bin"
 

@@ -56,5 +56,5 @@ def describe(device: torch.device) -> Device:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being captured, during which nothing can wait for a result."""
+    """Tells whether a CUDA graph is being captured, during which nothing can wait for a result."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -8,7 +8,10 @@ _needed: ContextVar[list[Any] | None] = ContextVar("needed", default=None)
 
 
 def needed_by(plan: Callable[[], object]) -> list[Any]:
-    """The launches and CPU libraries that `plan` asks for. Each has a method `build`, which fills the disk cache."""
+    """Returns the launches and CPU libraries that `plan` asks for.
+
+    Each has a method `build`, which fills the disk cache.
+    """
     needed: list[Any] = []
     token = _needed.set(needed)
     try:
@@ -23,7 +26,7 @@ def is_on() -> bool:
 
 
 def note(need: Any) -> bool:
-    """Whether this is a dry run, which has then taken note."""
+    """Notes what a dry run needs, and tells whether this is one."""
     if (needed := _needed.get()) is not None:
         needed.append(need)
     return needed is not None

@@ -63,7 +63,7 @@ class PreparedMerge:
         )
 
     def __call__(self, qdata: Tensor, scale: Tensor, grown_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The scale that an earlier call gave for the same weight spares the first pass."""
+        """Merges into a weight. The scale that an earlier call gave for the same weight spares the first pass."""
         qdata, scale, new_qdata = aligned(qdata), scale.contiguous(), self._new_qdata()
         new_scale = scale.clone() if grown_scale is None else grown_scale
         arguments = self._pack(

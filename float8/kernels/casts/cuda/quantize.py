@@ -34,7 +34,7 @@ def refusal(p: Quantize) -> str | None:
 
 
 def plan(p: Quantize, activation: Activation = Activation()) -> Run:  # noqa: B008
-    """The kernel quantizes what the activation makes of x, which has the shape that `p` gives for x."""
+    """Plans to quantize what the activation makes of x, which has the shape that `p` gives for x."""
     (rows, columns), (stride, _), dense, device, is_aligned = p.x
     width, has_stored_scale = _group_width(p), p.scale is not None
     vectors, groups_per_row = count_blocks(width, 8), count_blocks(columns, width)

@@ -54,7 +54,7 @@ class MixtureCase(Case):
             return torch.randint(low, high + 1, shape, generator=generator).float()
 
         def stack(qdata: Tensor, unit: float) -> _Stack:
-            """Four bits of a scale and four of a code fit bfloat16, so it is the same wherever a kernel scales."""
+            """Makes experts whose scales and codes have four bits each, so that bfloat16 holds their products."""
             scale = integers(8, 15, *grid_shape(qdata.shape, self.block)) * unit
             return _Stack(
                 qdata, scale, (integers(-7, 7, *qdata.shape[:2]) / 8).to(self.dtype) if self.has_bias else None
@@ -86,7 +86,7 @@ class MixtureCase(Case):
         )
 
     def outputs(self, run: Run, call: Mixture) -> list[Tensor]:
-        """Each choice gets a run in which it alone has a weight, so that no sum can hide an error in its row."""
+        """Runs each choice with a weight of its own alone, so that no sum can hide an error in its row."""
         weights = torch.eye(self.top_k, device=call.x.device)[:, None].expand(-1, len(call.x), -1)
         return [torch.stack([run(call._replace(weights=each.contiguous())) for each in weights], dim=1)]
 
@@ -113,7 +113,7 @@ class MixtureCase(Case):
         return result, weight.codes * weight.scales
 
     def _activated(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden rows, and how far a kernel's may be from them: it may round the other way."""
+        """Returns the hidden rows, and how far a kernel's may be from them: it may round the other way."""
         gates, factors = rows.chunk(2, 1) if self.activation.gated else (rows, torch.ones(()))
         values, dense = FUNCTIONS[self.activation.function](gates) * factors, torch.finfo(self.dtype)
         doubt = dense.eps * values.abs().clamp(min=dense.smallest_normal) + 2.0**-20 * (gates * factors).abs()

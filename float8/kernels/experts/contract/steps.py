@@ -38,7 +38,7 @@ class _StepCase(Case):
 
     @abc.abstractmethod
     def arguments(self) -> Any:
-        """The step's call, with its tensors on the CPU."""
+        """Returns the step's call, with its tensors on the CPU."""
 
     def call(self, memory: Memory) -> Any:
         call = self.arguments()

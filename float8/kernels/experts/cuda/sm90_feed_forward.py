@@ -37,7 +37,7 @@ class Tiling(sm90_mixed_gemm.Tiling):
         return super().is_plausible(_products(mixture)[0])
 
     def microseconds(self, mixture: Mixture) -> float:  # type: ignore[override]
-        """It is one run of sm90_mixed_gemm's main loop, over the tiles of both products."""
+        """Estimates one run of sm90_mixed_gemm's main loop, over the tiles of both products."""
         (first, second), device = _products(mixture), mixture.x.device
         up, down = self.work(first), self.work(second)
         up_share, down_share = (self.count_tiles(p) / device.multiprocessors for p in (first, second))

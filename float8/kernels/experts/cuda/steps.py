@@ -20,7 +20,7 @@ _MOST_CHOICES = 32  # a thread holds a vector of each
 
 
 def _launch(name: str, device: Device, vectors: int, **macros: Any) -> Launch:
-    """Each vector gets a thread."""
+    """Returns a launch with a thread for each vector."""
     return Launch(compiler.variant(name, **macros), device, count_blocks(vectors, _THREADS), _THREADS)
 
 

@@ -11,7 +11,7 @@ from float8.kernels.registry import Operation
 
 
 def cases(operation: Operation, kernel: MatmulKernel, every_tiling: bool) -> list[Case]:
-    """The last tiling of each kind is forced, with the kernel's layouts in turns; or else all, with each."""
+    """Returns cases that force the last tiling of each kind with layouts in turns, or every tiling with each layout."""
     last_of_kinds = list({tiling.kind: tiling for tiling in kernel.tilings}.values())
     turns = zip(itertools.cycle(last_of_kinds), itertools.cycle(kernel.layouts))
     forced = list(itertools.islice(turns, max(len(last_of_kinds), len(kernel.layouts))))

@@ -36,7 +36,7 @@ def _replanned(plan: Callable[[Callable[[Matmul], Multiply], Matmul], Multiply])
 
 
 def _in_the_output(bug: Bug, spoil: Callable[[Tensor, int], Tensor]) -> Control:
-    """`spoil` takes the reference's output, and how many came before it."""
+    """Plants a bug in a kernel's output. `spoil` takes the reference's output, and how many came before it."""
 
     def plan(original: Callable[[Matmul], Multiply], p: Matmul) -> Multiply:
         multiply, calls = original(p), itertools.count()
@@ -148,7 +148,7 @@ def _in_the_sm90_kernels() -> Iterator[Control]:
 
 
 def _in_the_grouped_kernels() -> Iterator[Control]:
-    """The stores go one row too far, into those that no group has: they stay in bounds, and nothing mends them."""
+    """Plants stores that go one row too far, into rows of no group. They stay in bounds, and nothing mends them."""
     for name, *store in (
         ("sm90_grouped_gemm", "sm90_gemm_store.cuh", "(end_row - row) *", "(end_row + 1 - row) *"),
         ("sm90_grouped_mixed_gemm", "sm90_mixed_gemm.cu", "i < tile.end", "i <= tile.end"),

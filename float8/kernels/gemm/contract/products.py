@@ -108,7 +108,7 @@ def _small_integers(low: int, case: ProductCase, generator: torch.Generator) -> 
 
 
 def _unequal_scales(case: ProductCase) -> Inputs:
-    """Rows differ hugely. Blocks along K differ mildly, so that none of them drowns another."""
+    """Returns scales whose rows differ hugely. Blocks along K differ mildly, so that none of them drowns another."""
     generator, shape, is_static = case.generator(), (case.n, case.k), case.activations == "static"
     if case.has_integers:
         x = _small_integers(-7, case, generator) * (4 if case.is_mxfp8 else 5) / 32
@@ -132,7 +132,7 @@ def _unequal_scales(case: ProductCase) -> Inputs:
 
 
 def _hard_sums(case: ProductCase) -> Inputs:
-    """The first 128 terms are huge and the last 128 cancel them. The result is the sum of the tiny ones between.
+    """Makes sums whose first 128 terms are huge and cancel the last 128, leaving the tiny ones between.
 
     Float32 is exact in any order. A shorter accumulator loses every tiny term that meets a huge sum.
     """

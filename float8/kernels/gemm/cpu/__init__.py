@@ -140,7 +140,7 @@ def _kernel(name: str, library: Library, refusal: Callable, plan: Callable, **de
 
 
 def _estimate(widening: float, each_row: float) -> Callable[[Matmul], float]:
-    """Both are in units of one row of decode.cpp on two cores. Only where estimates cross matters."""
+    """Estimates a time in units of one row of decode.cpp on two cores. Only where estimates cross matters."""
     return lambda p: (widening + each_row * p.m) * p.n * p.k / 1e5
 
 

@@ -19,7 +19,7 @@ _MOST_STAGES = 5  # with more bytes in flight the memory is no faster, and the f
 
 
 def _runs_in_chunk(p: Matmul) -> int:
-    """The runs of columns in a chunk that each share a scale, which decode.cu calls RUNS."""
+    """Returns the runs of columns in a chunk that each share a scale, which decode.cu calls RUNS."""
     return 2 if p.has_block_scales and p.block[1] % CHUNK else 1
 
 
@@ -50,7 +50,7 @@ class Tiling(matmul.Tiling):
         return self.x_tiles, self.row_warps > 1
 
     def stages(self, p: Matmul) -> int:
-        """The depth of the pipeline, or 0 if the sums have no room."""
+        """Returns the depth of the pipeline, or 0 if the sums have no room."""
         # Registers: block scales need unscaled sums too, and only for sm90 does the compiler fit the largest tiles.
         most_tiles = (24, 16) if p.device.capability == 90 else (16, 12)
         if self.tiles * self.x_tiles > most_tiles[p.has_block_scales]:
@@ -93,11 +93,11 @@ GROUPED_TILINGS = [
 
 class _Decode(kernel.MatmulKernel):
     def microseconds(self, p: Matmul) -> float:
-        """With one tile of x it reads the weight as fast as the memory allows, and so no kernel is faster."""
+        """Estimates the time. With one tile of x the kernel reads as fast as the memory allows, and none is faster."""
         return streaming(p.device, p.weight_bytes) if p.m <= 8 and not p.grouping else super().microseconds(p)
 
     def best_tiling(self, p: Matmul) -> Any:
-        """Siblings split k as each of them would alone. Nothing else of a tiling changes the order of a sum."""
+        """Chooses a tiling in which siblings split k as each would alone. Nothing else changes the order of a sum."""
         if len(p.weights) == 1:
             return super().best_tiling(p)
         k_warps = self.best_tiling(p.apart()[0]).k_warps

@@ -28,23 +28,26 @@ class Tiling(kernel.Tiling):
         return min(rows / 5, 96) <= self.shape[0] <= 16 + 3 * rows
 
     def count_tiles(self, p: Matmul) -> float:
-        """How many there are on average, if rows choose their experts at random."""
+        """Returns how many tiles there are on average, if rows choose their experts at random."""
         return p.count_row_tiles(self.shape[0]) * count_blocks(p.n, self.shape[1])
 
     def most_tiles(self, p: Matmul) -> int:
-        """A bound for any offsets. Each group that has rows may leave all but one row of a tile empty."""
+        """Bounds the number of tiles for any offsets. Each group may leave all but one row of a tile empty."""
         height, width, _ = self.shape
         row_tiles = p.m if p.grouping == "ids" else (p.m + min(p.groups, p.m) * (height - 1)) // height
         return row_tiles * count_blocks(p.n, width)
 
     def spread(self, p: Matmul, resident: int, warps: int, x_bytes: int, share: float) -> costs.Work:
-        """The part of the work that follows from the tile's shape. The busiest multiprocessor gets `share` of it."""
+        """Returns the part of the work that follows from the tile's shape.
+
+        The busiest multiprocessor gets `share` of it.
+        """
         tiles = math.ceil(self.count_tiles(p) * share - 1e-6)
         size = p.weight_bytes + p.m * (x_bytes * p.k + 2 * p.n)
         return costs.Work(size, tiles, count_blocks(tiles, resident), count_blocks(p.k, self.shape[2]), warps, 0)
 
     def mma_work(self, p: Matmul, resident: int, warps: int, k_warps: int, x_bytes: int = 2) -> costs.Work:
-        """All of the work of a kernel on mma.sync but that of converting values. Each block takes one tile."""
+        """Returns all of the work of a kernel on mma.sync but that of converting values. Each block takes one tile."""
         (height, width, depth), rates = self.shape, p.device.rates
         work = self.spread(p, resident, warps, x_bytes, 1 / p.device.multiprocessors)
         x_rows = 1 if p.grouping == "ids" else min(height, p.m)
@@ -68,7 +71,7 @@ def refusal(p: Matmul) -> str | None:
 
 
 def launch(name: str, p: Matmul, blocks: int, threads: int, shared_bytes: int, **macros: int | str) -> Launch:
-    """`macros` must include RESIDENT."""
+    """Returns the launch of a product's kernel. `macros` must include RESIDENT."""
     macros |= {"BLOCK_COLUMNS": p.block[1] if p.has_block_scales else 0, "GROUPED": bool(p.grouping)}
     variant = compiler.variant(name, DENSE=p.dtype, FP8=p.weight.dtype, SHARED_BYTES=shared_bytes, **macros)
     return Launch(variant, p.device, blocks, threads, shared_bytes)

@@ -50,7 +50,10 @@ class Tiling(matmul.Tiling):
         return (self.run, self.load_warps) if self.load_warps else (self.k_warps, self.wide_stages)
 
     def fits(self, p: Matmul) -> bool:
-        """Whether there are registers enough. Widening takes more before sm89, and so do block scales in groups."""
+        """Tells whether there are registers enough.
+
+        Widening takes more before sm89, and so do block scales in groups.
+        """
         generation, has_grids = p.device.capability // 10, bool(p.grouping) and p.has_block_scales
         if self.x_is_fp8:
             return not has_grids or self.x_tiles <= 4 or (generation != 10 and (generation != 9 or self.resident == 1))
@@ -71,7 +74,10 @@ class Tiling(matmul.Tiling):
         return values + 128 * count_blocks(4 * scales, 128)
 
     def pipeline(self, p: Matmul) -> tuple[int, int, int]:
-        """The resident blocks, and each one's stages and shared memory. Fewer stay if three stages would not fit."""
+        """Returns the resident blocks, and each one's stages and shared memory.
+
+        Fewer stay if three stages would not fit.
+        """
         x_rows, rows, _ = self.shape
         for resident in range(self.resident, 0, -1):
             room = min(MOST_SHARED_BYTES, compiler.shared_bytes_per_block(p.device, resident))

@@ -41,19 +41,19 @@ def refusal(p: Matmul, narrowest_block: int) -> str | None:
 
 
 def has_short_blocks(p: Matmul) -> bool:
-    """Whether a scale that changes along k can also change within 128 x 128 weights."""
+    """Tells whether a scale that changes along k can also change within 128 x 128 weights."""
     return p.has_block_scales and (p.block[1] % STEP != 0 or (p.block[0] % 128 != 0 and p.block[0] < p.n))
 
 
 def has_scales_in_fours(p: Matmul) -> bool:
-    """Whether each step has four scales for each row, in a grid that `aligned` leaves in its layout."""
+    """Tells whether each step has four scales for each row, in a grid that `aligned` leaves in its layout."""
     columns, group_stride = p.k // 32, p.weight.scale_group_stride
     is_contiguous = p.weight.scale_strides == (columns, 1) and group_stride == p.n * columns * bool(p.grouping)
     return p.block == (1, 32) and p.k % STEP == 0 and is_contiguous
 
 
 def group_rows(p: Matmul) -> int:
-    """TMA sees the experts as one matrix, in which each starts this many rows after the last."""
+    """Returns how many rows each expert starts after the last, since TMA sees all as one matrix."""
     return p.weight.group_stride // p.weight.strides[0]
 
 
@@ -80,7 +80,7 @@ class Tiling(matmul.Tiling, abc.ABC):
         return self.x_rows, self.weight_rows << self.shares_x, self.depth
 
     def wgmma_work(self, p: Matmul, warps: int, x_bytes: int = 2) -> Work:
-        """All of the work but that of converting values, in which the kernels differ."""
+        """Returns all of the work but that of converting values, in which the kernels differ."""
         # A cluster lies within one group of multiprocessors, so large ones leave some of them unused.
         usable = p.device.multiprocessors * (7 if self.cluster_size > 2 else 8) // 8
         work = self.spread(p, self.resident, warps, x_bytes, self.cluster_size / usable)
@@ -96,7 +96,10 @@ class Tiling(matmul.Tiling, abc.ABC):
         )
 
     def launch(self, name: str, p: Matmul, threads: int, spare_bytes: int = 0, **macros: int | str) -> Launch:
-        """Clusters that split k take one tile each. Others take turns, and no more start than the last turn needs."""
+        """Returns the launch.
+
+        Clusters that split k take one tile each, and others take turns with no more than needed.
+        """
         tiles, room = self.most_tiles(p), max(1, p.device.multiprocessors * self.resident // self.cluster_size)
         if p.grouping:
             clusters = min(tiles, room)

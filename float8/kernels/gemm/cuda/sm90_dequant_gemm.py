@@ -43,12 +43,12 @@ def _is_transposed(p: Matmul) -> bool:
 
 
 def _stored_matrix(p: Matmul) -> tuple[int, int, int]:
-    """An expert's rows as they lie in memory, their length, and their stride."""
+    """Returns an expert's rows as they lie in memory, their length, and their stride."""
     return (p.k, p.n, p.weight.strides[1]) if _is_transposed(p) else (p.n, p.k, p.weight.strides[0])
 
 
 def _cell(p: Matmul, depth: int) -> tuple[int, int]:
-    """The largest part of a stage that always lies within one block of scales."""
+    """Returns the largest part of a stage that always lies within one block of scales."""
     if not p.has_block_scales:
         return ROWS, depth
     return math.gcd(p.block[0] if p.block[0] < p.n else 0, ROWS), math.gcd(p.block[1], depth)

@@ -82,7 +82,7 @@ def find_compiler() -> Compiler:
 
 
 def compile_library(name: str, instructions: InstructionSet, sources: Sources) -> bytes:
-    """The shared library that `name.cpp` makes."""
+    """Returns the shared library that `name.cpp` makes."""
     command = find_compiler().command
     with tempfile.TemporaryDirectory() as folder:
         for file_name, text in sources.items():

@@ -51,7 +51,7 @@ class Library(NamedTuple):
     edited_files: tuple[tuple[str, str], ...] = ()
 
     def refusal(self, device: Device, dense: torch.dtype) -> str | None:
-        """Why this kernel cannot take such tensors. It builds nothing."""
+        """Returns why this kernel cannot take such tensors. It builds nothing."""
         if device.handle.type != "cpu":
             return "needs tensors on the CPU"
         reason = processor_refusal(self.instructions) or extension_refusal(self.name)
@@ -102,7 +102,7 @@ def processor_refusal(instructions: InstructionSet) -> str | None:
 
 
 def extension_refusal(name: str) -> str | None:
-    """Why the processor cannot run the instructions that `name.cpp` uses beyond its instruction set."""
+    """Returns why the processor cannot run the instructions that `name.cpp` uses beyond its instruction set."""
     if name in ("bf16_gemm", "amx_gemm") and not torch.cpu.get_capabilities().get("avx512_bf16"):
         return "needs a processor with AVX512-BF16"
     if name != "amx_gemm":
@@ -114,14 +114,14 @@ def extension_refusal(name: str) -> str | None:
 
 @functools.cache
 def _may_use_amx() -> bool:
-    """A process has to ask Linux for the tile registers, as torch does before its own bfloat16 products."""
+    """Asks Linux for the tile registers, as torch does before its own bfloat16 products."""
     request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
     return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
 @functools.cache
 def _pool() -> Any:
-    """The struct Pool of parallel.h."""
+    """Returns the struct Pool of parallel.h."""
     # It is part of torch's stable C interface.
     parallel_for = getattr(ctypes.CDLL(_torch.EXTENSION_PATH), "torch_parallel_for", None)
     if parallel_for is None:

@@ -75,7 +75,7 @@ def nvrtc_refusal(capability: int) -> str | None:
 
 
 def refusal(device: Device, *dtypes: torch.dtype) -> str | None:
-    """Why none of the package's CUDA kernels can run on the device with these dtypes."""
+    """Returns why none of the package's CUDA kernels can run on the device with these dtypes."""
     if not device.capability or device.handle.type != "cuda":
         return "needs an NVIDIA GPU"
     if device.capability < OLDEST_CAPABILITY:
@@ -87,7 +87,7 @@ def refusal(device: Device, *dtypes: torch.dtype) -> str | None:
 
 
 def shared_bytes_per_block(device: Device, resident: int) -> int:
-    """A block's share of a multiprocessor that holds `resident` of them.
+    """Returns a block's share of a multiprocessor that holds `resident` of them.
 
     The system keeps 1 KB for each, and hands memory out in units of 128 bytes.
     """

@@ -131,7 +131,7 @@ def _in_primary_context(index: int) -> Iterator[None]:
 
 @functools.cache
 def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
-    """A library's kernel, unlike a module's, belongs to no context, and so can be launched in any."""
+    """Loads a kernel as a library's, which belongs to no context and so can be launched in any."""
     from cuda.bindings import driver
 
     image, index = compiled(kernel, device.capability).cubin, device.handle.index
@@ -145,7 +145,7 @@ def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
 
 @functools.lru_cache(maxsize=2**14)  # torch's allocator hands out the same addresses again and again
 def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int, box: tuple[int, int]) -> bytes:
-    """TMA's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
+    """Returns TMA's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
     from cuda.bindings import driver
 
     with _in_primary_context(index):
@@ -167,6 +167,6 @@ def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int,
 
 @functools.lru_cache(maxsize=2**14)
 def operand_maps(index: int, address: int, rows: int, row_bytes: int, stride: int, box_rows: int) -> bytes:
-    """The Operand of pipeline.cuh."""
+    """Returns the Operand of pipeline.cuh."""
     heights = box_rows, rows % box_rows or box_rows
     return b"".join(tensor_map(index, address, rows, row_bytes, stride, (height, 128)) for height in heights)
