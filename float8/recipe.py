@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 
-class Format(NamedTuple):
+class Fp8Format(NamedTuple):
     name: str
     mantissa_bits: int
     exponent_bias: int
@@ -17,9 +17,9 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    torch.float8_e4m3fn: Format("e4m3fn", 3, 7, 448.0, 0x7F),
-    torch.float8_e5m2: Format("e5m2", 2, 15, 57344.0, 0x7F),
-    torch.float8_e4m3fnuz: Format("e4m3fnuz", 3, 8, 240.0, 0x80),
+    torch.float8_e4m3fn: Fp8Format("e4m3fn", 3, 7, 448.0, 0x7F),
+    torch.float8_e5m2: Fp8Format("e5m2", 2, 15, 57344.0, 0x7F),
+    torch.float8_e4m3fnuz: Fp8Format("e4m3fnuz", 3, 8, 240.0, 0x80),
 }
 DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 ACTIVATION_MODES = ("auto", "dynamic", "static", "none")
@@ -78,7 +78,7 @@ def _is_block(value: object) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and all(type(n) is int and n > 0 for n in value)
 
 
-def format_of(dtype: torch.dtype) -> Format:
+def format_of(dtype: torch.dtype) -> Fp8Format:
     if dtype not in FORMATS:
         raise ValueError(f"dtype must be one of {', '.join(map(str, FORMATS))}, not {dtype!r}")
     return FORMATS[dtype]

@@ -29,7 +29,7 @@ _CHUNK_ELEMENTS = 2**22  # a language model's logits in float32 can take gigabyt
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerHarm:
     name: str  # of an fp8 weight
     harm: float  # an estimate of the KL, or without logits of the error, if only this weight were quantized
 
@@ -41,7 +41,7 @@ class Comparison:
     kl: float | None  # from the reference, in nats, as a mean over positions. None without logits, as is top1
     top1: float | None  # the share of positions at which both models' likeliest class is the same
     error: float  # the norm of the output's change over the norm of the reference's output
-    layers: tuple[Layer, ...]  # the most harmful first
+    layers: tuple[LayerHarm, ...]  # the most harmful first
 
     def __repr__(self) -> str:
         rows = [] if self.kl is None else [("KL", f"{self.kl:.3g}"), ("top-1 agreement", f"{self.top1:.2%}")]
@@ -131,7 +131,7 @@ class _Totals:
             return math.sqrt(squared / max(self.norm_squared, sys.float_info.min))
 
         count = self.positions
-        layers = [Layer(name, each / 2 / count if count else relative(each)) for name, each in squares.items()]
+        layers = [LayerHarm(name, each / 2 / count if count else relative(each)) for name, each in squares.items()]
         layers.sort(key=lambda layer: (math.isnan(layer.harm), layer.harm), reverse=True)
         kl, top1 = (self.kl / count, self.agreements / count) if count else (None, None)
         return Comparison(kl, top1, relative(self.change_squared), tuple(layers))

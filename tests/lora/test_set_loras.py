@@ -28,6 +28,7 @@ from torch._dynamo.testing import CompileCounter
 import float8
 from float8 import Float8Tensor
 from float8.kernels.casts import prepare_merge
+from float8.kernels.casts.cuda.merge_lora import PreparedMerge
 from float8.model.selection import owners_by_parameter
 from float8.offload.weight_store import WeightStore
 
