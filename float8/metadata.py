@@ -1,4 +1,4 @@
-"""Metadata that nobody has vouched for: its limits, its types, and errors that say where it is wrong."""
+"""Checks the size and the types of metadata from a file, and makes errors that say where it is wrong."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ _REQUIRED: Any = object()
 
 
 class CheckpointError(ValueError):
-    """Names the file, and the key if there is one."""
+    """Reports a bad checkpoint. The message names the file, and the key if there is one."""
 
     def __init__(self, message: str, file: Path | str | None = None, key: str | None = None) -> None:
         super().__init__(": ".join(str(part) for part in dict.fromkeys((file, key, message)) if part))
@@ -88,7 +88,7 @@ def expect(value: Any, kind: Any, what: str) -> Any:
 
 
 def get(mapping: Any, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-    """A field of a known type. Null counts as absent."""
+    """Returns a field, which must be of the given type. Null counts as absent."""
     value = expect(mapping, dict, f"what holds {key!r}").get(key)
     if value is not None:
         return expect(value, kind, repr(key))

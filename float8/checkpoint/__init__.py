@@ -1,4 +1,4 @@
-"""Checkpoints on disk. `open_checkpoint` opens any of them lazily, and everything else builds on it."""
+"""Reads and writes checkpoints. `open_checkpoint` opens any of them lazily, and everything else builds on it."""
 
 from float8.checkpoint.into_model import load_
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry

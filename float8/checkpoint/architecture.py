@@ -1,4 +1,4 @@
-"""The model that a config.json describes, without its weights. Code that came with a checkpoint is never run."""
+"""Builds the model that a config.json describes, without weights. Code that came with a checkpoint is never run."""
 
 import json
 import tempfile
@@ -13,7 +13,7 @@ from float8.metadata import CheckpointError
 
 
 class NoModel(Exception):
-    """Says why, to the user."""
+    """The config's model cannot be built. The message tells the user why."""
 
 
 def meta_model(fields: dict[str, Any] | None) -> nn.Module:
@@ -40,7 +40,7 @@ def meta_model(fields: dict[str, Any] | None) -> nn.Module:
 
 
 def transformers_config(fields: dict[str, Any], config_class: Any = None, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """The dense model's config, and the options that it did not take."""
+    """Returns the dense model's config, and the options that it did not take."""
     import transformers
 
     fields = without_quantization(fields)

@@ -1,4 +1,4 @@
-"""Tensors that no checkpoint holds, such as rotary frequencies, in a model that was built on the meta device."""
+"""Computes what no checkpoint holds, such as rotary frequencies, for a model that was built on the meta device."""
 
 from collections.abc import Collection
 from typing import Any
@@ -14,7 +14,7 @@ from float8.metadata import some
 
 
 def computed_buffers(model: nn.Module, loaded: Collection[int]) -> dict[int, Tensor]:
-    """Values for the meta buffers whose ids are not in `loaded`, by id. It raises unless it can compute them all."""
+    """Returns values, by id, for the meta buffers that are not `loaded`. It raises unless it can compute them all."""
     values, lacking = {}, []
     for prefix, module in model.named_modules():
         own = module.named_buffers(recurse=False, remove_duplicate=False)

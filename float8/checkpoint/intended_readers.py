@@ -1,4 +1,4 @@
-"""The programs that a checkpoint is written for. What one of them would refuse or misread is not written."""
+"""Refuses to write what the programs that a checkpoint is meant for would refuse or misread."""
 
 import re
 from collections.abc import Collection
@@ -41,7 +41,7 @@ def check_readers(readers: Collection[str], writer: Writer, entries: dict[str, E
 
 
 def refuse_wrappers(keys: Collection[str], *more_advice: str) -> None:
-    """Libraries and servers build the plain model, and would start the layers whose names have changed at random."""
+    """Refuses keys that a wrapper has renamed, since other programs would fill those layers with random values."""
     for pattern, problem in _WRAPPERS.items():
         if key := next(filter(pattern.search, keys), None):
             raise ValueError(". ".join([f"{key}: the model {problem}", *more_advice]))

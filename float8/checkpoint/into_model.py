@@ -1,4 +1,4 @@
-"""`load_`: everything is read and checked first, and only then does the model change."""
+"""Implements `load_`, which reads and checks everything before it changes the model."""
 
 import collections
 import os
@@ -78,14 +78,16 @@ def fill_model(
     buffers = dict(model.named_buffers(remove_duplicate=False))
     held = {*owners, *map(id, buffers.values())}
     replaceable = {id(t) for t in targets.values() if type(t) in (Tensor, nn.Parameter) or isinstance(t, Float8Tensor)}
-    if odd := [name for name, target in targets.items() if id(target) not in held or id(target) not in replaceable]:
-        raise TypeError(f"load_ cannot set {some(odd)}; use model.load_state_dict(float8.load(path))")
+    if unsettable := [
+        name for name, target in targets.items() if id(target) not in held or id(target) not in replaceable
+    ]:
+        raise TypeError(f"load_ cannot set {some(unsettable)}; use model.load_state_dict(float8.load(path))")
     names_by_id = collections.defaultdict(list)
     for name, target in targets.items():
         names_by_id[id(target)].append(name)
     kinds = {(parameter.is_meta, parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()}
     adopts_dtypes = kinds == {(True, torch.float32)}
-    home = torch.device("cpu" if device is None else device)
+    default_device = torch.device("cpu" if device is None else device)
 
     keys = _keys_by_name(model, checkpoint, list(names_by_id.values()), prefix, path)
     present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
@@ -97,7 +99,7 @@ def fill_model(
             present[id(buffer)] = [keys[name]]
     tensors = {id(tensor): tensor for tensor in (*targets.values(), *buffers.values())}
     present = {identity: found for identity, found in present.items() if found}
-    entries = {i: _fitted(checkpoint, found[0], tensors[i], owners.get(i)) for i, found in present.items()}
+    entries = {i: _matched_to_target(checkpoint, found[0], tensors[i], owners.get(i)) for i, found in present.items()}
     values = computed_buffers(model, present)
 
     def read(identity: int, target: Tensor) -> Tensor:
@@ -109,7 +111,7 @@ def fill_model(
         for other in others:
             _check_tie(checkpoint, key, other)
         if target.is_meta:
-            values[identity] = read(identity, target).to(home)
+            values[identity] = read(identity, target).to(default_device)
         else:  # it is read again below, since keeping it beside the model's own would hold the model twice
             read(identity, target)
 
@@ -121,7 +123,7 @@ def fill_model(
             value = values.pop(identity) if identity in values else read(identity, target)
         except (CheckpointError, OSError) as error:
             raise CheckpointError(f"{error}. The model holds only a part of the checkpoint") from None
-        _assign(target, value.to(home if target.is_meta else target.device), places[identity])
+        _assign(target, value.to(default_device if target.is_meta else target.device), places[identity])
         del value
     if device is not None:
         model.to(device)
@@ -133,7 +135,7 @@ def fill_model(
 def _keys_by_name(
     model: nn.Module, checkpoint: Checkpoint, tied_names: list[list[str]], prefix: str | None, path: Any
 ) -> dict[str, str]:
-    """The checkpoint's keys, under the names that they would have in the model."""
+    """Returns the checkpoint's keys, by the names that they would have in the model."""
     keys = checkpoint.entries
 
     tensor_of = {name: index for index, names in enumerate(tied_names) for name in names}
@@ -175,8 +177,8 @@ def _check_keys(
         raise CheckpointError("; ".join(problems), path)
 
 
-def _fitted(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner] | None) -> Entry:
-    """The entry, with what only the model knows: which way round it multiplies, and how much of it is padding."""
+def _matched_to_target(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner] | None) -> Entry:
+    """Returns the entry without its padding and turned as the model multiplies it, which only the model knows."""
     entry, shape = checkpoint.entries[key], tuple(target.shape)
     if entry.shape != shape and entry.shape == tuple(size + -size % entry.padded_to for size in shape):
         entry = entry.then(lambda w: w[: shape[0], : shape[1]].clone(), shape=shape)

@@ -1,4 +1,4 @@
-"""A checkpoint whose tensors are described, but not yet read."""
+"""Describes a checkpoint's tensors without reading them."""
 
 import collections
 import dataclasses
@@ -21,7 +21,7 @@ from float8.tensor.base import UNCUT, Layout, wrap
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor. `read()` gives a Float8Tensor if there is a recipe, and else a plain tensor."""
+    """Describes one tensor. `read()` gives a Float8Tensor if there is a recipe, and else a plain tensor."""
 
     shape: tuple[int, ...]  # as the model sees it
     dtype: torch.dtype  # of an fp8 weight: the dtype that it appears to have
@@ -46,12 +46,12 @@ class Entry:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """Of an fp8 weight's data: [..., out, in]."""
+        """Gives the shape of an fp8 weight's data, which is [..., out, in]."""
         shape = swapped(self.shape) if self.transposed else self.shape
         return (shape[0], math.prod(self.columns)) if self.columns else shape
 
     def meta(self) -> Tensor:
-        """What `read()` would give, on the meta device."""
+        """Returns what `read()` would give, on the meta device."""
         data = torch.empty(self.stored_shape, dtype=(self.recipe or self).dtype, device="meta")
         if self.recipe is None:
             return data
@@ -60,11 +60,11 @@ class Entry:
         return wrap(data, scale, input_scale, Layout(self.recipe, self.dtype, self.transposed, columns=self.columns))
 
     def then(self, function: Callable[[Any], Tensor], **changes: Any) -> "Entry":
-        """The entry of `function(self.read())`. `changes` say how that differs."""
+        """Returns the entry of `function(self.read())`. `changes` say how that differs from this one."""
         return dataclasses.replace(self, read=lambda: function(self.read()), **changes)
 
     def relabelled(self, recipe: Recipe) -> "Entry":
-        """The same data and scales, under a recipe that stores them the same way."""
+        """Returns the same data and scales, under a recipe that stores them the same way."""
 
         def relabel(w: Float8Tensor) -> Tensor:
             input_scale = w._input_scale if recipe.activations == "static" else None
@@ -92,7 +92,7 @@ class Checkpoint:
     layers: dict[str, list[Layer]] = field(default_factory=dict)  # that transformers loads each weight into, if known
 
     def main_dtype(self) -> torch.dtype:
-        """That of the fp8 weights, or else of most values. Libraries keep some small layers in float32."""
+        """Returns the dtype of the fp8 weights, or else of most values. Libraries keep some small layers in float32."""
         counts: collections.Counter[torch.dtype] = collections.Counter()
         for entry in [entry for entry in self.entries.values() if entry.recipe] or self.entries.values():
             if entry.dtype.is_floating_point:
@@ -101,7 +101,7 @@ class Checkpoint:
 
 
 def tensor_shape(value: Any) -> tuple[int, ...]:
-    """A shape from a file. That of an empty tensor has no data to bound it."""
+    """Checks a shape from a file, since that of an empty tensor has no data to bound it."""
     shape = sizes(value, "its shape", least=0)
     if len(shape) > 64 or math.prod(filter(None, shape)) >= 2**48:
         raise ValueError("its shape is too large for any tensor")
@@ -113,7 +113,7 @@ def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _with_valid_scales(w: Float8Tensor, name: Path | str) -> Float8Tensor:
-    """The same values, with scales that readers take. The sign of a negative one moves into the data."""
+    """Returns the same values with scales that readers take. The sign of a negative one moves into the data."""
     if not w._scale.isfinite().all():
         raise ValueError(f"{name}: its scales hold NaN or inf, which no checkpoint can")
     if w._input_scale is not None and not (w._input_scale.isfinite() & (w._input_scale > 0)).all():
@@ -126,7 +126,7 @@ def _with_valid_scales(w: Float8Tensor, name: Path | str) -> Float8Tensor:
 
 
 def stored_the_other_way(w: Float8Tensor) -> Float8Tensor:
-    """The same values and fp8 bytes, with the other dimension as the outputs."""
+    """Returns the same values and fp8 bytes, with the other dimension as the outputs."""
     w = w._without_window()
     qdata, (rows, columns) = w._qdata.mT.contiguous(), w._block
     recipe = dataclasses.replace(w.recipe, granularity=granularity_of((columns, rows), qdata.shape))

@@ -94,7 +94,7 @@ def open_checkpoint(
 
 
 def _other_metadata(raw: RawCheckpoint) -> dict[str, str]:
-    """What the headers say besides how the tensors are stored. A hash of the data would no longer be true."""
+    """Returns what the headers say besides how the tensors are stored, less a hash that would no longer be true."""
     own = {"format", "modelspec.hash_sha256", *raw.claimed_metadata}
     items = (item for _, metadata in raw.distinct_metadata() for item in metadata.items())
     return {key: text for key, text in items if key not in own}

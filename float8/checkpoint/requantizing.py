@@ -1,4 +1,4 @@
-"""Entries that are quantized, or rounded again, as they are read."""
+"""Makes entries that are quantized, or rounded again, as they are read."""
 
 import dataclasses
 import functools
@@ -27,8 +27,8 @@ def dequantized(entry: Entry) -> Entry:
     return entry.then(Float8Tensor.dequantize, recipe=None, transposed=False, columns=())
 
 
-def fitted(name: str, entry: Entry, writer: Writer, format: str, requantize: bool) -> Entry:
-    """The entry as the format can hold it. Unless `requantize`, any change is an error."""
+def storable_entry(name: str, entry: Entry, writer: Writer, format: str, requantize: bool) -> Entry:
+    """Returns the entry as the format can hold it. Without `requantize`, any change of its values is an error."""
     if (recipe := entry.recipe) is None:
         return entry
     obstacle, nearest = writer.obstacle(name, entry), writer.nearest(recipe)
@@ -60,12 +60,12 @@ def _only_splits_blocks(recipe: Recipe, nearest: Recipe) -> bool:
 
 
 def _with_finer_blocks(w: Float8Tensor, recipe: Recipe) -> Float8Tensor:
-    """Repeats scales, so no value changes."""
+    """Splits the weight's blocks by repeating its scales, so no value changes."""
     return wrap(w._qdata, w._regridded(block_of(recipe)), w._input_scale, w._layout._replace(recipe=recipe))
 
 
 def differences(recipe: Recipe, nearest: Recipe) -> tuple[str, str]:
-    """What is in the way, and what would be done about it."""
+    """Spells the fields of a recipe that a format cannot hold, and the advice to use those of the nearest one."""
     names = [f.name for f in dataclasses.fields(Recipe) if getattr(recipe, f.name) != getattr(nearest, f.name)]
 
     def spell(recipe: Recipe) -> str:
@@ -87,7 +87,7 @@ def _rounded_again(w: Float8Tensor, recipe: Recipe) -> Float8Tensor:
 
 
 def _encoded_again(qdata: Tensor, old_scale: Tensor, old_block: Block, recipe: Recipe) -> tuple[Tensor, ...]:
-    """Goes a few rows at a time, since the whole weight in float32 would take four times its size."""
+    """Encodes a few rows at a time, since the whole weight in float32 would take four times its size."""
     if qdata.ndim > 2:
         experts = [_encoded_again(data, scale, old_block, recipe) for data, scale in zip(qdata, old_scale, strict=True)]
         return tuple(map(torch.stack, zip(*experts, strict=True)))

@@ -1,4 +1,4 @@
-"""`save`: from a model or a state dict in memory to a checkpoint."""
+"""Implements `save`, which makes a checkpoint of a model, a pipeline or a state dict in memory."""
 
 import json
 import os
@@ -89,7 +89,7 @@ def write_model(
     """Writes a model with its config, the side files in `origin`, and any more tensors that are to go with it."""
     checkpoint = _in_memory(Dispatched(model).state_dict())
     checkpoint.entries.update(more_entries)
-    checkpoint.config, texts = _configs_of(model)
+    checkpoint.config, json_files = _configs_of(model)
     checkpoint.folder = origin
     is_for_others = options.format != "native" or (checkpoint.config and Path(path).suffix not in FILE_SUFFIXES)
     if options.is_checked and is_for_others and is_a(model, "PeftModel"):
@@ -100,7 +100,7 @@ def write_model(
         raise ValueError(
             f"its config describes the model inside this {type(model).__name__}; save that. {ANOTHER_READER}"
         )
-    write_checkpoint(checkpoint, path, options, texts=texts, model=model)
+    write_checkpoint(checkpoint, path, options, json_files=json_files, model=model)
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -163,7 +163,7 @@ def _identity(tensor: Tensor) -> tuple:
 
 
 def _configs_of(model: Any) -> tuple[dict | None, dict[str, dict]]:
-    """config.json, and other files by name."""
+    """Returns the model's config.json, and its other JSON files by name."""
     config = getattr(model, "config", None)
     if hasattr(type(model), "to_json_string"):  # diffusers
         return json.loads(model.to_json_string()), {}

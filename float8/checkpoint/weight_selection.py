@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors `quantize_` would choose, found without loading the model."""
+"""Finds the tensors of a checkpoint that `quantize_` would choose, without loading the model."""
 
 import glob
 import re
@@ -25,8 +25,10 @@ from float8.model.towers import towers_by_name
 from float8.recipe import DENSE_DTYPES, Recipe
 
 
-def choose(checkpoint: Checkpoint, recipe: Recipe, included: Collection[str] = ()) -> tuple[dict[str, bool], str]:
-    """Whether the model holds each chosen key as [..., in, out]; and how they were chosen, for the user.
+def choose_weights(
+    checkpoint: Checkpoint, recipe: Recipe, included: Collection[str] = ()
+) -> tuple[dict[str, bool], str]:
+    """Returns the chosen keys, each with whether the model holds it transposed, and words on how they were chosen.
 
     Keys that are `included` are taken even if they would be left alone, with what is tied to them.
     """
@@ -92,7 +94,7 @@ def _by_model(checkpoint: Checkpoint, model: nn.Module, recipe: Recipe, included
 
 
 def _by_name(checkpoint: Checkpoint, included: Collection[str], towers: Collection[str]) -> dict[str, bool]:
-    """Matrices named like a Linear's or attention's, except embeddings, heads, routers, towers and adapters.
+    """Chooses the matrices of Linear layers and attention, except embeddings, heads, routers, towers and adapters.
 
     Stacked experts are left alone: only the model knows which way round they are.
     """

@@ -26,7 +26,7 @@ from float8.checkpoint.io import atomic, safetensors_file
 from float8.checkpoint.io.file_names import INDEX, PICKLE_SUFFIXES, Role, role_of
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.checkpoint.reading import open_checkpoint
-from float8.checkpoint.requantizing import dequantized, fitted
+from float8.checkpoint.requantizing import dequantized, storable_entry
 from float8.metadata import CheckpointError, some
 from float8.names.language_models import PLAIN_LAYER
 from float8.recipe import FORMATS
@@ -39,7 +39,7 @@ Progress = Callable[[int, int], None]  # takes the bytes written, and the bytes 
 
 
 class SaveOptions(NamedTuple):
-    """The options of `save`, which describes them."""
+    """Holds the options of `save`, whose docstring describes them."""
 
     format: str = "native"
     requantize: bool = False
@@ -48,7 +48,7 @@ class SaveOptions(NamedTuple):
 
     @property
     def is_checked(self) -> bool:
-        """Whether other libraries have to be able to open what is written."""
+        """Tells whether other libraries have to be able to open what is written."""
         return self.reader not in UNCHECKED_READERS
 
 
@@ -64,19 +64,19 @@ def writer_for(checkpoint: Checkpoint, options: SaveOptions, model: nn.Module | 
 
 
 def has_to_be_dense(name: str, writer: Writer, options: SaveOptions) -> bool:
-    """Such layers are small, so they are widened rather than refused."""
+    """Tells whether vLLM needs this layer dense. Such layers are small, so they are widened rather than refused."""
     return "vllm" in readers_of(options.format, writer, options.reader) and bool(PLAIN_LAYER.fullmatch(name))
 
 
 def entries_to_store(writer: Writer, options: SaveOptions) -> dict[str, Entry]:
-    """Raises if the format cannot hold them, or if its readers would not take them."""
+    """Returns the entries to write. It raises if the format cannot hold them, or its readers would not take them."""
     checkpoint, entries = writer.checkpoint, {}
     for name, entry in checkpoint.entries.items():
         if (writer.keeps_ties and name in checkpoint.ties) or _is_tied_head(name, checkpoint, writer):
             continue
         if entry.recipe and has_to_be_dense(name, writer, options):
             entry = dequantized(entry)
-        entries[name] = fitted(name, entry, writer, options.format, options.requantize)
+        entries[name] = storable_entry(name, entry, writer, options.format, options.requantize)
     check_readers(readers_of(options.format, writer, options.reader), writer, entries)
     return entries
 
@@ -113,16 +113,16 @@ def write_checkpoint(
     path: str | os.PathLike,
     options: SaveOptions,
     progress: Progress = lambda done, total: None,
-    texts: Mapping[str, dict] = {},
+    json_files: Mapping[str, dict] = {},
     model: nn.Module | None = None,
 ) -> int:
-    """Returns the bytes of tensors written. `texts` are more JSON files for a folder."""
+    """Writes the checkpoint, with `json_files` if it becomes a folder, and returns the size of its tensors in bytes."""
     path, writer = Path(path).expanduser(), writer_for(checkpoint, options, model)
     is_file = _is_file(path, options.format, writer)
     weights = _Weights(writer, options, progress)
     if not is_file:
         with atomic.locked(path):
-            _write_folder(weights, path, options, texts, is_in_memory=model is not None)
+            _write_folder(weights, path, options, json_files, is_in_memory=model is not None)
     else:
         # Other files are nothing to the folder's checkpoint, so many can be saved side by side.
         with atomic.locked(path.parent) if role_of(path.name) != Role.UNRELATED else contextlib.nullcontext():
@@ -131,9 +131,9 @@ def write_checkpoint(
 
 
 def _write_file(weights: _Weights, path: Path, options: SaveOptions) -> None:
-    if texts := config_beside(path, weights.writer, weights.entries, options.is_checked):
-        _check_config(weights, path.parent, texts["config.json"], options)
-        _publish(weights, path.parent, {path.name: list(weights.entries)}, _encoded(texts), [])
+    if config := config_beside(path, weights.writer, weights.entries, options.is_checked):
+        _check_config(weights, path.parent, config, options)
+        _publish(weights, path.parent, {path.name: list(weights.entries)}, _encoded({"config.json": config}), [])
     else:
         with atomic.new_file(path) as staged:
             weights.write(staged, list(weights.entries))
@@ -141,32 +141,32 @@ def _write_file(weights: _Weights, path: Path, options: SaveOptions) -> None:
 
 
 def _write_folder(
-    weights: _Weights, folder: Path, options: SaveOptions, texts: Mapping[str, dict], is_in_memory: bool
+    weights: _Weights, folder: Path, options: SaveOptions, json_files: Mapping[str, dict], is_in_memory: bool
 ) -> None:
     writer, checkpoint = weights.writer, weights.writer.checkpoint
     config = config_of(checkpoint, folder)
     _check_stem(folder, stem := stem_for(config))
-    if config is not None:
-        _check_config(weights, folder, config_for(config, writer, weights.entries)["config.json"], options)
+    json_files = dict(json_files)
+    if config is not None or writer.needs_config:
+        json_files["config.json"] = config_for(config or {}, writer, weights.entries)
+        json_files["config.json"].pop(RECORD, None)
+        _check_config(weights, folder, json_files["config.json"], options)
     side_files = plan_side_files(checkpoint, folder, is_in_memory)
-    if config is not None:
-        config = {key: value for key, value in config.items() if key != RECORD}
-        if side_files.record:
-            config[RECORD] = side_files.record
+    if side_files.record and "config.json" in json_files:
+        json_files["config.json"][RECORD] = side_files.record
 
-    texts = dict(texts) | config_for(config, writer, weights.entries)
     shards = _shards(stem, weights.sizes, options.max_shard_size if writer.can_shard else weights.total_bytes)
     if len(shards) > 1:
         weight_map = {key: file for file, names in shards.items() for name in names for key in weights.layouts[name]}
         metadata = {"total_size": weights.total_bytes}
-        texts[f"{stem}.safetensors{INDEX}"] = {"metadata": metadata, "weight_map": weight_map}
+        json_files[f"{stem}.safetensors{INDEX}"] = {"metadata": metadata, "weight_map": weight_map}
     elif SERVERS.keys() & readers_of(options.format, writer, options.reader):
         _refuse_other_weights(folder)
-    _publish(weights, folder, shards, side_files.new | _encoded(texts), side_files.obsolete)
+    _publish(weights, folder, shards, side_files.new | _encoded(json_files), side_files.obsolete)
 
 
-def _encoded(texts: Mapping[str, dict]) -> dict[str, bytes]:
-    return {name: json_bytes(without_local_paths(value)) for name, value in texts.items()}
+def _encoded(json_files: Mapping[str, dict]) -> dict[str, bytes]:
+    return {name: json_bytes(without_local_paths(value)) for name, value in json_files.items()}
 
 
 def _publish(
@@ -180,7 +180,7 @@ def _publish(
 
 
 def _check_config(weights: _Weights, folder: Path, config: dict, options: SaveOptions) -> None:
-    """Beside a config.json, the weights will be opened as the plain model that it describes."""
+    """Refuses weights that would not open as the plain model that the config.json beside them describes."""
     if not options.is_checked or config.keys().isdisjoint(("model_type", "_class_name")):
         return
     refuse_wrappers(weights.entries, ANOTHER_READER)
@@ -201,7 +201,7 @@ def _refuse_other_weights(folder: Path) -> None:
 
 
 def _check_opens(staged: Path, path: Path) -> None:
-    """Names alone can mislead a reader, as when a dense tensor is called `weight_scale`."""
+    """Opens what was written, since names alone can mislead a reader, as a dense tensor called `weight_scale` does."""
     try:
         open_checkpoint(staged)
     except CheckpointError as error:
@@ -244,7 +244,7 @@ def _check_stem(folder: Path, stem: str) -> None:
 
 
 def _shards(stem: str, sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
-    """The names in each file. A weight stays with its scales."""
+    """Shares the names out among files. A weight stays with its scales."""
     groups: list[list[str]] = [[]]
     used = 0
     for name, size in sizes.items():

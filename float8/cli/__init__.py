@@ -1,7 +1,7 @@
-"""The `float8` command.
+"""Implements the `float8` command.
 
 A subcommand is a module whose docstring is its help, with `add_arguments(parser)` and `run(arguments)`, which may
-return an exit status. A ValueError or OSError from it is shown as one line.
+return an exit status. A ValueError, an OSError or a missing package is shown as one line.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         sys.stdout = None
         return 1
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"float8: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

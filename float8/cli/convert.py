@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _with_fp8_weights(source: Checkpoint | Pipeline) -> dict[str, Checkpoint]:
-    checkpoints = {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
+    checkpoints = output.checkpoints_in(source)
     return {name: each for name, each in checkpoints.items() if any(entry.recipe for entry in each.entries.values())}
 
 

@@ -1,4 +1,4 @@
-"""`quantize --calibration`: unlike the rest of that subcommand, it loads the whole model."""
+"""Implements `quantize --calibration`, which unlike the rest of that subcommand loads the whole model."""
 
 import argparse
 import glob
@@ -16,7 +16,7 @@ from float8.recipe import Recipe
 def fit_and_save(
     checkpoint: Checkpoint, keys: Collection[str], recipe: Recipe, text: str, arguments: argparse.Namespace
 ) -> Report:
-    """Quantizes the parameters that are made only of these keys."""
+    """Fits the parameters that are made only of these keys to the text, and writes the model."""
     model = language_model.load(
         arguments.source, arguments, revision=arguments.revision, plain_cast=arguments.plain_cast
     )

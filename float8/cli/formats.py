@@ -1,4 +1,4 @@
-"""Which format `quantize` writes, and whether that can hold the weights that were chosen."""
+"""Chooses the format that a subcommand writes, and checks that it can hold the weights."""
 
 import argparse
 import dataclasses

@@ -62,7 +62,10 @@ def _storage(tensor: dict[str, Any]) -> str:
     parts = [f"{recipe['dtype']} for {tensor['dtype']}"]
     parts += [f"granularity {granularity if isinstance(granularity, str) else 'x'.join(map(str, granularity))}"]
     parts += [f"activations {recipe['activations']}"]
-    parts += [f"capped at {recipe['activation_cap']}"] * (recipe["activation_cap"] is not None)
-    return ", ".join(
-        parts + ["fast accumulation"] * recipe["fast_accumulation"] + ["transposed"] * tensor["transposed"]
-    )
+    if recipe["activation_cap"] is not None:
+        parts.append(f"capped at {recipe['activation_cap']}")
+    if recipe["fast_accumulation"]:
+        parts.append("fast accumulation")
+    if tensor["transposed"]:
+        parts.append("transposed")
+    return ", ".join(parts)

@@ -1,4 +1,4 @@
-"""A language model and a text to run it on, for the subcommands that need data."""
+"""Loads a language model and cuts a text into batches for it, for the subcommands that need data."""
 
 import argparse
 import re
@@ -53,7 +53,7 @@ def load(source: str, arguments: argparse.Namespace, **options: Any) -> Any:
 
 
 def batches(text: str, model: Any, arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    """Windows from all over the text, each with the special tokens that the tokenizer gives a text of its own."""
+    """Takes windows from all over the text, each with the special tokens that the tokenizer gives a whole text."""
     import transformers
 
     try:

@@ -1,4 +1,4 @@
-"""What the subcommands for checkpoints share: their arguments, and a progress bar."""
+"""Opens SOURCE and writes OUT for the subcommands that take checkpoints, and declares their shared arguments."""
 
 import argparse
 import contextlib
@@ -32,6 +32,11 @@ def open_source(arguments: argparse.Namespace, activations: str | None = None) -
     if Path(getattr(arguments, "out", "")).suffix in FILE_SUFFIXES:  # which cannot hold a pipeline
         return open_checkpoint(arguments.source, activations, hub, plain_cast=arguments.plain_cast)
     return open_checkpoint_or_pipeline(arguments.source, activations, hub, plain_cast=arguments.plain_cast)
+
+
+def checkpoints_in(source: Checkpoint | Pipeline) -> dict[str, Checkpoint]:
+    """Returns a pipeline's models by their names, or a lone checkpoint under the empty name."""
+    return {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
 
 
 def for_component(arguments: argparse.Namespace, name: str) -> argparse.Namespace:

@@ -12,7 +12,7 @@ from pathlib import Path
 from float8.checkpoint import Checkpoint
 from float8.checkpoint.folder.pipelines import Pipeline
 from float8.checkpoint.requantizing import quantized
-from float8.checkpoint.weight_selection import choose, with_unstored_names
+from float8.checkpoint.weight_selection import choose_weights, with_unstored_names
 from float8.checkpoint.writing import WRITERS
 from float8.cli import language_model, output, text_files
 from float8.cli.fitting import fit_and_save
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     text = None if arguments.calibration is None else text_files.read_text(arguments.calibration)
     arguments.format = arguments.format or format_for(arguments.reader)
     source = output.open_source(arguments)
-    checkpoints = {name: source.open(name) for name in source.models} if isinstance(source, Pipeline) else {"": source}
+    checkpoints = output.checkpoints_in(source)
     included, excluded = (_matches(flag, checkpoints, arguments) for flag in ("include", "exclude"))
     if not isinstance(source, Pipeline):
         output.protect_source(source, arguments)
@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _matches(flag: str, checkpoints: dict[str, Checkpoint], arguments: argparse.Namespace) -> dict[str, Matches]:
-    """For each component. Globs see its name before each key."""
+    """Finds the keys that a flag's globs cover in each component. Globs see the component's name before each key."""
     globs = getattr(arguments, flag)
     matches: dict[str, Matches] = {component: {} for component in checkpoints}
     for component, checkpoint in checkpoints.items() if globs else ():
@@ -139,7 +139,7 @@ def _quantize(
 def _choose(
     checkpoint: Checkpoint, included: Matches, excluded: Matches, recipe: Recipe, source: str
 ) -> tuple[dict[str, bool], str]:
-    chosen, method = choose(checkpoint, recipe, set().union(*included.values()))
+    chosen, method = choose_weights(checkpoint, recipe, set().union(*included.values()))
     for glob, keys in included.items():
         if keys.isdisjoint(chosen):
             raise ValueError(f"--include {glob} matches no dense weight that can be quantized")

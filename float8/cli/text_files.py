@@ -1,4 +1,4 @@
-"""The text in a file that is given on the command line: plain text, or a data set as JSON, JSON lines or CSV."""
+"""Reads the text of a file from the command line: plain text, or a data set as JSON, JSON lines or CSV."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""`Float8Config`, which transformers and diffusers share."""
+"""Defines `Float8Config`, which transformers and diffusers share."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ else:
 
 
 class _Method(str):
-    """diffusers expects a member of its enum."""
+    """Makes the method's name look like a member of diffusers' enum."""
 
     @property
     def value(self) -> str:

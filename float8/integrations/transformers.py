@@ -1,4 +1,4 @@
-"""transformers' quantizer for `quant_method: "float8"`. Importing this registers it."""
+"""Defines transformers' quantizer for `quant_method: "float8"`. Importing this registers it."""
 
 import collections
 import functools
@@ -47,7 +47,7 @@ _CHECKS_SHAPES = "5.23"  # earlier releases check none once there is a quantizer
 
 
 class _Stored(NamedTuple):
-    """What the quantizer needs to know of a checkpoint. transformers makes deep copies of it."""
+    """Holds the little that the quantizer needs to know of a checkpoint, since transformers makes deep copies of it."""
 
     fp8_keys: list[str]
     records_transposition: bool
@@ -64,13 +64,13 @@ register_quantization_config("float8")(Float8Config)
 
 
 def config_of_stored(checkpoint: Checkpoint) -> Float8Config:
-    """For a state dict that already holds Float8Tensors."""
+    """Returns the config with which transformers loads a state dict that already holds Float8Tensors."""
     config = Float8Config()
     config._stored = _Stored.of(checkpoint)
     return config
 
 
-class _Step(ConversionOps):
+class _Conversion(ConversionOps):
     def __init__(self, function: Callable[..., dict]) -> None:
         self.function = function
 
@@ -169,8 +169,8 @@ class Float8Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return 1 + 4 / min(param[0].numel(), 128) if param_name in self.fp8_names else param.element_size()
 
-    def get_quantize_ops(self, dtype: torch.dtype | None = None) -> _Step:
-        return _Step(functools.partial(self._finish, dtype=dtype))
+    def get_quantize_ops(self, dtype: torch.dtype | None = None) -> _Conversion:
+        return _Conversion(functools.partial(self._finish, dtype=dtype))
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
         """transformers calls this for each tensor of a quantized checkpoint, with the conversion that will take it."""
@@ -186,8 +186,8 @@ class Float8Quantizer(HfQuantizer):
         def join(tensors: dict, full_layer_name: str, **context: Any) -> dict:
             return {pattern: self._join(full_layer_name, pattern, values, dtype) for pattern, values in tensors.items()}
 
-        if self.entries and not isinstance(converter.operations[0], _Step):
-            converter.operations = [_Step(join), *converter.operations]
+        if self.entries and not isinstance(converter.operations[0], _Conversion):
+            converter.operations = [_Conversion(join), *converter.operations]
 
     def _join(self, name: str, pattern: str | None, values: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
         if not (self.entries and name in self.fp8_names and (keys := self.sources.get((name, pattern)))):
@@ -206,7 +206,7 @@ class Float8Quantizer(HfQuantizer):
         return Float8Tensor(data, scale, entry.recipe, dtype, input_scale)._with(transposed=entry.transposed)
 
     def _finish(self, tensors: dict, model: Any, dtype: Any, missing_keys: Any = None, **context: Any) -> dict:
-        """The last step for a parameter, once transformers has renamed, stacked or split what the checkpoint holds."""
+        """Makes a parameter of what transformers has renamed, stacked or split from the checkpoint."""
         results, self.missing = {}, missing_keys  # which transformers keeps up to date
         for name, value in tensors.items():
             value = self._join(name, None, value if isinstance(value, list) else [value], dtype)[0]
@@ -245,7 +245,7 @@ class Float8Quantizer(HfQuantizer):
         if not has_transformers(_CHECKS_SHAPES):
             self._check_shapes(model)
         for converter in self.converters:  # transformers keeps them, to save the model and to load its adapters
-            converter.operations = [each for each in converter.operations if not isinstance(each, _Step)]
+            converter.operations = [each for each in converter.operations if not isinstance(each, _Conversion)]
         for name, (scale, input_scale, layout) in self.on_disk.items():
             store = internals.offload_store(model)
             (codes,) = safetensors.torch.load_file(store.index[f"{name}.codes"]["safetensors_file"]).values()  # mapped
@@ -272,7 +272,7 @@ class Float8Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        """The native format. transformers asks for this first, so the config can still be made to agree with it."""
+        """Returns the native format. transformers asks for this first, so the config can still be made to agree."""
         state = model.state_dict(keep_vars=True)
         fp8 = {name: w for name, w in state.items() if isinstance(w, Float8Tensor)}
         if getattr(model, internals.HAS_ADAPTER, False):
@@ -303,7 +303,7 @@ class Float8Quantizer(HfQuantizer):
 
 
 def update_quantizer(model: Any) -> None:
-    """`save_pretrained` needs one exactly while the model has fp8 weights, whoever quantized them."""
+    """Gives the model a quantizer exactly while it has fp8 weights, since `save_pretrained` needs one for them."""
     has_fp8 = any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
     if has_fp8 and getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Float8Quantizer(Float8Config())

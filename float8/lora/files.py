@@ -33,7 +33,7 @@ _LYCORIS_KEY = re.compile(r"(?P<layer>.+)\.(?P<part>alpha|dora_scale|diff(_[bm])
 
 
 class Lora:
-    """One file's tensors, by the name that it gives their layer and by their part in its adapter."""
+    """Holds one file's tensors, by the name that it gives their layer and by their part in its adapter."""
 
     def __init__(self, source: Source) -> None:
         configs: dict[str, dict[str, Any]] = {}
@@ -88,7 +88,7 @@ def _find_file(path: Path) -> Path:
 
 
 def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
-    """The tensors, and PEFT's options by the prefix of the keys that they are for."""
+    """Returns the tensors, and PEFT's options by the prefix of the keys that they are for."""
     with blame(path), path.open("rb") as stream:
         refuse_lfs_pointer(stream.read(64))
     try:

@@ -1,4 +1,4 @@
-"""What the safetensors header says about a LoRA that has no config. Most of a header is notes on the training."""
+"""Reads the options of a LoRA that has no config from its header, most of which is notes on the training."""
 
 import math
 import re

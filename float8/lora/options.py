@@ -1,4 +1,4 @@
-"""PEFT's options for an adapter: the scale of each layer, and what cannot be merged."""
+"""Reads PEFT's options for an adapter, which give each layer's scale and show what cannot be merged."""
 
 import math
 import re
@@ -55,7 +55,7 @@ class Options:
         return _for_layer(self._ranks, layer, self._rank)
 
     def scale_of(self, layer: str, rank: int | None) -> float:
-        """`rank` is that of the layer's factors, if it has any."""
+        """Returns what the layer's update is multiplied by. `rank` is that of its factors, if it has any."""
         alpha, divisor = _for_layer(self._alphas, layer, self._alpha), rank or self.rank_of(layer) or 1
         if alpha is None:
             alpha = divisor

@@ -1,4 +1,4 @@
-"""A LoRA's strength: one number, or a number for each glob on module names."""
+"""Checks and applies a LoRA's strength, which is one number, or a number for each glob on module names."""
 
 import fnmatch
 import math
@@ -41,7 +41,7 @@ class Strengths:
         return self._by_glob[globs[0]] if globs else None
 
     def names(self, component: str) -> bool:
-        """Whether a glob begins with the component, and does not just cover everything."""
+        """Tells whether a glob begins with the component, and does not just cover everything."""
         starts = {glob.partition(".")[0] for glob in self._by_glob} - {"*"}
         return any(fnmatch.fnmatchcase(component, start) for start in starts)
 

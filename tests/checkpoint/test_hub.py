@@ -5,9 +5,11 @@ import functools
 import pytest
 import torch
 from architectures import transformers
-from checkpoint_support import assert_same_state, on_meta, tiny
+from checkpoint_support import assert_same_state, contents, on_meta, tiny
+from denoisers import flux_pipeline
 
 import float8
+from float8.checkpoint.folder.side_files import write_files
 from float8.cli import main
 
 NAME, COMMITS = "someone/model", {"main": "a" * 40, "old": "b" * 40}
@@ -58,6 +60,16 @@ def test_the_command_line_takes_a_revision(default_cache, tmp_path):
     assert main(["quantize", NAME, str(tmp_path / "out"), "--revision", "old"]) == 0
     assert_same_state(float8.load(tmp_path / "out"), wanted.state_dict())
     assert main(["inspect", NAME, "--revision", "absent"]) == 1
+
+
+@pytest.mark.parametrize("index", ["model_index.json", "modular_model_index.json"])
+def test_a_pipeline_by_its_name(index, default_cache, tmp_path):
+    root = default_cache / "models--someone--model"
+    flux_pipeline().save_pretrained(snapshot := root / "snapshots" / COMMITS["main"])
+    (snapshot / "model_index.json").rename(snapshot / index)
+    write_files(root, {"refs/main": COMMITS["main"].encode()})
+    assert main(["quantize", NAME, str(tmp_path / "out")]) == 0
+    assert contents(tmp_path / "out").keys() == contents(snapshot).keys()
 
 
 def test_options_with_a_local_folder(tmp_path):

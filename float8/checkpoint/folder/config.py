@@ -1,4 +1,4 @@
-"""config.json: where it says how the weights are stored."""
+"""Reads and edits the parts of config.json that say how the weights are stored."""
 
 import copy
 import itertools
@@ -67,7 +67,7 @@ def setting(fields: dict[str, Any], key: str) -> Any:
 
 
 def with_dtype(fields: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """Also in the configs of the model's parts."""
+    """Returns the config with this dtype, which also goes into the configs of the model's parts."""
     nested = {key: with_dtype(value, dtype) for key, value in fields.items() if isinstance(value, dict)}
     return fields | nested | {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if fields.get(key)}
 

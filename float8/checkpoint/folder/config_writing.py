@@ -1,4 +1,4 @@
-"""The config.json beside what is written, from which other libraries learn to read it or to refuse it."""
+"""Makes the config.json of a save, from which other libraries learn to read the weights or to refuse them."""
 
 import re
 import statistics
@@ -21,12 +21,12 @@ def _describes_a_model(config: dict) -> bool:
 
 
 def stem_for(config: dict | None) -> str:
-    """How the names of the files of weights begin."""
+    """Returns the start of the names that this model's library gives its files of weights."""
     return "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
 
 
 def config_of(checkpoint: Checkpoint, folder: Path) -> dict | None:
-    """The checkpoint's, or else the folder's, which must not go on describing the old weights."""
+    """Returns the checkpoint's config, or else the folder's, which must not go on describing the old weights."""
     file = folder / "config.json"
     if checkpoint.config is None:
         return read_json(file) if file.is_file() else None
@@ -37,25 +37,25 @@ def config_of(checkpoint: Checkpoint, folder: Path) -> dict | None:
     return checkpoint.config
 
 
-def config_beside(file: Path, writer: Writer, entries: dict[str, Entry], is_checked: bool) -> dict[str, dict]:
-    """config.json, if libraries would read one file of weights by it, and it has to change."""
+def config_beside(file: Path, writer: Writer, entries: dict[str, Entry], is_checked: bool) -> dict | None:
+    """Returns a new config.json if libraries would read this file of weights by the old one, and that has to change."""
     config_file, name = file.with_name("config.json"), _READ_BY_CONFIG.fullmatch(file.name)
     old = config_in(file.parent) if name else {}
     if not name or not _describes_a_model(old) or name["stem"] != stem_for(old):
-        return {}
-    if (texts := config_for(old, writer, entries)) == {"config.json": old}:
-        return {}
+        return None
+    if (new := config_for(old, writer, entries)) == old:
+        return None
     if name["variant"]:
         if is_checked:
             raise ValueError(
                 f"{config_file} does not describe {file.name}, so other libraries would misread it. "
                 f"Save to a folder of its own. {ANOTHER_READER}"
             )
-        return {}
+        return None
     others = [each.name for each in file.parent.iterdir() if role_of(each.name) == Role.ENTRY_POINT and each != file]
     if others:
         raise ValueError(f"{config_file} cannot describe both {file.name} and {some(others)}; save to a folder")
-    return texts
+    return new
 
 
 def check_neighbours(folder: Path, config: dict) -> None:
@@ -72,10 +72,9 @@ def check_neighbours(folder: Path, config: dict) -> None:
             raise ValueError(f"config.json would no longer describe {file}. Save to another folder. {ANOTHER_READER}")
 
 
-def config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) -> dict[str, dict]:
-    if config is None and not writer.needs_config:
-        return {}
-    config = without_quantization(config or {})
+def config_for(config: dict, writer: Writer, entries: dict[str, Entry]) -> dict:
+    """Returns the config, changed to say how the writer stores these entries."""
+    config = without_quantization(config)
     dtypes = [dtype_name(entry.dtype) for entry in entries.values() if entry.recipe]
     if dtypes:
         config["quantization_config"] = writer.quantization_config(entries)
@@ -83,4 +82,4 @@ def config_for(config: dict | None, writer: Writer, entries: dict[str, Entry]) -
     set_guard(config, guard)
     if dtypes and writer.needs_config:  # where nothing else records what the weights stand for
         config |= {key: statistics.mode(dtypes) for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
-    return {"config.json": dict(sorted(config.items()))}
+    return dict(sorted(config.items()))

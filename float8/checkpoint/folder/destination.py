@@ -1,4 +1,4 @@
-"""What a save does about the side files that its folder already has: the user's stay, and another model's go.
+"""Decides about the side files that a save finds in its folder: the user's stay, and another model's go.
 
 To tell them apart, config.json records a hash of each file that came with the model.
 """
@@ -51,7 +51,7 @@ def plan_side_files(checkpoint: Checkpoint, folder: Path, is_in_memory: bool) ->
     replaces_weights = has_weights(folder)
 
     def stays(own: Hashes, incoming: Hashes, recorded: Hashes) -> bool | None:
-        """Whether the folder's tokenizer, or its processor, is the one for this model. None if that is unknown."""
+        """Tells whether the folder's tokenizer or processor is this model's. It returns None if that is unknown."""
         if own in (recorded, incoming):  # they are only copies
             return False if source else None
         # A model that brings no tokenizer has only its config to show that it was saved here before.

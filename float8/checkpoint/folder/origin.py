@@ -1,4 +1,4 @@
-"""The folder that a model was loaded from, where a save finds its tokenizer."""
+"""Finds the folder that a model was loaded from, where a save gets its tokenizer."""
 
 import sys
 from pathlib import Path
@@ -14,7 +14,7 @@ from float8.tensor import Float8Tensor
 
 
 def origin_of(model: Any) -> Path | None:
-    """Returns None if the model came from no folder, or if that cannot be found.
+    """Returns the folder that the model came from, or None if there is none or it cannot be found.
 
     transformers records neither a revision nor a subfolder. Where those have different tokenizers, the weights tell.
     """
@@ -49,7 +49,7 @@ def _model_files(folder: Path) -> dict[str, bytes]:
 
 
 def _has_weights_of(model: Any, folder: Path) -> bool:
-    """Compares the first matrix that is still dense, which is usually the embedding."""
+    """Tells whether the folder has the model's first dense matrix, which is usually the embedding."""
     try:
         entries = open_checkpoint(folder).entries
     except (ValueError, OSError):  # It has no weights, or only some were ever downloaded.

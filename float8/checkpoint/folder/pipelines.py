@@ -1,4 +1,4 @@
-"""A diffusers pipeline on disk: an index, and a folder for each component."""
+"""Reads and writes a diffusers pipeline's folder, which has an index and a subfolder for each component."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ from float8.checkpoint.formats import FAMILIES
 from float8.checkpoint.io import atomic
 from float8.checkpoint.io.data_file import DataFile
 from float8.checkpoint.io.file_names import ENTRY_POINTS, OTHER_CONFIGS, current_folder, pipeline_indices
-from float8.checkpoint.io.hub import HubOptions, ModularPipelineOnHub, PipelineOnHub
+from float8.checkpoint.io.hub import HubOptions, PipelineOnHub, download_pipeline
 from float8.checkpoint.io.sources import variant_in
 from float8.checkpoint.lazy_tensors import Checkpoint
 from float8.checkpoint.reading import open_checkpoint
@@ -62,7 +62,7 @@ class Pipeline:
 
     @property
     def components(self) -> list[str]:
-        """The names of the components that have a folder."""
+        """Lists the components that have a folder."""
         named = {name for name, value in self.index.items() if _is_in_own_folder(name, value)}
         if self.has_controlnet_list:
             named |= {path.name for path in self.folder.glob("controlnet_[0-9]*")}
@@ -74,13 +74,13 @@ class Pipeline:
 
     @property
     def models(self) -> list[str]:
-        """Less those that another library has quantized, and a list of ControlNets, which is left to diffusers."""
+        """Lists the models, except those that another library quantized and a list of ControlNets."""
         names = [name for name in self.components if not (name.startswith("controlnet") and self.has_controlnet_list)]
         configs = {name: read_config(current_folder(self.folder / name)) for name in names}
         return [name for name, each in configs.items() if each.fields is not None and each.method in _READABLE_METHODS]
 
     def open(self, model: str) -> Checkpoint:
-        """As in diffusers, a model that lacks the variant has its plain files read."""
+        """Opens one model. If it lacks the variant, its plain files are read, as in diffusers."""
         has_variant = self.variant is not None and variant_in(self.folder / model, self.variant)
         options = HubOptions(variant=self.variant if has_variant else None)
         return open_checkpoint(
@@ -120,7 +120,7 @@ def _location_in(index_value: object) -> dict:
 
 
 def _relocated(index: dict, staged: Path) -> dict:
-    """A modular index must not lead back to the dense weights, nor tell the user's own paths."""
+    """Points a modular index at the saved components, so that it tells no local path and leads to no dense weights."""
     for name, value in index.items():
         location = _location_in(value)
         is_saved = bool(location) and (staged / name).is_dir()
@@ -167,12 +167,6 @@ def open_checkpoint_or_pipeline(
     if not pipeline_indices(folder):
         try:
             return open_checkpoint(name, activations, hub, plain_cast=plain_cast, mapped=mapped)
-        except ModularPipelineOnHub:
-            from huggingface_hub import snapshot_download
-
-            folder = Path(snapshot_download(str(name), allow_patterns=["*.json", "*/*"], **hub.for_downloads))
         except PipelineOnHub:
-            import diffusers
-
-            folder = Path(diffusers.DiffusionPipeline.download(name, variant=hub.variant, **hub.for_downloads))
+            folder = download_pipeline(str(name), hub)
     return Pipeline(folder, hub.variant, activations, mapped, plain_cast)

@@ -1,4 +1,4 @@
-"""Which of the files beside a checkpoint are its model's. People upload what is saved, so nothing else is copied."""
+"""Tells which files beside a checkpoint are its model's. People upload what is saved, so nothing else is copied."""
 
 import codecs
 import json
@@ -40,24 +40,24 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def side_files_in(folder: Path, config: dict | None, modules: Iterable[str] = ()) -> list[str]:
-    """The relative paths of the model's files, less its weights and config.json. `modules` names more of its code."""
+    """Lists the model's files but its weights and config.json, as relative paths. `modules` names more of its code."""
     present = (
         path for pattern in ("*", "*_tokenizer/*", "additional_chat_templates/*") for path in folder.glob(pattern)
     )
     relative = (path.relative_to(folder).as_posix() for path in present)
     names = {name for name in relative if any(kind.fullmatch(name) for kind in _KINDS)}
     configs = [config, *(_json_in(folder / name) for name in names if name.endswith("_config.json"))]
-    names |= _code(folder, [*modules, *(module for each in configs for module in _modules_named_by(each))])
+    names |= _code_files(folder, [*modules, *(module for each in configs for module in _modules_named_by(each))])
     sentence_modules = _json_in(folder / "modules.json")
     for module in sentence_modules if isinstance(sentence_modules, list) else ():
         if isinstance(module, dict) and re.fullmatch(r"\w+", str(module.get("path", ""))):
             names |= {f"{module['path']}/{file}" for file in _SENTENCE_MODULE_FILES}
-            names |= _code(folder, _CLASS_IN_FOLDER.findall(str(module.get("type")))[:1])
+            names |= _code_files(folder, _CLASS_IN_FOLDER.findall(str(module.get("type")))[:1])
     return sorted(name for name in names if (folder / name).is_file())
 
 
 def read_side_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
-    """The contents as they are to be saved. A card or licence that is a link to somewhere else is left out."""
+    """Reads the files as they are to be saved. A card or licence that is a link to somewhere else is left out."""
     wanted = [name for name in names if not (CARD_OR_LICENCE.fullmatch(name) and _leads_elsewhere(folder / name))]
     return {name: contents_to_save(checked_source(folder, name)) for name in wanted}
 
@@ -69,7 +69,7 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def checked_source(folder: Path, name: str) -> Path:
-    """A folder from a stranger may link a model's file to any file of the user's. A link to a namesake is harmless."""
+    """Returns the file's path, unless a stranger's folder may have linked it to some other file of the user's."""
     file = folder / name
     target = file.resolve()
     if not target.as_posix().endswith(f"/{name}") and not _CONTENT_HASH.search(target.name):
@@ -94,7 +94,7 @@ def json_bytes(value: Any) -> bytes:
 
 
 def without_local_paths(fields: Any, is_nested: bool = False) -> Any:
-    """Libraries note in a config where they loaded it from, which tells the user's name and folders."""
+    """Removes the paths that libraries note in a config, which tell the user's name and folders."""
 
     def is_local_path(key: str, value: Any) -> bool:
         if not isinstance(value, str) or not value:
@@ -110,7 +110,7 @@ def without_local_paths(fields: Any, is_nested: bool = False) -> Any:
 
 
 def _json_in(file: Path) -> Any:
-    """None for a file that is missing or broken, which is for its own library to report."""
+    """Returns None if the file is missing or broken, which is for its own library to report."""
     try:
         return parse_json(file.read_bytes())
     except (OSError, ValueError):
@@ -128,8 +128,8 @@ def _modules_named_by(value: Any, names_classes: bool = False) -> Iterator[str]:
         yield match[1]
 
 
-def _code(folder: Path, modules: Iterable[str]) -> set[str]:
-    """The modules' files, those that they import from the folder, and the vocabularies that they name."""
+def _code_files(folder: Path, modules: Iterable[str]) -> set[str]:
+    """Lists the modules' files, those that they import from the folder, and the vocabularies that they name."""
     found: set[str] = set()
     pending = [PurePosixPath(module) for module in modules if module.isidentifier()]
     while pending:

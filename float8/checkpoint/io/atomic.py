@@ -1,4 +1,4 @@
-"""Saves that either happen whole or change nothing.
+"""Makes a save either happen whole or change nothing.
 
 Files are written to a hidden folder beside their destination, and renamed into place. A checkpoint of several files
 cannot be renamed at once, so its hidden folder is first renamed to COMMITTED. The old entry point then goes first, and
@@ -38,7 +38,7 @@ def locked(folder: Path) -> Iterator[None]:
 def _lock(folder: Path) -> Iterator[None]:
     import filelock  # it is slow to import, and only saves need it
 
-    with _made(folder), filelock.FileLock(folder / _LOCK):
+    with _made_if_missing(folder), filelock.FileLock(folder / _LOCK):
         try:
             yield
         finally:
@@ -48,7 +48,7 @@ def _lock(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _made(folder: Path) -> Iterator[None]:
+def _made_if_missing(folder: Path) -> Iterator[None]:
     """Makes the folder, and removes it again if it is new and nothing was saved in it."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,7 @@ def _scratch(folder: Path, name: str) -> Iterator[Path]:
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which then replaces `path`. That takes one step, so it needs no lock."""
-    with _made(path.parent), _scratch(path.parent, uuid.uuid4().hex[:8]) as scratch:
+    with _made_if_missing(path.parent), _scratch(path.parent, uuid.uuid4().hex[:8]) as scratch:
         yield (staged := scratch / path.name)
         _flush(staged)
         _replace(staged, path)
@@ -105,7 +105,7 @@ def new_files(folder: Path, obsolete: Collection[str] = ()) -> Iterator[Path]:
 
 
 def _changes(staged: Path, folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files that go from `folder` and those that come to it, as relative paths, in the order of the changes."""
+    """Lists the files that go from `folder` and those that come to it, as relative paths, in the order of change."""
 
     def files_in(root: Path) -> list[Path]:
         return [path.relative_to(root) for path in root.rglob("*") if path.is_file()]

@@ -1,4 +1,4 @@
-"""A file of tensors. It is open only during a read, so any number may be in use, and a save may replace it."""
+"""Reads tensors from a file that is open only meanwhile, so any number may be in use, and a save may replace it."""
 
 import contextlib
 import os
@@ -38,11 +38,11 @@ class DataFile:
             pass
 
     def map(self) -> None:
-        """Tensors will be backed by the file until they are written to, and so change if it is overwritten."""
+        """Lets the file back the tensors until they are written to, so they change if it is overwritten."""
         self._mapping = torch.UntypedStorage.from_file(str(self.path), False, self.size)
 
     def read(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
-        """A flat CPU tensor that shares memory with no other."""
+        """Returns a flat CPU tensor that shares memory with no other."""
         if not count:
             return torch.empty(0, dtype=dtype, device="cpu")
         with self._lock:

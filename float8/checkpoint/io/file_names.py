@@ -1,4 +1,4 @@
-"""What each file in a model's folder is to its checkpoint."""
+"""Tells from its name what each file in a model's folder is to the checkpoint."""
 
 import enum
 import re
@@ -25,17 +25,11 @@ ENTRY_POINTS = [
 SHARD = re.compile(r"(?P<stem>.+)-\d+-of-0*(?P<count>\d+)(?P<suffix>\.safetensors|\.bin)")
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 GENERATION_CONFIG = "generation_config.json"
-# What is downloaded with the weights. Of these, a save copies only those that side_files.py knows to be the model's.
-SIDE_FILES = (
-    *("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md"),
-    *("tokenizer.model.*", "bpe.codes", "prophetnet.tokenizer", "spk_dict.pt", "*LICEN[CS]E*", "NOTICE*"),
-)
-SIDE_FOLDERS = ("[0-9]_*/*", "additional_chat_templates/*")  # the first is sentence-transformers'
 OTHER_CONFIGS = {each.config_file for each in FAMILIES if each.config_file}  # which describe the weights
 
 
 def with_variant(name: str, variant: str | None) -> str:
-    """As in model.fp16.safetensors and model.safetensors.index.fp16.json."""
+    """Puts the variant into a file's name, as in model.fp16.safetensors and model.safetensors.index.fp16.json."""
     start, _, suffix = name.rpartition(".")
     return name if variant is None else f"{start}.{variant}.{suffix}"
 
@@ -45,7 +39,7 @@ def is_index(name: str) -> bool:
 
 
 def indices_of(shard: re.Match) -> list[str]:
-    """What the index of a SHARD may be called."""
+    """Lists the names that the index of a SHARD may have."""
     stem, dot, variant = shard["stem"].rpartition(".")
     names = [shard["stem"] + shard["suffix"] + INDEX]
     if dot:
@@ -62,7 +56,7 @@ class Role(enum.IntEnum):
 
 
 def role_of(name: str) -> Role:
-    """Pickled weights are left alone, since readers prefer safetensors."""
+    """Tells what a save makes of a file. Pickled weights count as unrelated, since readers prefer safetensors."""
     if name in PIPELINE_INDICES:
         return Role.ENTRY_POINT
     shard = SHARD.fullmatch(name)
@@ -77,7 +71,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def holds_own_checkpoint(folder: Path) -> bool:
-    """Whether the folder's files count, rather than what an unfinished save has committed to it."""
+    """Tells whether the folder's files count, rather than what an unfinished save has committed to it."""
     try:
         committed_at = (folder / COMMITTED).stat().st_mtime_ns
     except (FileNotFoundError, NotADirectoryError):
@@ -99,7 +93,7 @@ def companions(weights: Path) -> list[Path]:
 
 
 def read_weight_map(index: Path) -> dict[str, Path]:
-    """The shard that holds each key."""
+    """Returns the shard that holds each key."""
     with blame(index):
         names = get(read_json(index), "weight_map", dict)
     files: dict[str, Path] = {}

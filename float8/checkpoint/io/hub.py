@@ -1,20 +1,18 @@
-"""Names on the Hugging Face hub: `owner/model`, perhaps followed by a folder or a file in it."""
+"""Downloads by a name on the Hugging Face hub: `owner/model`, perhaps followed by a folder or a file in it."""
 
 import contextlib
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from float8.checkpoint.io.file_names import (
     ENTRY_POINTS,
     INDEX,
-    MODULAR_INDEX,
     PICKLE_SUFFIXES,
     SHARD,
-    SIDE_FILES,
-    SIDE_FOLDERS,
     companions,
     indices_of,
     is_index,
@@ -25,6 +23,12 @@ from float8.checkpoint.io.file_names import (
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<inside>(/\w[\w.-]*)*)", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", *PICKLE_SUFFIXES)
+# These are downloaded with the weights. A save copies only those that side_files.py knows to be the model's.
+_SIDE_FILES = (
+    *("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md"),
+    *("tokenizer.model.*", "bpe.codes", "prophetnet.tokenizer", "spk_dict.pt", "*LICEN[CS]E*", "NOTICE*"),
+    *("additional_chat_templates/*", "[0-9]_*/*"),  # The last are the modules of sentence-transformers.
+)
 _MISTRALS_OWN = ("consolidated.safetensors", f"consolidated.safetensors{INDEX}")
 
 
@@ -45,8 +49,37 @@ class PipelineOnHub(FileNotFoundError):
     """The name is that of a whole diffusers pipeline."""
 
 
-class ModularPipelineOnHub(PipelineOnHub):
-    """The pipeline has only a modular index, for which diffusers has no download."""
+def snapshot(repository: str, patterns: Iterable[str], options: HubOptions) -> Path:
+    """Fetches the repository's files that match, and returns their folder in the cache."""
+    try:
+        import huggingface_hub.constants
+    except ImportError:
+        message = f"{repository} does not exist. To fetch it from the hub, run: pip install 'float8[hub]'"
+        raise FileNotFoundError(message) from None
+
+    arguments = options.for_downloads | {"local_files_only": _is_offline(options)}
+    try:
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns), **arguments))
+    except (OSError, ValueError) as error:
+        # Offline, the cache holds only what was needed before. That may well be enough.
+        if partial := getattr(error, "snapshot_path", ""):
+            return Path(partial)
+        reason = " ".join(str(error).split())
+        raise FileNotFoundError(f"{repository} is not a path, and the hub did not supply it: {reason}") from None
+
+
+def _is_offline(options: HubOptions) -> bool:
+    from huggingface_hub import constants
+
+    return options.local_files_only or constants.HF_HUB_OFFLINE
+
+
+def download_pipeline(name: str, options: HubOptions) -> Path:
+    if not (snapshot(name, ["model_index.json"], options) / "model_index.json").exists():
+        return snapshot(name, ["*.json", "*/*"], options)  # diffusers has no download for a modular pipeline.
+    import diffusers
+
+    return Path(diffusers.DiffusionPipeline.download(name, variant=options.variant, **options.for_downloads))
 
 
 def download(name: str | os.PathLike, options: HubOptions) -> Path:
@@ -55,29 +88,14 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
     owner, _, model = match["repository"].partition("/") if match else ("", "", "")
     if not match or Path(owner).exists() or model.endswith(_FILE_SUFFIXES):
         raise FileNotFoundError(f"{Path(name, options.subfolder) if options.subfolder else name} does not exist")
-    try:
-        import huggingface_hub.constants
-    except ImportError:
-        message = f"{name} does not exist. To fetch it from the hub, run: pip install 'float8[hub]'"
-        raise FileNotFoundError(message) from None
-
     inside = PurePosixPath(options.subfolder or "", match["inside"].lstrip("/"))
     is_file = inside.suffix in _FILE_SUFFIXES
     subfolder = inside.parent if is_file else inside
-    arguments = options.for_downloads
-    arguments["local_files_only"] = options.local_files_only or huggingface_hub.constants.HF_HUB_OFFLINE
 
     def fetch(*patterns: str) -> Path:
-        """With the side files each time, since a branch may move between two requests."""
-        allowed = [str(subfolder / pattern) for pattern in (*SIDE_FILES, *SIDE_FOLDERS, *patterns)]
-        try:
-            snapshot = huggingface_hub.snapshot_download(match["repository"], allow_patterns=allowed, **arguments)
-        except (OSError, ValueError) as error:
-            # Offline, the cache holds only what was needed before. That may well be enough.
-            if not (snapshot := getattr(error, "snapshot_path", "")):
-                reason = " ".join(str(error).split())
-                raise FileNotFoundError(f"{name} is not a path, and the hub did not supply it: {reason}") from None
-        return Path(snapshot, subfolder)
+        """Asks for the side files each time too, since a branch may move between two requests."""
+        allowed = (str(subfolder / pattern) for pattern in (*_SIDE_FILES, *patterns))
+        return snapshot(match["repository"], allowed, options) / subfolder
 
     folder = fetch()
     names = (
@@ -94,15 +112,14 @@ def download(name: str | os.PathLike, options: HubOptions) -> Path:
             folder = fetch(*map(glob.escape, shards))
         if (folder / each).exists():
             return folder / each
-    if not inside.name and (indices := pipeline_indices(folder)):
-        kind = ModularPipelineOnHub if indices[0].name == MODULAR_INDEX else PipelineOnHub
-        raise kind(f"{name} is a pipeline; add one of its folders to its name, as in {name}/transformer")
-    where = "in the cache" if arguments["local_files_only"] else "on the hub"
+    if not inside.name and pipeline_indices(folder):
+        raise PipelineOnHub(f"{name} is a pipeline; add one of its folders to its name, as in {name}/transformer")
+    where = "in the cache" if _is_offline(options) else "on the hub"
     raise FileNotFoundError(f"{name} has no {names[0]} {where}; add the path of a folder or file in it to its name")
 
 
 def cached_folder(name: str, commit: str | None) -> Path | None:
-    """Where the default cache has a model that transformers loaded. The hub is not asked."""
+    """Finds a model that transformers loaded in the default cache, without asking the hub."""
     from huggingface_hub import constants, try_to_load_from_cache
 
     with contextlib.suppress(ValueError):  # it is no name on the hub

@@ -33,7 +33,7 @@ _LITERALS |= {"UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "SHORT
 
 @dataclass(eq=False, repr=False)
 class StandIn:
-    """A global, with what it was called with and the state that the result was given."""
+    """Stands for a pickled global, with the arguments that it was called with and the state given to the result."""
 
     name: str  # with its module
     args: tuple = ()
@@ -49,7 +49,7 @@ class StandIn:
 
 @dataclass(eq=False)
 class Storage:
-    """A reference to data that the file holds outside the pickle."""
+    """Refers to data that the file holds outside the pickle."""
 
     key: str
     dtype: torch.dtype
@@ -59,7 +59,7 @@ class Storage:
 
 @dataclass(eq=False)
 class _OtherKey:
-    """A dict's key that is no string. It is hashed by identity, since hashing a tuple has no bound."""
+    """Wraps a dict's key that is no string. It is hashed by identity, since hashing a tuple has no bound."""
 
     value: Any
 
@@ -68,7 +68,7 @@ class _OtherKey:
 
 
 class Unpickler:
-    """Gives dicts, lists, tuples, scalars, dtypes, StandIns and Storages. A set becomes a list."""
+    """Turns a pickle into dicts, lists, tuples, scalars, dtypes, StandIns and Storages. A set becomes a list."""
 
     def __init__(self, stream: io.BytesIO) -> None:
         self.globals: list[str] = []  # that became StandIns
@@ -79,7 +79,7 @@ class Unpickler:
         self._memo: dict[str, Any] = {}  # by decimal text, since a file could choose integers whose hashes collide
 
     def load(self) -> Any:
-        """Leaves the stream at the end of the pickle."""
+        """Reads one pickle, and leaves the stream at its end."""
         try:
             for opcode, argument, _ in pickletools.genops(self._stream):
                 self._run(opcode.name, argument)
@@ -193,7 +193,7 @@ class Unpickler:
 
 
 def contents(value: Any) -> Iterator[Any]:
-    """The value, and all that is inside it."""
+    """Yields the value, and all that is inside it."""
     yield value
     for part in _parts(value):
         yield from contents(part)
@@ -210,7 +210,7 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _measure(value: Any, level: int, measured: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """The size and the depth that a value would have if none of its parts were shared."""
+    """Returns the size and the depth that a value would have if none of its parts were shared."""
     if isinstance(value, str | bytes | bytearray):
         return 1 + len(value) // 64, 0
     if not isinstance(value, dict | list | tuple | StandIn | _OtherKey):

@@ -1,4 +1,4 @@
-"""safetensors files, read and written one tensor at a time."""
+"""Reads and writes safetensors files one tensor at a time."""
 
 import contextlib
 import ctypes
@@ -33,7 +33,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def read(file: DataFile) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The file's tensors and its metadata."""
+    """Returns the file's tensors, which are still unread, and its metadata."""
     with file.open() as stream:
         check_size(length := int.from_bytes(stream.read(8), "little"))
         try:
@@ -57,7 +57,7 @@ def read(file: DataFile) -> tuple[dict[str, Entry], dict[str, str]]:
 
 
 def _explain_truncation(path: Path) -> None:
-    """The library reports a short file as a fault in its header."""
+    """Raises if the file is cut short, which the library would report as a fault in its header."""
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
         text = stream.read(length)
@@ -100,5 +100,5 @@ def write(
 
 
 def _memory_of(tensor: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, which the caller keeps alive. torch itself offers them only by numpy."""
+    """Views a contiguous CPU tensor as bytes, which torch does only by numpy. The caller keeps the tensor alive."""
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))

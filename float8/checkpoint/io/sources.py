@@ -1,4 +1,4 @@
-"""From a path or a hub name to the files of a checkpoint."""
+"""Finds the files of a checkpoint, given a path or a name on the hub."""
 
 import os
 import re

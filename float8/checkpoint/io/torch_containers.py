@@ -1,4 +1,4 @@
-"""The two ways in which `torch.save` lays out a pickle and the storages that it refers to."""
+"""Reads the two layouts in which `torch.save` stores a pickle and the storages that it refers to."""
 
 import io
 import struct
@@ -13,7 +13,7 @@ _STREAM_MAGIC, _STREAM_VERSION = 0x1950A86A20F9469CFC6C, 1001
 
 
 class ZipContainer:
-    """The format since torch 1.6: an archive with a member for the pickle, and one for each storage."""
+    """Reads the format since torch 1.6: an archive with a member for the pickle, and one for each storage."""
 
     def __init__(self, stream: BinaryIO, file_size: int) -> None:
         self._stream, self._file_size = stream, file_size
@@ -27,11 +27,11 @@ class ZipContainer:
         self.pickle = io.BytesIO(self._read("data.pkl"))
 
     def locate(self, storages: list[Storage]) -> dict[str, range]:
-        """The bytes of the file that hold each storage, by its key."""
+        """Returns the range of the file that holds each storage, by its key."""
         return {key: self._extent(f"data/{key}") for key in dict.fromkeys(storage.key for storage in storages)}
 
     def _extent(self, name: str) -> range:
-        """Members are read from the file itself, since zipfile would read all that precedes a slice of one."""
+        """Returns a member's range in the file, since zipfile would read all that precedes a slice of it."""
         if (member := self._members.get(name)) is None or member.compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"the archive lacks {name[:100]}, or has compressed it, which torch.save never does")
         try:
@@ -48,7 +48,7 @@ class ZipContainer:
 
 
 class StreamContainer:
-    """The format before torch 1.6: a preamble, the pickle, a list of the storages' keys, and then their data."""
+    """Reads the format before torch 1.6: a preamble, the pickle, a list of the storages' keys, and then their data."""
 
     def __init__(self, stream: BinaryIO, file_size: int) -> None:
         self._stream, self._file_size = stream, file_size
@@ -59,7 +59,7 @@ class StreamContainer:
             raise ValueError("it does not begin as torch.save's files do")
 
     def locate(self, storages: list[Storage]) -> dict[str, range]:
-        """As for the archive. The pickle must have been read."""
+        """Returns the range of the file that holds each storage, by its key. The pickle must have been read."""
         by_key, extents = {storage.key: storage for storage in reversed(storages)}, {}
         keys = [expect(key, str, "a storage's key") for key in expect(Unpickler(self.pickle).load(), list, "its keys")]
         if len(keys) != len(by_key) or set(keys) != by_key.keys():
@@ -75,7 +75,7 @@ class StreamContainer:
 
 
 def container_of(start: bytes) -> type[ZipContainer] | type[StreamContainer] | None:
-    """Goes by a file's first 64 bytes."""
+    """Tells from a file's first 64 bytes which of torch.save's layouts it has, if any."""
     if start.startswith(b"PK\x03\x04") and start[8:9] != b"{":  # or it is the length of a safetensors header
         return ZipContainer
     return StreamContainer if start.startswith(b"\x80") and _STREAM_MAGIC.to_bytes(10, "little") in start else None

@@ -1,4 +1,4 @@
-"""The tensors in a file that `torch.save` wrote."""
+"""Describes the tensors in a file that `torch.save` wrote."""
 
 import functools
 import math
@@ -56,14 +56,14 @@ class TorchFile:
         self._costs: dict[tuple, int] = {}  # of reading each distinct tensor, in bytes
 
     def _name_holding(self, wanted: Storage | str) -> str | None:
-        """Of the first value that has a storage or a global inside it."""
+        """Returns the name of the first value that has this storage or global inside it."""
         for name, value in self.values.items():
             if any(wanted is part or (isinstance(part, StandIn) and part.name == wanted) for part in contents(value)):
                 return name
         return None
 
     def tensor(self, value: Any) -> Entry:
-        """The plain tensor that a pickled object stands for."""
+        """Describes the plain tensor that a pickled object stands for."""
         match value := unwrapped(value):
             case StandIn(args=(Storage() as storage, offset, shape, strides, *rest)) if is_tensor(value):
                 flags = rest[2:]  # after requires_grad and the hooks
@@ -86,7 +86,7 @@ class TorchFile:
         return Entry(shape, dtype, functools.partial(self._read_tensor, *place), self.path)
 
     def check_tensors(self) -> None:
-        """Once all have been described: none is left out, and they are not out of proportion to the file."""
+        """Checks that no tensor was left undescribed, and that their size is in line with the file's."""
         for storage in self._unclaimed:
             message = "it holds a tensor that would be dropped, as one in a set or in another tensor's attribute is"
             raise CheckpointError(message, self.path, self._name_holding(storage))
@@ -100,7 +100,7 @@ class TorchFile:
 
 
 def _named_objects(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, StandIn]]:
-    """Leaves out what is no object, such as a count of epochs."""
+    """Yields each pickled object under its dotted name. Plain values, such as a count of epochs, are left out."""
     if isinstance(value, StandIn):
         if sum(map(len, keys)) > _MAX_NAME_LENGTH:
             raise ValueError(f"a name in its pickle is longer than {_MAX_NAME_LENGTH} characters")
@@ -111,7 +111,7 @@ def _named_objects(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Sta
 
 
 def unwrapped(value: Any) -> Any:
-    """The tensor inside a Parameter, or inside a plain tensor that has attributes."""
+    """Returns the tensor inside a Parameter, or inside a plain tensor that has attributes."""
     if isinstance(value, StandIn) and value.name in _PARAMETERS and value.args:
         value = expect(value.args[0], StandIn, "a parameter's data")
     match value:
