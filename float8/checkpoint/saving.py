@@ -75,8 +75,9 @@ def save(
         raise ValueError(f"sentence-transformers opens only what the model's own save writes. {ANOTHER_READER}")
     origin = None if path.suffix in FILE_SUFFIXES else origin_of(model)
     write_model(model, path, options, origin)
-    if origin is None and path.is_dir() and (name := getattr(model, "name_or_path", None)) and not _has_tokenizer(path):
-        warnings.warn(f"the files that came with {name} cannot be found. Save its tokenizer to {path}", stacklevel=2)
+    if origin is None and path.is_dir() and getattr(model, "name_or_path", None) and not _has_tokenizer(path):
+        message = f"the files that came with {model.name_or_path} cannot be found. Save its tokenizer to {path}"
+        warnings.warn(message, stacklevel=2)
 
 
 def write_model(

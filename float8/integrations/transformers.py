@@ -34,6 +34,7 @@ from float8.checkpoint.lazy_tensors import stored_the_other_way
 from float8.integrations.completeness import check_complete
 from float8.integrations.config import Float8Config
 from float8.integrations.experts import update_implementations
+from float8.metadata import CheckpointError
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Owner, is_transposed, select_weights
 from float8.model.set_loras_state import refuse_set_loras
@@ -149,6 +150,8 @@ class Float8Quantizer(HfQuantizer):
         for file in files if checkpoint.format == "native" else ():
             with safetensors.safe_open(file, "pt", backend="pread") as opened:
                 self.scales |= {key: opened.get_tensor(key) for key in opened.keys() - self.entries.keys()}
+        if invalid := [key for key, scale in self.scales.items() if not (scale.isfinite() & (scale >= 0)).all()]:
+            raise CheckpointError("it holds a scale that is negative or not finite", self.source_folder, invalid[0])
 
     def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
         """Notes which parameter each key is going to, and in what order."""

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from architectures import transformers
-from checkpoint_support import assert_same_state, contents, mlp, tiny
+from checkpoint_support import assert_same_state, contents, edit_tensors, mlp, tiny
 from support import assert_equal
 
 import float8
@@ -73,6 +73,14 @@ def test_diffusers_reads_a_format_rightly_or_refuses(format, tmp_path):
     else:
         with pytest.raises(ValueError, match="Unknown quantization type"):
             type(model).from_pretrained(tmp_path)
+
+
+def test_transformers_does_not_load_a_damaged_scale(tmp_path):
+    float8.quantize_(model := tiny("llama"))
+    float8.save(model, tmp_path)
+    edit_tensors(tmp_path, {"model.layers.0.mlp.up_proj.weight_scale": lambda scale: scale * torch.nan})
+    with pytest.raises(ValueError, match=r"up_proj\.weight_scale: .*not finite"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_short_blocks_that_transformers_misreads_stop_it(tmp_path):

@@ -57,7 +57,7 @@ def snapshot(repository: str, patterns: Iterable[str], options: HubOptions) -> P
         message = f"{repository} does not exist. To fetch it from the hub, run: pip install 'float8[hub]'"
         raise FileNotFoundError(message) from None
 
-    arguments = options.for_downloads | {"local_files_only": _is_offline(options)}
+    arguments = options._replace(local_files_only=_is_offline(options)).for_downloads
     try:
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns), **arguments))
     except (OSError, ValueError) as error:
