@@ -22,13 +22,13 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) $(TESTS)
 
-# `make test` compiles a seeded sample of the kernels. This compiles every tiling for every GPU, and plants every bug.
+# `make test` takes a seeded sample of each long sweep: the tilings for every GPU, the planted bugs, and torch's ops.
 test-sweep:
-	SWEEP=all $(MAKE) test TESTS="tests/contract tests/kernels/test_proof.py"
+	SWEEP=all $(MAKE) test TESTS="$$(grep --recursive --files-with-matches --include 'test_*.py' sweeps tests | xargs)"
 
 # The quick tests, on the oldest releases that pyproject.toml allows. That torch is a CUDA build of 3 GB.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS="transformers==5.17.0 diffusers==0.43.0" \
+	SWEEP=1 $(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS="transformers==5.17.0 diffusers==0.43.0" \
 		TESTS="$(or $(TESTS),$(QUICK_TESTS))"
 
 # The quick tests, on the newest releases. PIP_CONSTRAINT takes the place of any cap in pip's own configuration.
@@ -37,7 +37,7 @@ test-newest:
 	PIP_CONSTRAINT=requirements-newest.txt .venv-newest/bin/python -m pip install --quiet --upgrade \
 		--requirement requirements-newest.txt --editable ".[test]"
 	@.venv-newest/bin/python -c "import torch; print('Testing on torch', torch.__version__)"
-	.venv-newest/bin/python $(PYTEST) $(or $(TESTS),$(QUICK_TESTS))
+	SWEEP=2 .venv-newest/bin/python $(PYTEST) $(or $(TESTS),$(QUICK_TESTS))
 
 # Compiles the kernels with the oldest and the newest NVRTC that torch's wheels ship, each with its own bindings.
 test-nvrtc: $(INSTALLED)

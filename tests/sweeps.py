@@ -1,4 +1,4 @@
-"""Sweeps that compile hundreds of kernels run as a seeded sample. SWEEP is another seed, or "all" for everything."""
+"""Long sweeps run as a seeded sample. SWEEP is another seed, or "all" for everything."""
 
 import os
 import random

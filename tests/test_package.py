@@ -49,7 +49,8 @@ def test_imports_go_one_way():
     imports = imports_by_module()
     assert [(module, other) for module in imports for other in imports[module] if layer(other) > layer(module)] == []
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
-    assert [path for path in (ROOT / "float8").rglob("*.py") if "import_module" in path.read_text("utf-8")] == []
+    hidden = [path for path in (ROOT / "float8").rglob("*.py") if "import_module" in path.read_text("utf-8")]
+    assert hidden == [ROOT / "float8/contract/registry.py"]  # It finds each operation's cases by their module's name.
 
 
 def test_ci_tries_the_oldest_releases_that_are_declared():

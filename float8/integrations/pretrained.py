@@ -1,7 +1,6 @@
 """`from_pretrained`: the model or pipeline that a checkpoint's config describes, with its weights kept in fp8."""
 
 import copy
-import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -87,7 +86,7 @@ def _pipeline(pipeline: Pipeline, pipeline_class: Any, options: dict[str, Any]) 
     for name in fp8:
         options[name] = _model(checkpoints[name], pipeline.folder / name, None, {"dtype": _dtype_of(name, dtype)})
     if pipeline.has_controlnet_list:
-        importlib.import_module("float8.integrations.diffusers")  # which lets diffusers open fp8 ones
+        import float8.integrations.diffusers  # noqa: F401  # It lets diffusers open fp8 ones.
     if pipeline_class is None:
         is_modular = pipeline.index_path.name == MODULAR_INDEX
         pipeline_class = diffusers.ModularPipeline if is_modular else diffusers.DiffusionPipeline

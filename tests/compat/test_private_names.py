@@ -113,7 +113,7 @@ def test_torch_has_every_name():
 def test_a_library_has_every_name(library):
     nodes = nodes_of(PACKAGE / f"_compat/_{library}.py")
     assert [name for name in dotted_names(nodes, library) if not exists(name)] == []
-    known = defined_names(nodes) | words_of(library)
+    known = defined_names(nodes) | words_of(library) | set(dir(torch.nn.Module))
     assert sorted(loose_names(nodes) - known) == []
 
 

@@ -3,6 +3,8 @@
 import importlib.metadata
 import itertools
 import os
+import sys
+import time
 
 import pytest
 from sweeps import sample
@@ -20,6 +22,20 @@ KERNELS = {subject.name: subject for subject in registry.subjects() if subject.k
 def test_it_is_the_release_that_was_asked_for():
     wanted = os.environ.get("EXPECTED_NVRTC") or importlib.metadata.version("nvidia-cuda-nvrtc")
     assert tuple(map(int, wanted.split(".")[:2])) == VERSION
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC changes the limit only on Linux")
+def test_compiling_leaves_the_limit_of_the_stack_alone():
+    import resource
+
+    variant = compiler.variant("stochastic_round", DENSE="BF16", FP8="E4M3", ALIGNED=True)
+    limits = {resource.getrlimit(resource.RLIMIT_STACK)}
+    with registry.compiler_pool() as pool:
+        job = pool.submit(compiler._compile, variant, 89, compiler.read_sources())
+        while not job.done():
+            limits.add(resource.getrlimit(resource.RLIMIT_STACK))
+            time.sleep(0.001)
+    assert job.result().cubin and len(limits) == 1
 
 
 @pytest.mark.parametrize("name", KERNELS)

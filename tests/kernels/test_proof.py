@@ -24,7 +24,7 @@ from float8.kernels.gemm import MATMUL, fallback
 from float8.kernels.kernel import torch_kernel
 from float8.kernels.registry import OPERATIONS, cached_plan
 from float8.kernels.runtime.device import describe
-from float8.kernels.specs import specs_of
+from float8.kernels.specs import TensorSpec, specs_of
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +99,16 @@ def test_each_kind_of_call_is_proved_once_and_draws_no_random_numbers(monkeypatc
     assert len(planned) == 1 and torch.equal(state, torch.get_rng_state())
     with pytest.warns(UserWarning, match="results are wrong"):
         assert_is_product(F.linear(x, weights[0]), x, weights[0])
+
+
+def test_a_conversion_is_proved_on_a_sample_of_fixed_size(monkeypatch):
+    monkeypatch.setattr(proof, "random_call", random_call := mock.Mock(wraps=proof.random_call))
+    for rows in (200, 2000):
+        float8.quantize(torch.randn(rows, 256)).dequantize()
+    assert {call.args[0].shape for call in random_call.call_args_list if type(call.args[0]) is TensorSpec} == {
+        (131, 256),
+        (131, 1),
+    }
 
 
 def test_running_out_of_memory_condemns_no_kernel(monkeypatch):

@@ -202,13 +202,13 @@ def test_pefts_own_merges_keep_a_small_update(kind, safe_merge):
     assert kept_share(merged(eye) - before, update) == pytest.approx(1, abs=0.06)
 
 
-def test_only_a_small_update_is_rounded_stochastically():
+def test_only_an_update_is_rounded_stochastically():
     dense = torch.randn(256, 256)
     w, update = float8.quantize(dense), torch.randn(256, 256) / 200
     for write in (lambda w, values: w.copy_(values), lambda w, values: setattr(w, "data", values)):
         write(updated := w.clone(), w + update)
         assert kept_share(updated.dequantize() - w.dequantize(), update) == pytest.approx(1, abs=0.05)
-        for values in (dense, dense + 50 * update):
+        for values in (dense, 200 * update):
             write(replaced := w.clone(), values)
             assert_same_storage(replaced, float8.quantize(values))
     layer = nn.Linear(256, 256, bias=False)

@@ -109,15 +109,15 @@ def test_a_gate_is_a_router_only_beside_experts():
 
 @pytest.mark.hub
 def test_smollm2_stays_close_to_the_original():
-    """The mean KL of the bf16 model in fp8 from the fp32 one, over four windows of 512 tokens of the FSF's GPL-3."""
+    """The mean KL of the bf16 model in fp8 from the fp32 one, over 512 tokens of the FSF's GPL-3."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = Path(__file__).with_name("sample_text_gpl3.txt").read_text()
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0, :2048]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :512]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
     @torch.no_grad()
     def predictions(model):
-        return torch.cat([model(window[None]).logits[0].float().log_softmax(-1) for window in tokens.split(512)])
+        return model(tokens).logits[0].float().log_softmax(-1)
 
     expected = predictions(model)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)

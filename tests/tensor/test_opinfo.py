@@ -1,6 +1,7 @@
 """Every op of torch's OpInfo database treats an fp8 tensor as it does the dequantized one, or is listed here.
 
-Each op gets a seeded sample of its cases. OPINFO_CASES=all, or a number, asks for more; `-s` prints the counts.
+A seeded quarter of the ops get two of their cases each. OPINFO_CASES=all, or a number, runs that many cases of every op.
+`-s` prints the counts.
 """
 
 import multiprocessing
@@ -13,10 +14,11 @@ from typing import NamedTuple
 
 import opinfo
 import pytest
+from sweeps import sample
 
 REQUESTED = os.environ.get("OPINFO_CASES")
 CASES = None if REQUESTED == "all" else int(REQUESTED or 2)
-GPU_OPS = 40  # many ops compile a kernel when they first run there
+GPU_OPS = 160  # many ops compile a kernel when they first run there
 PARTS = 8
 
 
@@ -103,7 +105,7 @@ def is_known(name, difference, exceptions=(*EXCEPTIONS, *GPU_EXCEPTIONS)):
     return any(name in known.ops.split() and re.match(known.pattern, difference) for known in exceptions)
 
 
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", range(PARTS) if REQUESTED else sample(range(PARTS), 2))
 def test_ops_treat_fp8_as_its_dense_twin(worker, device, part):
     names = worker.call(opinfo.names, device)
     if device == "cuda" and not REQUESTED:

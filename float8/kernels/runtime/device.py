@@ -18,6 +18,8 @@ class Rates(NamedTuple):
 # Hopper's are measured. The others follow from NVIDIA's specifications, of which libraries reach about nine tenths.
 _RATES = {80: Rates(1024, 0, 900, 0), 90: Rates(1200, 775, 1490, 2400), 100: Rates(1024, 1024, 2600, 4800)}
 _WORKSTATION, _GEFORCE = Rates(512, 1024, 460, 920), Rates(256, 512, 240, 480)
+# A GPU that shares the processor's memory may report no clocks. These are Jetson Thor's.
+_JETSON_MEGAHERTZ, _JETSON_BANDWIDTH = 1050, 0.273e6
 
 
 class Device(NamedTuple):
@@ -45,12 +47,13 @@ def describe(device: torch.device) -> Device:
     if device.type != "cuda" or torch.version.hip:
         return Device(device)
     gpu = torch.cuda.get_device_properties(device)
+    bandwidth = 2 * gpu.memory_clock_rate / 1000 * gpu.memory_bus_width / 8  # two transfers in each cycle
     return Device(
         device,
         capability=10 * gpu.major + gpu.minor,
         multiprocessors=gpu.multi_processor_count,
-        megahertz=gpu.clock_rate / 1000,
-        bandwidth=2 * gpu.memory_clock_rate / 1000 * gpu.memory_bus_width / 8,  # two transfers in each cycle
+        megahertz=gpu.clock_rate / 1000 or _JETSON_MEGAHERTZ,
+        bandwidth=bandwidth or _JETSON_BANDWIDTH,
         is_geforce="GeForce" in gpu.name,
     )
 

@@ -5,6 +5,7 @@ import math
 import re
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from float8.kernels.gemm.problem import Matmul, WeightLayout
 from float8.kernels.registry import cached_plan
 from float8.kernels.runtime import dry_run
 from float8.kernels.runtime.cuda import compiler, launch
-from float8.kernels.runtime.device import Device
+from float8.kernels.runtime.device import Device, describe
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,14 @@ def product(capability=90, m=1024, n=4096, k=4096, block=(1, 0), weight_dtype=E4
     layout = WeightLayout(n, weight_dtype, (k, 1), weight_is_aligned, (1, 1), has_bias=False)
     device = Device(torch.device("cuda", 0), capability, *GPUS.get(capability, (132,)))
     return replace(Matmul(device, (m,), k, torch.bfloat16, (layout,), block, "auto"), **changes)
+
+
+def test_a_gpu_that_reports_no_memory_clock_gets_kernels(every_mode_works, monkeypatch):
+    thor = mock.Mock(major=11, minor=0, multi_processor_count=20, clock_rate=0, memory_clock_rate=0, memory_bus_width=0)
+    thor.name = "NVIDIA Thor"
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: thor)
+    device = describe.__wrapped__(torch.device("cuda", 0))
+    assert not any(MATMUL.choose(product(m=m, device=device)).is_reference for m in (1, 64, 65, 512))
 
 
 def test_each_gpu_gets_its_kernels(every_mode_works, monkeypatch):

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -152,6 +153,7 @@ def _options(kernel: Variant, capability: int) -> list[str]:
         "--device-as-default-execution-space",
         "--fmad=false",  # the source says where it fuses, so that it rounds as the reference does
         "--ptxas-options=--verbose",
+        *(["--modify-stack-limit=false"] if sys.platform == "linux" else []),  # or it raises the whole process's
         *(f"-D{macro}={value}" for macro, value in kernel.macros),
     ]
 
