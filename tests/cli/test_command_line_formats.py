@@ -7,6 +7,7 @@ import shlex
 import architectures
 import pytest
 import served_architectures
+import torch
 from checkpoint_support import FOREIGN, copy_of, raw, tiny
 from denoisers import flux_pipeline
 from support import assert_equal
@@ -76,6 +77,14 @@ def test_a_reader_gets_the_format_that_it_opens(reader, format, run):
     run(f"quantize dense out --reader {reader}")
     run(f"convert out again --reader {reader}")
     assert format_of(run, "out") == format_of(run, "again") == format
+
+
+def test_transformers_runs_a_part_of_the_default_output(run):
+    (model := architectures.build("t5")).save_pretrained("dense")
+    run("quantize dense out")
+    ids = torch.arange(3, 11)[None]
+    actual, expected = (each.encoder(ids)[0] for each in (type(model).from_pretrained("out"), model))
+    assert (actual - expected).norm() < 0.06 * expected.norm()
 
 
 def test_it_says_when_only_servers_open_the_output(run):
