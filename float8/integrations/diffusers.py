@@ -37,6 +37,10 @@ class Float8Quantizer(DiffusersQuantizer):
                 stacklevel=1,
             )
 
+    def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> torch.dtype:
+        """diffusers loads in the default dtype anyway, but would not record that in the config."""
+        return torch_dtype or torch.get_default_dtype()
+
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         if not self.pre_quantized:
             return loaded_keys

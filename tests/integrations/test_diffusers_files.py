@@ -202,3 +202,11 @@ def test_a_variant_is_the_one_that_is_opened(max_shard_size, tmp_path):
     assert_same_model(float8.from_pretrained(tmp_path), plain)
     with pytest.raises(FileNotFoundError, match="has no variant 'fp16'"):
         float8.from_pretrained(tmp_path, variant="fp16")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_the_config_is_what_diffusers_expects_of_a_quantizer(dtype, tmp_path):
+    (model := DENOISERS["qwen"]()).save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=Float8Config(), torch_dtype=dtype)
+    assert loaded.config["_pre_quantization_dtype"] == loaded.dtype == (dtype or torch.float32)
+    assert loaded.config["quantization_config"].to_diff_dict() == {"quant_method": "float8"}
