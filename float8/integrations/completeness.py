@@ -11,6 +11,7 @@ from float8.model.heads import output_heads
 
 _PREDICTION = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")  # multi-token prediction, which transformers' models lack
 _SELDOM_SAVED = {"pooler", "mask_token", "masked_spec_embed"}  # in the body, but only for some tasks or for training
+_OTHER_HEADS = ("perceiver.decoder.", "fc.")  # Perceiver's lies in its body, and HGNet's body has no prefix.
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<index>\d+)\.")
 
 
@@ -26,6 +27,7 @@ def check_complete(model: Any, missing: Collection[str], unused: Collection[str]
     def may_be_new(name: str) -> bool:
         is_head = model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
         is_head |= id(modules.get(name.rpartition(".")[0])) in heads  # Some classes give their body no prefix.
+        is_head |= name.startswith(_OTHER_HEADS)
         is_optional = _matches(model, OPTIONAL_KEYS, name) or not _SELDOM_SAVED.isdisjoint(name.split("."))
         return is_optional or (is_head and is_other_task) or not state[name].is_floating_point()
 

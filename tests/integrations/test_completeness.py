@@ -67,6 +67,30 @@ def test_another_task_gets_a_new_head_but_no_new_body(tmp_path):
         float8.from_pretrained(tmp_path, model_class=auto)
 
 
+PERCEIVER = {"num_latents": 4, "d_latents": 32, "d_model": 32, "num_self_attends_per_block": 1}
+HGNET = {f"stage_{name}_channels": [16] * 4 for name in ("in", "mid", "out")} | {"stem_channels": [3, 16, 16]}
+
+
+@pytest.mark.parametrize(
+    ("saved_class", "task_class", "sizes"),
+    [
+        ("T5ForConditionalGeneration", "T5ForQuestionAnswering", {"d_model": 32, "d_ff": 32, "num_layers": 1}),
+        ("PerceiverForMaskedLM", "PerceiverForSequenceClassification", PERCEIVER),
+        ("HGNetV2Backbone", "HGNetV2ForImageClassification", HGNET | {"hidden_sizes": [16] * 4}),
+    ],
+)
+def test_a_new_head_that_no_prefix_tells_from_the_body(saved_class, task_class, sizes, tmp_path):
+    cls, task = getattr(transformers, saved_class), getattr(transformers, task_class)
+    float8.quantize_(model := cls(cls.config_class(**sizes)), convolutions=True)
+    float8.save(model, tmp_path)
+    state, opened = model.state_dict(), float8.from_pretrained(tmp_path, model_class=task).state_dict()
+    key = next(key for key, each in state.items() if isinstance(each, float8.Float8Tensor))
+    assert torch.equal(opened[key], state[key]) and opened.keys() - state.keys()
+    float8.save({name: each for name, each in state.items() if name != key}, tmp_path)
+    with pytest.raises(ValueError, match=f"it lacks {key}"):
+        float8.from_pretrained(tmp_path, model_class=task)
+
+
 @pytest.mark.parametrize("wrapper", ["peft", "sequential"])
 def test_a_wrappers_folder_opens_only_in_the_wrapper(wrapper, tmp_path):
     import peft
