@@ -170,7 +170,8 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
     floats = weights or [entry for entry in entries.values() if entry.dtype.is_floating_point]
     config.dtype = config.dtype or (floats[0].dtype if floats else None)
     if folder and (file := Path(folder, "generation_config.json")).is_file():
-        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(read_json(file)))
+        generation_class = getattr(model_class, "generation_config_class", transformers.GenerationConfig)
+        options.setdefault("generation_config", generation_class.from_dict(read_json(file)))
 
     state = {key: _Unread(entry) for key, entry in entries.items()}
     wants_report = options.pop("output_loading_info", False)

@@ -32,7 +32,7 @@ FUSED = {
 def experts_one_by_one(stacks: Iterable[str], model: Any) -> dict[str, Link]:
     """Links the key of each expert's layer to the model's stack, which is given under a file's name for it.
 
-    Experts with biases are left out. Their gates may be interleaved, and no reader takes them one by one.
+    Experts with biases or interleaved gates are left out, since no reader takes them one by one.
     """
     links: dict[str, Link] = {}
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -41,9 +41,11 @@ def experts_one_by_one(stacks: Iterable[str], model: Any) -> dict[str, Link]:
         if name not in parameters or parameters[name].ndim != 3 or f"{name}_bias" in parameters:
             continue
         module, _, attribute = name.rpartition(".")
-        is_turned = is_transposed(Owner(model.get_submodule(module), module, attribute))
+        owner = Owner(model.get_submodule(module), module, attribute)
+        if not getattr(owner.module, "is_concatenated", True):
+            continue
         for part, layer in enumerate(layers := _PROJECTIONS[leaf]):
-            link = Link((name,), part=part, parts=len(layers), is_transposed=is_turned)
+            link = Link((name,), part=part, parts=len(layers), is_transposed=is_transposed(owner))
             links |= {f"{experts}.{i}.{layer}.weight": link._replace(expert=i) for i in range(len(parameters[name]))}
     return links
 
@@ -63,8 +65,11 @@ def links_in_transformers(keys: Collection[str], model: Any) -> dict[str, Link]:
         steps, expert = destination.operations, ONE_EXPERT.fullmatch(key)
         if not steps or (steps in (["Chunk"], ["Split"]) and destination.converter.operations[0].dim == 0):
             links[key] = Link(destination.parameters)
-        elif expert and steps in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]):
-            layers = destination.converter.source_patterns
-            link = Link(destination.parameters, part=layers.index(destination.pattern), parts=len(layers))
+            continue
+        layers = destination.converter.source_patterns
+        link = Link(destination.parameters, part=layers.index(destination.pattern), parts=len(layers))
+        if expert and steps in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]):
             links[key] = link._replace(expert=int(expert["index"]))
+        elif steps == ["Concatenate"] and destination.converter.operations[0].dim == 0 and len(layers) == 2:
+            links[key] = link
     return links

@@ -10,12 +10,12 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 _SIZES = {
     r"(\w+_)?(intermediate|ffn|ffn_hidden|ff)_(size|dim)(_mlp)?|d_ff|\w+_lora_rank|\w+_(in|out)put_dim": 32,
-    r"(\w+_)?hidden_(size|dim)|d_model|(\w+_)?embed_dim": 64,
+    r"(\w+_)?hidden_(size|dim)|d_model|hidden_sizes|(\w+_)?embed_dim|adapter_(in|out|input)_(size|dim)|conv_output_size": 64,
     r"(\w+_)?vocab_size(_\w+)?": 64,
     r"(num|n|moe_num)_(\w+_)?experts": 4,
     r"num_experts_per_tok|top_k_experts|moe_topk|moe_k": 2,
-    r"(\w+_)?(num|n)_(attention_|key_value_|kv_)?heads": 2,
-    r"n_group|topk_group": 1,
+    r"(\w+_)?(num|n)_(attention_|key_value_|kv_)?heads|encoder_attention_heads": 2,
+    r"n_group|topk_group|(en|de)coder_sparse_step": 1,
     r"first_k_dense_replace|num_dense_layers|\w+_token_id|num_kv_shared_layers|moe_layer_start_index": 0,
 }
 _DEPTH = re.compile(r"(num_(hidden_|decoder_)?|n_|encoder_|decoder_)layers|depth")
@@ -25,6 +25,7 @@ _GIVEN |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 
 _GIVEN |= {"mlp_layer_types": ["sparse"] * 2, "layer_types": ["full_attention"] * 2}
 # These put the experts into the two layers that are kept.
 _FORCED = {"mlp_only_layers": [], "moe_layers": [0, 1], "layers_block_type": ["full_attention", "moe"]}
+_FORCED |= {"index_layers": [1], "index_num_heads": 1, "kv_source_layers": [0, 1]}
 _NO_INDEXER = {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2}
 _CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -59,12 +60,12 @@ def _shrink(config):
             value = _FORCED[key]
         elif key in _GIVEN and not value:
             value = _GIVEN[key]
-        elif isinstance(value, list) and len(value) == depth:
+        elif isinstance(value, list | tuple) and len(value) == depth:
             value = value[-2:]
         elif type(value) is int and _DEPTH.fullmatch(key):
             value = min(value, 2)
         if size := [size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)]:
-            if isinstance(value, list):
+            if isinstance(value, list | tuple):
                 value = [min(each, size[0]) for each in value]
             elif type(value) is int:
                 value = min(value, size[0])
@@ -72,9 +73,15 @@ def _shrink(config):
     return config
 
 
+def _without_later_layers(fields):
+    inner = {key: _without_later_layers(value) for key, value in fields.items() if isinstance(value, dict)}
+    return {key: value for key, value in (fields | inner).items() if key != "per_layer_config"}
+
+
 def build(model_type):
     cls = getattr(transformers, _CLASSES[model_type])
     config = _shrink(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_CHANGES.get(model_type, {}))))
+    config = type(config).from_dict(_without_later_layers(config.to_dict()))  # which derives other sizes again
     with torch.device("meta"):
         assert sum(each.numel() for each in cls(config).parameters()) < 5e7, "it has a size that was not shrunk"
     torch.manual_seed(0)
