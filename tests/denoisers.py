@@ -87,15 +87,15 @@ def flux_pipeline():
     return diffusers.FluxPipeline(scheduler, vae.eval(), clip.eval(), None, t5.eval(), None, DENOISERS["flux"]().eval())
 
 
-def original_layout(model, state=None):
+def original_layout(model, state=None, every_spelling=False):
     """The model's state dict under its original names. Tests check this against diffusers' own converters."""
     state = state or model.state_dict()
     if not (architecture := architecture_of(model, state)):
         return state
     result = {}
-    for key, link in architecture.links(state).items():
+    for key, link in (architecture.all_links if every_spelling else architecture.links)(state).items():
         joined = torch.cat([state[name] for name in link.names])
-        joined = joined.roll(len(joined) // 2, 0) if link.has_swapped_halves else joined
+        joined = link.in_file_order(joined)
         result[key] = joined.reshape(link.shape or joined.shape).chunk(link.parts)[link.part]
     return result
 

@@ -145,9 +145,8 @@ def _with_diffusers_names(checkpoint: Checkpoint, architecture: Architecture, st
     links, entries = architecture.all_links(state), checkpoint.entries
     prefix = max(_DENOISER_PREFIXES, key=lambda prefix: sum(prefix + key in entries for key in (*links, *state)))
     names = {key: key.removeprefix(prefix) for key in entries if key.startswith(prefix)}
-    used = {
-        key: entries[key] for key, name in names.items() if name in state or not is_within(name, *architecture.unused)
-    }
+    unused = {name for name in names.values() if is_within(name, *architecture.unused)} - {*links, *state}
+    used = {key: entries[key] for key, name in names.items() if name not in unused}
     checkpoint = rearranged(dataclasses.replace(checkpoint, entries=used), [], names)
     is_original = any(key in links and key not in state for key in checkpoint.entries)
     return _to_model(checkpoint, links, state) if is_original else checkpoint
@@ -192,7 +191,7 @@ def _to_model(checkpoint: Checkpoint, links: dict[str, Link], state: dict[str, T
     def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         link, pieces = links[next(iter(tensors))], list(tensors.values())
         if link.expert is None:
-            whole = _joined(pieces, link)
+            whole = link.in_model_order(_joined(pieces))
         else:
             whole = torch.cat([torch.stack(pieces[part :: link.parts]) for part in range(link.parts)], dim=1)
         whole = whole.reshape(state[link.names[0]].shape) if link.shape else whole
@@ -213,7 +212,7 @@ def _to_file(checkpoint: Checkpoint, links: dict[str, Link]) -> Checkpoint:
 
     def convert(keys: list[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         link = links[keys[0]]
-        whole = _joined(list(tensors.values()), link)
+        whole = link.in_file_order(_joined(list(tensors.values())))
         whole = whole.mT if link.is_transposed else whole.reshape(link.shape) if link.shape else whole
         if link.expert is not None and isinstance(whole, Float8Tensor) and whole._layout.transposed:
             whole = stored_the_other_way(whole)
@@ -233,6 +232,5 @@ def _converted_together(links: dict[str, Link]) -> dict[tuple[str, ...], list[st
     return groups
 
 
-def _joined(pieces: list[Tensor], link: Link) -> Tensor:
-    whole = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-    return torch.cat(whole.chunk(2)[::-1]) if link.has_swapped_halves else whole
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -187,11 +187,11 @@ def _placed(update: Update, component: str, attribute: str, meaning: Link, layer
             update = update._replace(change=Difference(values.mT if is_transposed(owner) else values.reshape(shape)))
     _check_shapes(update, shape, parameters[0][0])
 
-    rows = torch.arange(shape[-2]).roll(shape[-2] // 2 if meaning.has_swapped_halves else 0)
+    rows = meaning.in_model_order(torch.arange(shape[-2]))
     if meaning.head_size:
         rows = rows.view(-1, len(parameters), meaning.head_size).transpose(0, 1).flatten()
     for name, owners, own_rows in zip(meaning.names, parameters, rows.split(outputs), strict=True):
-        part = update.take(own_rows) if len(parameters) > 1 or meaning.has_swapped_halves else update
+        part = update.take(own_rows) if len(parameters) > 1 or meaning.order else update
         part = part._replace(first_row=meaning.part * shape[-2])
         yield (own := _Change(component, f"{name}.{attribute}", owners, part))
         for fused, first_row in layers.fused_copies(name):

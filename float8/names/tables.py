@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 Table = dict[str, str]
@@ -28,7 +29,7 @@ class Link(NamedTuple):
     """Where one of a file's tensors or layers lies in the model."""
 
     names: tuple[str, ...]  # It joins these along its outputs.
-    has_swapped_halves: bool = False
+    order: tuple[int, ...] = ()  # The model takes the file's equal runs of outputs in this order.
     part: int = 0  # The model joins it with others, as one of `parts` equal ones.
     parts: int = 1
     expert: int | None = None
@@ -41,6 +42,19 @@ class Link(NamedTuple):
         """Whether the file holds the model's tensor as it is."""
         return self == Link(self.names[:1])
 
+    def in_model_order(self, rows: Tensor) -> Tensor:
+        return _reordered(rows, self.order)
+
+    def in_file_order(self, rows: Tensor) -> Tensor:
+        return _reordered(rows, tuple(map(self.order.index, range(len(self.order)))))
+
+
+def _reordered(rows: Tensor, order: tuple[int, ...]) -> Tensor:
+    if not order:
+        return rows
+    runs = rows.chunk(len(order))
+    return torch.cat([runs[index] for index in order])
+
 
 class Architecture(NamedTuple):
     """The tables of one class of diffusers. In every field, a name also stands for what lies inside it."""
@@ -48,6 +62,7 @@ class Architecture(NamedTuple):
     table: Table
     other_spellings: tuple[Table, ...] = ()  # These are read, but never written.
     swapped: tuple[str, ...] = ()  # The original has the halves of these layers' outputs in the other order.
+    orders: Mapping[str, tuple[int, ...]] = {}  # These layers' outputs are in yet another order, as in `Link`.
     shapes: Mapping[str, tuple[int, ...]] = {}  # The original has these shapes for the same values.
     unused: tuple[str, ...] = ()  # These original keys change no result, or belong to another of a pipeline's models.
     diffsynth_head_size: int = 0  # DiffSynth's LoRAs have q, k and v head by head.
@@ -57,11 +72,11 @@ class Architecture(NamedTuple):
 
     def links(self, keys: Collection[str]) -> dict[str, Link]:
         """Returns the original keys for all of diffusers' `keys`."""
-        links = {}
-        for original, link in _renamed(self.table, keys):
-            shape = next((shape for name, shape in self.shapes.items() if is_within(link.names[0], name)), ())
-            links[original] = link._replace(has_swapped_halves=is_within(link.names[0], *self.swapped), shape=shape)
-        return links
+        orders = {**dict.fromkeys(self.swapped, (1, 0)), **self.orders}
+        return {
+            original: link._replace(order=_lookup(link.names[0], orders), shape=_lookup(link.names[0], self.shapes))
+            for original, link in _renamed(self.table, keys)
+        }
 
     def all_links(self, keys: Collection[str]) -> dict[str, Link]:
         """Returns the links under every spelling that a file may have."""
@@ -72,12 +87,16 @@ class Architecture(NamedTuple):
         return links | {re.sub(r"\.scale$", ".weight", key): link for key, link in links.items() if key not in keys}
 
 
-# They go by the name of diffusers' class. Where the names depend on the model's keys, a function takes those.
-Architectures = dict[str, Architecture | Callable[[Collection[str]], Architecture]]
+# They go by the name of diffusers' class. Where the tables depend on the model, a function takes its keys and config.
+Architectures = dict[str, Architecture | Callable[[Collection[str], Mapping[str, Any]], Architecture]]
 
 
 def is_within(key: str, *names: str) -> bool:
     return any(_pattern(name).match(key) for name in names)
+
+
+def _lookup(key: str, values: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    return next((value for name, value in values.items() if is_within(key, name)), ())
 
 
 @functools.cache

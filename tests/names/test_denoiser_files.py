@@ -12,7 +12,7 @@ from support import relative_error
 
 import float8
 from float8 import Float8Tensor, Recipe
-from float8.checkpoint import CheckpointError
+from float8.metadata import CheckpointError
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 MODELS = {
@@ -22,6 +22,7 @@ MODELS = {
     "ltx2": lambda: diffusers.LTX2VideoTransformer3DModel(cross_attention_dim=32, audio_num_attention_heads=2, num_layers=1, audio_attention_head_dim=8, audio_cross_attention_dim=16, caption_channels=32, cross_attn_mod=True, audio_cross_attn_mod=True, **HEADS),
     "ovis": lambda: diffusers.OvisImageTransformer2DModel(num_layers=1, num_single_layers=1, joint_attention_dim=32, axes_dims_rope=(4, 4, 8), **HEADS),
     "stable_audio": lambda: diffusers.StableAudioDiTModel(num_layers=1, num_key_value_attention_heads=1, cross_attention_dim=16, cross_attention_input_dim=16, global_states_input_dim=16, **HEADS),
+    "stable_audio_3": lambda **options: diffusers.StableAudio3DiTModel(embed_dim=64, depth=1, num_heads=1, cond_token_dim=64, global_cond_dim=16, **options),
     "hunyuan_dit": lambda: diffusers.HunyuanDiT2DModel(in_channels=4, patch_size=2, num_layers=1, hidden_size=32, cross_attention_dim=16, cross_attention_dim_t5=16, pooled_projection_dim=16, **HEADS),
     "qwen_edit": lambda: diffusers.QwenImageTransformer2DModel(num_layers=1, joint_attention_dim=32, axes_dims_rope=(4, 4, 8), zero_cond_t=True, **HEADS),
 }  # fmt: skip
@@ -37,7 +38,7 @@ def build(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_an_export_has_the_original_names_and_comes_back(name, tmp_path):
     float8.quantize_(model := build(name))
-    reader = "other" if name in ("ltx2", "stable_audio") else "comfyui"
+    reader = "other" if name in ("ltx2", "stable_audio", "stable_audio_3") else "comfyui"
     float8.save(model, file := tmp_path / "fp8.safetensors", "comfy", requantize=True, reader=reader)
     state, stored = model.state_dict(), float8.load(file)
     for key, wanted in original_layout(model, {key: each + 0 for key, each in state.items()}).items():
@@ -66,6 +67,36 @@ def test_a_lora_under_the_original_names(name):
 
 def test_ltx_23_has_names_that_diffusers_converter_lacks():
     assert "audio_prompt_adaln_single.linear.weight" in original_layout(build("ltx2"))
+
+
+@pytest.mark.parametrize(("is_differential", "order"), [(True, [0, 3, 1, 4, 2]), (False, [0, 1, 2])])
+def test_stable_audio_3_has_its_attention_in_another_order(is_differential, order, tmp_path):
+    model, layer = (
+        MODELS["stable_audio_3"](use_differential_attention=is_differential),
+        "transformer.layers.0.self_attn",
+    )
+    runs = torch.arange(len(order)).repeat_interleave(64)[:, None].expand(-1, 64).float()
+    stored = original_layout(model) | {f"model.model.{layer}.to_qkv.weight": runs.contiguous()}
+    others = {"pretransform.model.bottleneck.bias": torch.ones(1), "conditioner.conditioners.x": torch.ones(1)}
+    save_file(stored | others, file := tmp_path / "model.safetensors")
+    float8.load_(model, file)
+    float8.apply_lora_(model, {f"diffusion_model.{layer}.to_qkv.diff": 9 * runs})
+    assert model.transformer_blocks[0].self_attn.to_qkv.weight[::64, 0].tolist() == [10 * run for run in order]
+
+
+def test_cosmos_is_read_without_what_training_left(tmp_path):
+    sizes = {"num_layers": 1, "text_embed_dim": 16, "adaln_lora_dim": 8, "extra_pos_embed_type": None}
+    model, loaded = (diffusers.CosmosTransformer3DModel(**sizes, **HEADS) for _ in range(2))
+    left = (
+        "accum_iteration",
+        "pos_embedder.seq",
+        "t_embedding_norm._extra_state",
+        "blocks.0.self_attn.q_norm._extra_state",
+    )
+    stored = original_layout(model) | {key: torch.zeros(1) for key in left}
+    save_file({f"net.{key}": each for key, each in stored.items()}, file := tmp_path / "model.safetensors")
+    float8.load_(loaded, file)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("adapter", ["", ".default"], ids=["stacked", "diffsynth"])

@@ -9,7 +9,7 @@ import torch
 from denoisers import original_layout
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-from float8.names.denoisers import DENOISERS, architecture_of
+from float8.names.denoisers import DENOISERS
 
 # For each class: the key by which ComfyUI detects it, and what its defaults leave open or out.
 IMAGE_TO_VIDEO = {"image_dim": 1280, "added_kv_proj_dim": 5120}
@@ -37,6 +37,7 @@ CASES = {
     "JoyImageEditPlusTransformer3DModel": (JOY, {}),
     "JoyImageEditTransformer3DModel": (JOY, {}),
     "Kandinsky5Transformer3DModel": ("visual_transformer_blocks.0.cross_attention.key_norm.weight", {}),
+    "Kandinsky6Transformer3DModel": ("visual_blocks.0.audioT.feed_forward.in_layer.weight", {}),
     "Krea2Transformer2DModel": ("txtfusion.projector.weight", {}),
     "LTX2VideoTransformer3DModel": ("audio_adaln_single.linear.weight", {}),
     "LTXVideoTransformer3DModel": ("adaln_single.emb.timestep_embedder.linear_1.bias", {}),
@@ -51,6 +52,7 @@ CASES = {
     "QwenImageTransformer2DModel": ("txt_norm.weight", {}),
     "SD3Transformer2DModel": ("joint_blocks.0.context_block.attn.qkv.weight", {"dual_attention_layers": (0,), "qk_norm": "rms_norm"}),
     "SkyReelsV2Transformer3DModel": ("head.modulation", {}),
+    "StableAudio3DiTModel": ("model.model.transformer.layers.0.ff.ff.0.proj.weight", {}),
     "StableAudioDiTModel": ("transformer.layers.0.self_attn.to_qkv.weight", {}),
     "StableCascadeUNet": ("clip_mapper.weight", {"down_num_layers_per_block": (1, 1), "up_num_layers_per_block": (1, 1)}),
     "UNet2DConditionModel": ("input_blocks.0.0.weight", {"class_embed_type": "timestep"}),
@@ -63,6 +65,14 @@ CASES = {
 }  # fmt: skip
 # diffusers' converters look for these.
 PREFIXES = {"UNet2DConditionModel": "model.diffusion_model.", "CosmosTransformer3DModel-1": "net."}
+# Their converters know only a spelling that is read here, and not the one that is written for ComfyUI.
+OTHER_SPELLING = ("HunyuanVideoTransformer3DModel", "StableCascadeUNet")
+
+
+class KeepsKeys(dict):
+    """Cosmos' converter looks for the first generation's keys only after it has taken all keys out."""
+
+    pop = dict.get
 
 
 def numbered_rows(model):
@@ -91,12 +101,10 @@ def test_a_table(case):
     if name not in SINGLE_FILE_LOADABLE_CLASSES:
         return
 
-    if name == "HunyuanVideoTransformer3DModel":  # The converter knows only Tencent's spelling.
-        ours = architecture_of(model, state)
-        theirs = ours._replace(table=ours.table | ours.other_spellings[0], other_spellings=()).links(state)
-        assert all(ours.all_links(state)[key] == link for key, link in theirs.items() if "linear1" not in key)
-        by_link = {link: original[key] for key, link in ours.links(state).items()}
-        original = {key: by_link[link] for key, link in theirs.items()}
+    original = original_layout(model, state, every_spelling=name in OTHER_SPELLING)
     prefixed = {PREFIXES.get(case, "") + key: value for key, value in original.items()}
-    converted = SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"](checkpoint=prefixed, config=model.config)
+    convert = SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"]
+    converted = convert(checkpoint=KeepsKeys(prefixed) if "Cosmos" in name else prefixed, config=model.config)
+    if name in OTHER_SPELLING:
+        converted = {key: value for key, value in converted.items() if key in state}
     torch.testing.assert_close(converted, state, rtol=0, atol=0)

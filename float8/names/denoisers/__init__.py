@@ -4,8 +4,7 @@ diffusers' converters go only from a whole original checkpoint to their own name
 """
 
 from collections.abc import Collection
-
-from torch import nn
+from typing import Any
 
 from float8.names.denoisers import audio, flux, hunyuan, images, stable_diffusion, video, wan
 from float8.names.tables import Architecture
@@ -14,6 +13,6 @@ _FAMILIES = (audio, flux, hunyuan, images, stable_diffusion, video, wan)
 DENOISERS = {name: architecture for family in _FAMILIES for name, architecture in family.ARCHITECTURES.items()}
 
 
-def architecture_of(model: nn.Module, keys: Collection[str]) -> Architecture | None:
+def architecture_of(model: Any, keys: Collection[str]) -> Architecture | None:
     found = next((DENOISERS[cls.__name__] for cls in type(model).__mro__ if cls.__name__ in DENOISERS), None)
-    return found(keys) if callable(found) else found
+    return found(keys, model.config) if callable(found) else found

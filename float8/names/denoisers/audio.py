@@ -1,5 +1,8 @@
 """Denoisers of sound."""
 
+from collections.abc import Collection, Mapping
+from typing import Any
+
 from float8.names.denoisers.common import QK_NORMS, TWO_LAYERS
 from float8.names.tables import Architecture, Architectures, Table, within
 
@@ -19,6 +22,12 @@ _STABLE_AUDIO = _STABLE_AUDIO_ENDS | {
     "global_proj": "to_global_embed",
     "cross_attention_proj": "to_cond_embed",
     **within("transformer_blocks.*", "transformer.layers.*", _STABLE_AUDIO_BLOCK),
+}
+
+_STABLE_AUDIO_3 = {
+    "proj_*": "transformer.project_*",
+    **{name: f"transformer.{name}" for name in ("memory_tokens", "rotary_pos_emb", "global_cond_embedder")},
+    **within("transformer_blocks.*", "transformer.layers.*", {"ff.proj_in": "ff.ff.0.proj", "ff.proj_out": "ff.ff.2"}),
 }
 
 _MUSIC_BLOCK = {
@@ -44,6 +53,19 @@ def _under(module: str, table: Table) -> Table:
     return {own: f"{module}.{original}" for own, original in (table | {"*": "*"}).items()}
 
 
+def _stable_audio_3(keys: Collection[str], config: Mapping[str, Any]) -> Architecture:
+    """With differential attention, the original has q, k, v, q2 and k2, and diffusers has q, q2, k, k2 and v."""
+    padding = {"prompt_padding_embedding": "conditioner.conditioners.prompt.padding_embedding"}
+    is_differential = config["use_differential_attention"]
+    return Architecture(
+        _under("model.model", _STABLE_AUDIO_3) | padding,
+        (_STABLE_AUDIO_3,),
+        orders={"transformer_blocks.*.self_attn.to_qkv": (0, 3, 1, 4, 2)} if is_differential else {},
+        unused=("conditioner", "pretransform"),
+        comfyui_also_needs="conditioners",
+    )
+
+
 ARCHITECTURES: Architectures = {
     "AceStepTransformer1DModel": Architecture(
         _under("decoder", _ACE_STEP),
@@ -56,6 +78,7 @@ ARCHITECTURES: Architectures = {
         unused=("cond_layer_*", "latent_conditioners", "diffusion_transformer.transformer.rotary_pos_emb"),
         comfyui_also_needs="conditioners",
     ),
+    "StableAudio3DiTModel": _stable_audio_3,
     "StableAudioDiTModel": Architecture(
         _STABLE_AUDIO,
         shapes={"time_proj": (-1, 1)},

@@ -1,7 +1,8 @@
 """Stability's UNets, and SD3."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from float8.names.denoisers.common import (
     ADDED_QKV,
@@ -32,7 +33,7 @@ _UNET_ENDS = {
 }
 
 
-def _unet(keys: Collection[str]) -> Architecture:
+def _unet(keys: Collection[str], config: Mapping[str, Any]) -> Architecture:
     """Stable Diffusion numbers its blocks straight through, and what is in each."""
     inside = {"resnets": _RESNET | _VIDEO_RESNET, "attentions": _VIDEO_ATTENTION, "downsamplers": {"conv": "op"}}
 
@@ -65,7 +66,7 @@ _CASCADE_RELEASE = within(
 )
 
 
-def _cascade(keys: Collection[str]) -> Architecture:
+def _cascade(keys: Collection[str], config: Mapping[str, Any]) -> Architecture:
     is_prior = is_module("clip_txt_mapper", keys)
     return Architecture(
         _CASCADE if is_prior else _CASCADE | {"clip_txt_pooled_mapper": "clip_mapper"}, (_CASCADE_RELEASE,)
@@ -94,7 +95,7 @@ _SD3 = {
 }
 
 
-def _sd3(keys: Collection[str]) -> Architecture:
+def _sd3(keys: Collection[str], config: Mapping[str, Any]) -> Architecture:
     """The text ends in the last block, which therefore has a last modulation too."""
     last = numbered("transformer_blocks", keys)[-1]
     return Architecture(_SD3, swapped=(*LAST_MODULATION, f"{last}.norm1_context.linear"))

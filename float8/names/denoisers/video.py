@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8.names.denoisers.common import FC, LAST_MODULATION, QK_NORMS, TWO_LAYERS, is_module
+from float8.names.denoisers.common import FC, IN_AND_OUT, LAST_MODULATION, QK_NORMS, TWO_LAYERS, is_module
 from float8.names.tables import Architecture, Architectures, within
 
 _LTX = {
@@ -79,12 +79,13 @@ _COSMOS2 = _COSMOS_ENDS | {
     **within("transformer_blocks.*", "blocks.*", _COSMOS2_BLOCK),
     "norm_out.linear_*": "final_layer.adaln_modulation.*",
 }
+_EXTRA_STATES = ["*." * depth + "_extra_state" for depth in range(1, 9)]  # Transformer Engine leaves these in layers.
 
 
-def _cosmos(keys: Collection[str]) -> Architecture:
+def _cosmos(keys: Collection[str], config: Mapping[str, Any]) -> Architecture:
     """One class runs both generations, and only the first learned its positions."""
     table = _COSMOS1 if is_module("learnable_pos_embed", keys) else _COSMOS2
-    return Architecture(table, unused=("logvar", "pos_embedder", "accum_*", "llm_adapter"))
+    return Architecture(table, unused=("logvar", "pos_embedder", "accum_*", "llm_adapter", *_EXTRA_STATES))
 
 
 _COGVIDEO_ATTENTION = {"attn1.to_*": "*", "attn1.to_out.0": "attn_out", "attn1.norm_*": "norm_*"}
@@ -93,6 +94,18 @@ _COGVIDEO = {
     **within(
         "transformer_blocks.*", "blocks.*", _COGVIDEO_ATTENTION | {"ff.net.0.proj": "ff_proj", "ff.net.2": "ff_out"}
     ),
+}
+
+_KANDINSKY_BLOCK = {
+    "attn": "self_attention",
+    **within("feed_forward", "feed_forward", {"net.0.proj": "in_layer", "net.2": "out_layer"}),
+}
+_KANDINSKY6 = {
+    "audio_out_layer": "audio_outLayer",
+    **within("*_time_embeddings.timestep_embedder", "*_time_embeddings", IN_AND_OUT),
+    **within("*_text_transformer_blocks.*", "*_text_transformer_blocks.*", _KANDINSKY_BLOCK),
+    "visual_transformer_blocks": "visual_blocks",
+    **within("visual_transformer_blocks.*.*_dec_block", "visual_blocks.*.*T", _KANDINSKY_BLOCK),
 }
 
 _H3_BLOCK = {
@@ -122,10 +135,11 @@ ARCHITECTURES: Architectures = {
     "CogVideoXTransformer3DModel": Architecture(_COGVIDEO),
     "CosmosTransformer3DModel": _cosmos,
     "Kandinsky5Transformer3DModel": Architecture({}),
+    "Kandinsky6Transformer3DModel": Architecture(_KANDINSKY6),
     "LTX2VideoTransformer3DModel": Architecture(
         _LTX2, unused=("*_embeddings_connector",), comfyui_also_needs="text connectors"
     ),
-    "LTXVideoTransformer3DModel": Architecture(_LTX),
+    "LTXVideoTransformer3DModel": Architecture(_LTX, unused=("vae",)),
     "MiniMaxH3Transformer3DModel": Architecture(
         _H3, swapped=_H3_GATES, unused=("rope.inv_freq",), diffsynth_head_size=128, comfyui_tensors=_h3_frequencies
     ),

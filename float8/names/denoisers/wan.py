@@ -1,6 +1,7 @@
 """Wan, and the denoisers that took its names."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from float8.names.denoisers.common import QK_NORMS, TWO_LAYERS, numbered
 from float8.names.tables import Architecture, Architectures, within
@@ -30,7 +31,7 @@ _MOTION_BLOCK = {"conv1": "conv1.0", "conv1.act_fn": "conv1.1", "conv2": "conv2.
 _MOTION_BLOCK |= {"conv_skip": "skip.1"}
 
 
-def _wan_animate(keys: Collection[str]) -> Architecture:
+def _wan_animate(keys: Collection[str], config: Mapping[str, Any]) -> Architecture:
     """The original motion encoder numbers its convolutions straight through."""
     blocks, convolutions = numbered("motion_encoder.res_blocks", keys), "motion_encoder.enc.net_app.convs"
     table = _WAN | {
