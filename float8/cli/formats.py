@@ -56,6 +56,13 @@ def storable(
     if (nearest := writer.nearest(recipe)) != recipe:
         problem, remedy = map(_with_flags, differences(recipe, nearest))
         raise ValueError(f"the {options.format} format cannot hold {problem}. {remedy.capitalize()} or --format native")
+    origins, recipes = writer.checkpoint.origins, {key: e.recipe for key, e in writer.checkpoint.entries.items()}
+    joined = [key for key, own in recipes.items() if own and origins.get(key) in left and writer.nearest(own) != own]
+    if joined and not options.requantize:
+        raise ValueError(
+            f"the {options.format} format joins several layers into {joined[0]}, whose scales it cannot keep. "
+            "Pass --requantize to round them a second time, or use --format native"
+        )
     try:
         stored = entries_to_store(writer, options)
     except ValueError as error:

@@ -11,6 +11,7 @@ from torch import Tensor
 from float8._compat._transformers import MODEL_CLASSES
 from float8.checkpoint import Checkpoint, Entry
 from float8.checkpoint.architecture import named_class, transformers_config
+from float8.checkpoint.folder.dense_source import note_source
 from float8.checkpoint.folder.pipelines import KEEPS_DTYPES, Pipeline, open_checkpoint_or_pipeline
 from float8.checkpoint.io.file_names import MODULAR_INDEX
 from float8.checkpoint.io.hub import HubOptions
@@ -181,6 +182,7 @@ def _transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[
     if not weights:  # or the quantizer has checked
         check_complete(model, report["missing_keys"], (), checkpoint.config or {}, folder)
     model.name_or_path = model.config.name_or_path = folder
+    note_source(model, checkpoint)
     return (model, report) if wants_report else model
 
 

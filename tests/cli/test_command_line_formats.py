@@ -189,3 +189,10 @@ def test_an_errors_advice_works(kind, command, advice, followed, run):
     for step in followed.split(";")[1:] or [f"{command} {followed}"]:
         run(step)
     assert format_of(run, "dense" if "overwrite" in followed else "out") != "dense"
+
+
+def test_layers_that_comfyui_joins_are_rounded_twice_only_on_request(run):
+    flux_pipeline().transformer.save_pretrained("dense")
+    assert "joins several layers" in run("quantize dense out --format comfy", status=1)
+    run("quantize dense out --format comfy --requantize")
+    assert format_of(run, "out") == "comfy"

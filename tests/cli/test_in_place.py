@@ -64,8 +64,9 @@ def test_save_keeps_the_dense_copy_that_filled_the_model(name, tmp_path, monkeyp
     float8.save(model, tmp_path / name)  # Nothing dense is lost any more.
 
 
-def test_save_keeps_a_denoisers_dense_file(tmp_path):
-    float8.save(dense := flux_pipeline().transformer, file := tmp_path / "flux.safetensors")
+@pytest.mark.parametrize("build", [lambda: flux_pipeline().transformer, lambda: tiny("llama")])
+def test_save_keeps_a_single_dense_file(build, tmp_path):
+    float8.save(dense := build(), file := tmp_path / "dense.safetensors")
     float8.quantize_(model := float8.from_pretrained(file, model_class=type(dense), config=dense.config))
     with pytest.raises(ValueError, match="overwrite_source=True"):
         float8.save(model, file)

@@ -7,7 +7,7 @@ import re
 import peft
 import pytest
 import torch
-from every_mixture import MIXTURES, build
+from every_architecture import MIXTURES, build
 from safetensors.torch import load_file, save_file
 from support import assert_equal
 from sweeps import sample

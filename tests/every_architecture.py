@@ -1,4 +1,4 @@
-"""A tiny model of each of transformers' architectures that has experts, whichever release is installed."""
+"""A tiny model of each of transformers' architectures, whichever release is installed."""
 
 import copy
 import re
@@ -78,10 +78,11 @@ def _without_later_layers(fields):
     return {key: value for key, value in (fields | inner).items() if key != "per_layer_config"}
 
 
-def build(model_type):
-    cls = getattr(transformers, _CLASSES[model_type])
+def build(model_type, class_name=None):
+    cls = getattr(transformers, class_name or _CLASSES[model_type])
     config = _shrink(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_CHANGES.get(model_type, {}))))
     config = type(config).from_dict(_without_later_layers(config.to_dict()))  # which derives other sizes again
+    config = config if cls.config_class is type(config) else config.get_text_config()
     with torch.device("meta"):
         assert sum(each.numel() for each in cls(config).parameters()) < 5e7, "it has a size that was not shrunk"
     torch.manual_seed(0)
