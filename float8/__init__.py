@@ -4,6 +4,7 @@ from float8 import compile as _compile  # noqa: F401  # it registers its handler
 from float8.accuracy.calibration import calibrate
 from float8.accuracy.comparison import compare
 from float8.checkpoint import load, load_, save
+from float8.generation import generate
 from float8.integrations import from_pretrained
 from float8.integrations import registered_config as _registered_config
 from float8.lora import apply_lora_, merge_lora, set_loras
@@ -22,6 +23,7 @@ __all__ = [
     "dequantize_",
     "explain",
     "from_pretrained",
+    "generate",
     "load",
     "load_",
     "merge_lora",
@@ -34,7 +36,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> type:
-    """Imports `Float8Config` only on request. It is public too, but needs transformers or diffusers."""
-    if name != "Float8Config":
-        raise AttributeError(f"module 'float8' has no attribute {name!r}")
-    return _registered_config()
+    """Imports `Float8Config` and `KVCache` only on request. They are public too, but need transformers or diffusers."""
+    if name == "Float8Config":
+        return _registered_config()
+    if name == "KVCache":
+        from float8.generation.cache import KVCache
+
+        return KVCache
+    raise AttributeError(f"module 'float8' has no attribute {name!r}")

@@ -113,6 +113,17 @@ def _places_of_hook(module: nn.Module, function: Callable[..., Any]) -> list[tup
     return [(table, key) for table in tables for key, hook in table.items() if getattr(hook, "hook", hook) is function]
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before and after the module's forward, with those that all modules share."""
+    shared = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
+    return [hook for table in (module._forward_pre_hooks, module._forward_hooks, *shared) for hook in table.values()]
+
+
+def recompile_limit(limit: int) -> Any:
+    """Returns a context in which Dynamo compiles so many forms of one function."""
+    return torch._dynamo.config.patch(recompile_limit=limit)
+
+
 def has_hook(module: nn.Module, function: Callable[..., Any]) -> bool:
     return bool(_places_of_hook(module, function))
 
@@ -175,6 +186,8 @@ def never_a_compiled_frame(function: Any) -> Any:
 
 # Importing these takes seconds, so each is found when it is first asked for. It is None if torch lacks it.
 _COMPILER_NAMES = {
+    "CompilerError": "torch._dynamo.exc:TorchDynamoException",
+    "RecompileLimitError": "torch._dynamo.exc:FailOnRecompileLimitHit",
     "AttrSource": "torch._dynamo.source:AttrSource",
     "SubclassAttrListSource": "torch._dynamo.source:SubclassAttrListSource",
     "GraphArg": "torch._dynamo.variables.builder:GraphArg",

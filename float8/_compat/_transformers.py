@@ -23,6 +23,8 @@ COMMIT = "_commit_hash"  # that the hub supplied. Only older releases record it
 MODEL_CLASSES = "_model_mapping"
 GATE = "_apply_gate"  # the method of experts that joins their gates and values
 DEFAULT_GATE = "_default_apply_gate"  # the function of experts that have no gate of their own; it only buys speed
+# A model that overrides one of these does something of its own between two steps.
+GENERATION_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
 
 
 class Destination(NamedTuple):
@@ -139,3 +141,30 @@ def offload_store(model: nn.Module) -> Any:
     """Returns where accelerate's hooks look for offloaded weights."""
     maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
     return next(getattr(each, "dataset", each) for each in maps if each is not None)
+
+
+def attention_of(model: Any) -> str:
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def uses_attention_interface(model: Any) -> bool:
+    """Tells whether the arguments that the model passes to an attention function say all that its attention does."""
+    if attention_of(model) == "eager":
+        return any(getattr(model, name) for name in ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn"))
+    return attention_of(model).startswith(("sdpa", "flash_attention", "flex_attention"))
+
+
+def prepare_for_decoding(config: Any, attention: str) -> None:
+    """Changes this config alone, and none that it holds. Dense experts get the form in which transformers decodes."""
+    vars(config)["_attn_implementation_internal"] = attention
+    if config._experts_implementation == "grouped_mm":
+        vars(config)["_experts_implementation_internal"] = "batched_mm"
+
+
+def prefill(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """Runs the part of the prompt that the cache lacks, in chunks if the config asks for that."""
+    return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def pad_token(generation_config: Any) -> Tensor | None:
+    return generation_config._pad_token_tensor

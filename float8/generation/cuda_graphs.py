@@ -1,0 +1,60 @@
+"""All that decoding asks of CUDA itself: recording a step, and reading a result without waiting for later work."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+
+@functools.cache
+def _side_stream(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Returns the stream on which to record for this one. cuBLAS keeps a workspace for each, so there should be few."""
+    return torch.cuda.Stream(stream.device)
+
+
+def record(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """Runs the function once, and returns one that repeats its work. Each repeat overwrites the last one's result."""
+    stream, graph = torch.cuda.current_stream(device), torch.cuda.CUDAGraph()
+    side = _side_stream(stream)
+    side.wait_stream(stream)
+    # `torch.cuda.graph` would also collect garbage and empty the allocator's cache, which takes longer than all else.
+    with torch.cuda.device(device), torch.cuda.stream(side):
+        try:
+            function()  # Kernels are compiled and proved here, which they cannot be during a capture.
+            with _capturing(graph):
+                result = function()
+        finally:
+            stream.wait_stream(side)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """Holds off the garbage collector meanwhile, since it might free another graph, which would end the capture."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        graph.capture_begin(capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
+        yield
+
+
+def fetch_later(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the CPU, and returns the function that waits for it."""
+    copied, arrival = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrival.record(torch.cuda.current_stream(tensor.device))
+
+    def wait() -> Tensor:
+        arrival.synchronize()
+        return copied
+
+    return wait
