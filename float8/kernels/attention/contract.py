@@ -210,7 +210,7 @@ CONTROLS = [
         _ATTENTION,
         Bug("keys without their mean").where(_has_old_blocks),
         "decode_attention.cu",
-        "of_means[i % 4]);",
+        "of_means[i % 2]);",
         "0.f);",
     ),
     patched(

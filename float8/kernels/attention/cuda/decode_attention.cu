@@ -36,6 +36,9 @@ struct Softmax {
 template <class Vector>
 inline Vector load(const void* address) { return *static_cast<const Vector*>(address); }
 
+// Or ptxas moves each load down to its use, which saves registers but leaves few bytes in flight.
+inline void keep_loads_above() { __syncwarp(); }
+
 inline u32 word(uint4 vector, int i) { return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w; }
 
 inline void multiply(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -47,6 +50,12 @@ inline void multiply(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u
 inline void multiply_dense(float (&scores)[4], uint4 upper, uint4 lower, uint4 query) {
   multiply(scores, upper.x, lower.x, upper.y, lower.y, query.x, query.y);
   multiply(scores, upper.z, lower.z, upper.w, lower.w, query.z, query.w);
+}
+
+inline float sum_over_groups(float value) {
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
 }
 
 inline u32 transposed(u32 pair) {
@@ -105,6 +114,7 @@ inline void attend_dense(Softmax& softmax, const Arguments& a, u32 queries, i64 
       if (const int token = value_token(tile, i % 4); seen >> token & 1)
         values[tile][i % 4][i / 4] = load<uint4>(value_rows + token * HEAD + i / 4 * CHUNK);
   }
+  keep_loads_above();
 
   float scores[TILES][4] = {};
 #pragma unroll
@@ -137,14 +147,14 @@ inline u32 interleaved(uint2 first, uint2 second, int pair) {
 // The same for rounded tokens. Widening loses the NaN code, but a token that has one has NaN for its scale too.
 template <int TILES>
 inline void attend_rounded(Softmax& softmax, const Arguments& a, u32 queries, i64 first, u32 seen) {
-  uint4 keys[TILES][2][CHUNKS], means[2 * CHUNKS];
+  uint4 keys[TILES][2][CHUNKS];
   uint2 values[TILES][4][CHUNKS];
   u16 key_scales[TILES][2], value_scales[TILES][2];
   const u8 *key_rows = a.key_codes + first * HEAD + 16 * member();
   const u8 *value_rows = a.value_codes + first * HEAD + 8 * group();
-#pragma unroll
-  for (int i = 0; i < 2 * CHUNKS; ++i)
-    means[i] = load<uint4>(a.means + first / BLOCK * HEAD + i / 2 * CHUNK + 16 * member() + i % 2 * 8);
+  // The block's mean is multiplied as one more key. To save registers, each group holds only half a chunk of it.
+  const int mean_part = group() % (2 * CHUNKS), mean_column = mean_part / 2 * CHUNK + 16 * member() + mean_part % 2 * 8;
+  const uint4 mean = load<uint4>(a.means + first / BLOCK * HEAD + mean_column);
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
@@ -162,22 +172,25 @@ inline void attend_rounded(Softmax& softmax, const Arguments& a, u32 queries, i6
     for (int i = 0; i < 4 * CHUNKS; ++i)
       values[tile][i % 4][i / 4] = load<uint2>(value_rows + value_token(tile, i % 4) * HEAD + i / 4 * CHUNK);
   }
+  keep_loads_above();
 
   float scores[TILES][4] = {}, of_means[4] = {};
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     const u32 address = queries + 2 * (CHUNK * chunk + 16 * member());
     const uint4 low = load_shared(address), high = load_shared(address + 16);
-    multiply_dense(of_means, means[2 * chunk], means[2 * chunk], low);
-    multiply_dense(of_means, means[2 * chunk + 1], means[2 * chunk + 1], high);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      multiply_dense(of_means, group() == 2 * chunk + half ? mean : uint4{}, uint4{}, half ? high : low);
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile)
       multiply_chunk(scores[tile], keys[tile][0][chunk], keys[tile][1][chunk], low, high);
   }
+  of_means[0] = sum_over_groups(of_means[0]), of_means[1] = sum_over_groups(of_means[1]);
 #pragma unroll
   for (int i = 0; i < 4 * TILES; ++i) {
     float& score = scores[i / 4][i % 4];
-    score = fmaf(score, BF16::widen(key_scales[i / 4][i % 4 / 2]) * WEIGHT_GAIN, of_means[i % 4]);
+    score = fmaf(score, BF16::widen(key_scales[i / 4][i % 4 / 2]) * WEIGHT_GAIN, of_means[i % 2]);
   }
   weigh(softmax, a, scores, seen);
 
@@ -221,10 +234,8 @@ inline void store_partials(Softmax& softmax, float* partials, int count, int spl
 #pragma unroll
   for (int head = 0; head < 2; ++head) {
     float* own = results[threadIdx.x / 32][2 * member() + head];
-#pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2)
-      softmax.total[head] += __shfl_xor_sync(ALL_LANES, softmax.total[head], distance);
-    if (group() == 0) own[HIGHEST] = softmax.highest[head], own[TOTAL] = softmax.total[head];
+    const float total = sum_over_groups(softmax.total[head]);
+    if (group() == 0) own[HIGHEST] = softmax.highest[head], own[TOTAL] = total;
 #pragma unroll
     for (int i = 0; i < 8 * CHUNKS; ++i)
       own[i / 8 * CHUNK + 8 * group() + i % 8] = softmax.sums[i / 8][i / 2 % 4][i % 2 * 2 + head];
