@@ -67,6 +67,11 @@ inline u32 transposed(u32 pair) {
 inline int score_token(int tile, int i) { return TILE * tile + group() + 8 * i; }
 inline int value_token(int tile, int i) { return TILE * tile + 2 * member() + i % 2 + 8 * (i / 2); }
 
+// cap * tanh(score / cap), in fewer registers than tanhf takes.
+inline float capped(float score, float cap) {
+  return cap - __fdividef(2.f * cap, exp2f(__fdividef(2.f * LOG2_E * score, cap)) + 1.f);
+}
+
 // Turns the products of keys and queries into weights, and rescales the earlier sums to the new highest score.
 template <int TILES>
 inline void weigh(Softmax& softmax, const Arguments& a, float (&scores)[TILES][4], u32 seen) {
@@ -77,7 +82,7 @@ inline void weigh(Softmax& softmax, const Arguments& a, float (&scores)[TILES][4
     for (int i = 0; i < 2 * TILES; ++i) {
       float& score = scores[i / 2][i % 2 * 2 + head];
       score *= a.scale;
-      if constexpr (HAS_SOFTCAP) score = a.softcap * tanhf(score / a.softcap);
+      if constexpr (HAS_SOFTCAP) score = capped(score, a.softcap);
       score = seen >> score_token(i / 2, i % 2) & 1 ? score * LOG2_E : __uint_as_float(0xff800000u);  // or -inf
       highest = fmaxf(highest, score);
     }
