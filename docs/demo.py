@@ -26,7 +26,7 @@ def main(folder):
 
     chat = [{"role": "user", "content": "In one sentence, why is the sky blue?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    tokens = model.generate(**prompt.to(DEVICE), max_new_tokens=60, do_sample=False)
+    tokens = float8.generate(model, **prompt.to(DEVICE), max_new_tokens=60, do_sample=False)
     answer = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
     print(f"> {chat[0]['content']}\n{answer}")
 

@@ -1,4 +1,4 @@
-"""Each of transformers' causal language models takes the graph and gives transformers' logits, or goes to transformers."""
+"""Each of transformers' causal language models gives its own logits in the graph, or goes to transformers."""
 
 import pytest
 import torch

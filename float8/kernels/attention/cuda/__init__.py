@@ -59,7 +59,8 @@ def plan_append(p: Append) -> Run:
 
 def plan_attention(p: DecodeAttention) -> Run:
     (batch, query_heads, size), heads, device = p.query.shape, p.store.keys.shape[1], p.query.device
-    resident = 2 if size == 256 or device.capability >= 100 else 3  # as many as the registers allow
+    needs_more_registers = size == 256 or p.softcap is not None or device.capability >= 100
+    resident = 2 if needs_more_registers else 3
     rows = batch * heads * count_blocks(query_heads // heads, _HEADS_PER_BLOCK)
     # The store's capacity has no part in this, so the results never depend on it.
     splits = min(_MOST_SPLITS, max(1, resident * device.multiprocessors // rows))
