@@ -9,6 +9,7 @@ empty caches, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_D
 
 import collections
 import concurrent.futures
+import contextlib
 import functools
 import inspect
 import multiprocessing
@@ -20,7 +21,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import built
-from timing import copies_for, graph_time, print_header, print_machine, print_row, wall_time
+from timing import copies_for, graph_time, print_header, print_machine, print_row, wait_for_precompiling, wall_time
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import float8
@@ -72,6 +73,7 @@ def seconds(case, way):
         options[CACHE] = float8.KVCache(model.config)
     generate = functools.partial(float8.generate, model) if way.generate == "float8.generate" else model.generate
     time = wall_time(lambda: generate(prompt, **options), rounds=1, warm_up=False) / 1e6
+    wait_for_precompiling()
     if way.generate == "float8.generate" and float8.generate.explain(model) != "a CUDA graph of compiled layers":
         print(case.model, way, float8.generate.explain(model), flush=True)
     return time, getattr(options.get(CACHE), "nbytes", 0)
@@ -104,7 +106,7 @@ def torch_attention_time(query, keys, values):
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
         for each in (query[:, :, None], as_rows):
             attend = functools.partial(F.scaled_dot_product_attention, each, enable_gqa=True)
-            with sdpa_kernel(backend):
+            with sdpa_kernel(backend), contextlib.suppress(RuntimeError):  # A backend may refuse the shape.
                 times.append(graph_time(lambda pair, attend=attend: attend(*pair), copies, least_calls=10))
     return min(times)
 

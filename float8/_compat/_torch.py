@@ -119,6 +119,11 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in (module._forward_pre_hooks, module._forward_hooks, *shared) for hook in table.values()]
 
 
+def forget_cublas_workspaces() -> None:
+    """Frees the scratch memory that cuBLAS keeps for each stream. A stream's next product allocates its own anew."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def recompile_limit(limit: int) -> Any:
     """Returns a context in which Dynamo compiles so many forms of one function."""
     return torch._dynamo.config.patch(recompile_limit=limit)

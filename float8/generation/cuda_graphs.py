@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from float8._compat._torch import forget_cublas_workspaces
+
 
 @functools.cache
 def _side_stream(stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Returns the stream on which to record for this one. cuBLAS keeps a workspace for each, so there should be few."""
+    """Returns the stream on which to record for this one. torch caches memory for each, so there should be few."""
     return torch.cuda.Stream(stream.device)
 
 
@@ -24,6 +26,9 @@ def record(function: Callable[[], Tensor], device: torch.device) -> Callable[[],
     with torch.cuda.device(device), torch.cuda.stream(side):
         try:
             function()  # Kernels are compiled and proved here, which they cannot be during a capture.
+            free, total = torch.cuda.mem_get_info(device)
+            if free < total / 8:  # A capture can neither use nor free what the allocator has cached.
+                torch.cuda.empty_cache()
             with _capturing(graph):
                 result = function()
         finally:
@@ -38,9 +43,11 @@ def record(function: Callable[[], Tensor], device: torch.device) -> Callable[[],
 
 @contextlib.contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """Holds off the garbage collector meanwhile, since it might free another graph, which would end the capture."""
     with contextlib.ExitStack() as stack:
-        if gc.isenabled():
+        # The graph needs a workspace in its own memory. torch frees a shared one whenever its compiler records a graph.
+        forget_cublas_workspaces()
+        stack.callback(forget_cublas_workspaces)
+        if gc.isenabled():  # The collector might free another graph, which would end the capture.
             gc.disable()
             stack.callback(gc.enable)
         graph.capture_begin(capture_error_mode="thread_local")

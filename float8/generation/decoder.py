@@ -71,6 +71,9 @@ class Decoder:
 
     def start(self, mask: Tensor | None, position_ids: Tensor, most_steps: int, keeps_cache: bool) -> None:
         """Takes over once the prompt is in the cache. Unless it `keeps_cache`, that cache's memory is freed."""
+        key = *self._kept.key[:-1], fingerprint(self._model)
+        if key != self._kept.key:  # The prompt's forward has changed the model, as by making a longer table.
+            self._kept = _Kept(key)
         self._start = self._cache.get_seq_length()
         self._mask, self._position_ids, self._end = mask, position_ids[:, -1:] + 1, self._start + most_steps
         self._steps = self._room = 0

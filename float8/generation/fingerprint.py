@@ -20,6 +20,8 @@ def fingerprint(model: nn.Module) -> list[Any]:
 
     def describe(value: Any) -> Any:
         if isinstance(value, dict):
+            if not value:  # Most are a module's empty tables of hooks, and every call pays for this walk.
+                return ()
             return [(key, each if type(each) in _SCALARS else describe(each)) for key, each in value.items()]
         if isinstance(value, list | tuple | set):
             return [each if type(each) in _SCALARS else describe(each) for each in value]

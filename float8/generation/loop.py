@@ -34,33 +34,33 @@ class Loop:
         config = generation_config
         cache_name = "cache" if "cache" in model_kwargs else "past_key_values"  # transformers is renaming it
         inputs = {name: value for name, value in model_kwargs.items() if name != cache_name}
-        refuse_call(model, input_ids, config, inputs)
         cache: Any = model_kwargs.get(cache_name) if config.use_cache else None
+        refuse_call(model, input_ids, config, inputs, cache)
         decoder = Decoder(model, cache_name, cache, len(input_ids), compiles=not config.disable_compile)
         if self._streamer is not None:
             self._streamer.put(input_ids.cpu())
+        # A step in vain must not be the first to run past a table of positions.
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+        step_past_table = positions - int(inputs["position_ids"][:, -1].max()) - 1
 
         logits = _transformers.prefill(model, input_ids, config, model_kwargs).logits[:, -1]
         # A criterion of the user's takes the place of the config's own length.
         most_steps = stopping_criteria.max_length - input_ids.shape[1] - 1
         keeps_cache = self._has_own_cache or config.return_dict_in_generate
-        # A step in vain must not run past a table of positions.
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        steps_ahead = min(most_steps, positions - cache.get_seq_length()) if positions else most_steps
         decoder.start(inputs.get("attention_mask"), inputs["position_ids"], most_steps, keeps_cache)
         chooser, steps = _Chooser(input_ids, logits_processor, stopping_criteria, config), 0
         try:
             while True:
                 tokens = chooser.choose(logits)
                 fetch = cuda_graphs.fetch_later(torch.stack((tokens, chooser.is_unfinished)))
-                if steps < steps_ahead:
+                if runs_ahead := steps < most_steps and steps != step_past_table:
                     logits = decoder.step(tokens)
                 new_tokens, is_unfinished = fetch()
                 if self._streamer is not None:
                     self._streamer.put(new_tokens.clone())
                 if not is_unfinished.any():
                     break
-                if steps >= steps_ahead:
+                if not runs_ahead:
                     logits = decoder.step(tokens)
                 steps += 1
         finally:

@@ -52,8 +52,8 @@ def refuse_options(model: Any, options: dict[str, Any]) -> None:
         raise Unsupported("the model has a generate of its own")
 
 
-def refuse_call(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any]) -> None:
-    """Takes what transformers has prepared for its loop, without the cache."""
+def refuse_call(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any], cache: Any) -> None:
+    """Takes what transformers has prepared for its loop."""
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         raise Unsupported(f"the call asks for {mode.replace('_', ' ')}")
     given = [name for name, value in inputs.items() if isinstance(value, Tensor) or value]
@@ -63,6 +63,10 @@ def refuse_call(model: Any, input_ids: Tensor, config: Any, inputs: dict[str, An
         raise Unsupported(f"the tokens are on {input_ids.device}, and the model is on {model.device}")
     if inputs.get("position_ids") is None or inputs["position_ids"].ndim != 2:
         raise Unsupported("the model does not take one position for each token")
+    if cache is not None and (mask := inputs.get("attention_mask")) is not None:
+        cached, length = cache.get_seq_length(), input_ids.shape[1]
+        if mask.shape[1] <= cached or mask.shape[1] not in (length, cached + length):
+            raise Unsupported("the mask does not cover the cached tokens and the new ones")
 
 
 def refuse_model(model: Any) -> None:

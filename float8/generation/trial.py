@@ -8,6 +8,7 @@ from torch import Tensor
 from float8._compat._torch import TorchDispatchMode, tree_leaves
 from float8.generation.refusals import Unsupported
 from float8.generation.step import Step, stand_in_for
+from float8.tensor import Float8Tensor
 
 aten = torch.ops.aten
 _ROOM = 64
@@ -19,6 +20,8 @@ class _Capturable(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if op is aten.index.Tensor:
             waits = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+        elif op is aten._grouped_mm.default:
+            waits = _reads_offsets_on_the_host(args[1])
         else:
             waits = not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(op.tags)
         if waits:
@@ -33,6 +36,13 @@ class _Capturable(TorchDispatchMode):
         if len(devices) > 1 or (op is aten.lift_fresh.default and not result.is_cpu):
             raise Unsupported(f"the model's step copies between the CPU and the GPU, in {op}")
         return result
+
+
+def _reads_offsets_on_the_host(experts: Tensor) -> bool:
+    """torch has a kernel for a grouped product only in bfloat16, and only on some GPUs."""
+    if not experts.is_cuda or isinstance(experts, Float8Tensor):
+        return False
+    return experts.dtype != torch.bfloat16 or torch.cuda.get_device_capability(experts.device)[0] not in (9, 10)
 
 
 def try_step(model: Any, batch: int, cache_name: str, layer_count: int) -> None:

@@ -15,6 +15,7 @@ from support import relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import float8
+from float8._compat._torch import forget_cublas_workspaces
 from float8.generation import cuda_graphs, decoder
 
 
@@ -71,6 +72,21 @@ def test_no_step_runs_past_the_last_position(device):
     model = language_model("gpt2", device, n_positions=12)
     stop = transformers.StoppingCriteriaList([lambda ids, scores: torch.full_like(ids[:, 0], ids.shape[1] > 12).bool()])
     assert_same_generation(model, **prompts(device, [9]), stopping_criteria=stop, max_new_tokens=50)
+
+
+def test_steps_run_ahead_of_the_host_beyond_the_stated_positions(monkeypatch):
+    model, calls = language_model(max_position_embeddings=4), mock.Mock()
+    step = decoder.Decoder.step
+    monkeypatch.setattr(decoder.Decoder, "step", lambda *arguments: (calls.step(), step(*arguments))[1])
+    float8.generate(model, **prompts(), streamer=calls, max_new_tokens=3)
+    assert [name for name, *_ in calls.mock_calls] == ["put", "step", "put", "step", "put", "put", "end"]
+
+
+def test_a_cache_that_holds_the_whole_prompt_goes_to_transformers():
+    model, inputs = language_model(), prompts()
+    with torch.no_grad():
+        cache = model(**inputs)[CACHE]
+    assert_same_generation(model, lambda: {CACHE: copy.deepcopy(cache)}, **inputs, is_fast=False)
 
 
 @pytest.mark.parametrize("window", [None, 6])
@@ -132,6 +148,34 @@ def test_a_graph_is_kept_until_the_model_changes(monkeypatch, device):
         assert_same_generation(model, **prompts(device))
     model.lm_head.register_forward_hook(lambda module, inputs, output: -output)
     assert_same_generation(model, **prompts(device), is_fast=False)
+
+
+def test_a_prompt_that_changes_the_model_gets_a_new_graph(device):
+    class Scaled(torch.nn.Module):
+        factor = 1
+
+        def forward(self, x):
+            if x.shape[1] > 10:
+                self.factor = 2
+            return x * self.factor
+
+    model = language_model(device=device)
+    model.model.norm = Scaled()
+    for length in (5, 20):
+        assert_same_generation(model, **prompts(device, [length]))
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_other_graphs_and_the_allocators_cache():
+    """cuBLAS splits so long a sum, and then writes to its workspace."""
+    first, second = (language_model(device="cuda", intermediate_size=2**15).bfloat16() for _ in range(2))
+    float8.generate(first, **prompts("cuda"))
+    expected = float8.generate(second, **prompts("cuda"))
+    del first
+    gc.collect()
+    forget_cublas_workspaces()  # as torch's compiler does
+    torch.cuda.empty_cache()
+    assert torch.equal(float8.generate(second, **prompts("cuda")), expected) and took_a_graph(second)
 
 
 def test_peft_adapters(device):
@@ -232,6 +276,7 @@ def test_what_is_kept_can_be_freed_and_keeps_no_model_alive():
     model = language_model(device="cuda").bfloat16()
     float8.generate(model, **prompts("cuda"))
     float8.generate.cache_clear()
+    gc.collect()  # Or what earlier tests have left might go meanwhile.
     before = torch.cuda.memory_allocated()
     float8.generate(model, **prompts("cuda"), max_new_tokens=200)
     assert torch.cuda.memory_allocated() > before + 2 * 2 * 3 * 2 * 200 * 64 * 2
