@@ -7,6 +7,7 @@ from float8.tensor import (  # noqa: F401
     conv_weights,
     copies,
     experts,
+    fused_optimizers,
     loading,
     matmul,
     reads,
