@@ -20,7 +20,7 @@ from float8._compat._transformers import Reversal, converted, destinations, has_
 from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, Layer, stored_the_other_way
 from float8.checkpoint.rearranging import Step, rearranged
-from float8.metadata import some
+from float8.metadata import CheckpointError, some
 from float8.names.denoisers import architecture_of
 from float8.names.denoisers.flux import FLUX_1, is_flux
 from float8.names.language_models import STACK, experts_left_by_transformers, experts_one_by_one
@@ -121,6 +121,8 @@ def _layer(parameter: str, model: nn.Module) -> Layer:
 def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
     """Takes a denoiser's original names, and renames and stacks as transformers does when it loads."""
     if architecture := architecture_of(model, model.state_dict()):
+        if off := [name for name in architecture.switched_on_by(checkpoint.entries) if not model.config.get(name)]:
+            raise CheckpointError(f"its marker needs a model that is built with {off[0]}=True", checkpoint.folder)
         return _with_diffusers_names(checkpoint, architecture, model.state_dict())
     if not has_conversions(model):
         return checkpoint
@@ -145,7 +147,10 @@ def _with_diffusers_names(checkpoint: Checkpoint, architecture: Architecture, st
     links, entries = architecture.all_links(state), checkpoint.entries
     prefix = max(_DENOISER_PREFIXES, key=lambda prefix: sum(prefix + key in entries for key in (*links, *state)))
     names = {key: key.removeprefix(prefix) for key in entries if key.startswith(prefix)}
-    unused = {name for name in names.values() if is_within(name, *architecture.unused)} - {*links, *state}
+    unused = {name for name in names.values() if is_within(name, *architecture.unused, *architecture.markers)} - {
+        *links,
+        *state,
+    }
     used = {key: entries[key] for key, name in names.items() if name not in unused}
     checkpoint = rearranged(dataclasses.replace(checkpoint, entries=used), [], names)
     is_original = any(key in links and key not in state for key in checkpoint.entries)
@@ -168,6 +173,8 @@ def in_comfyui_layout(checkpoint: Checkpoint, model: Any, is_for_comfyui: bool) 
             "apart. Quantize its original checkpoint instead, or pass reader='other' (--reader)"
         )
     entries = {key: entry for key, entry in checkpoint.entries.items() if not _is_fused_copy(key, state)}
+    markers = [key for key, switch in architecture.markers.items() if model.config.get(switch)]
+    entries |= {key: Entry.of(torch.zeros(0), key) for key in markers}
     if architecture.comfyui_tensors:
         entries |= {key: Entry.of(each, key) for key, each in architecture.comfyui_tensors(model.config).items()}
     header = {"config": json.dumps({"transformer": architecture.comfyui_config})} if architecture.comfyui_config else {}

@@ -9,7 +9,6 @@ from typing import Any
 
 from float8.metadata import blame, parse_json
 
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # Where data sets keep a record's text. The first group whose fields the record has is read.
 _TEXT_FIELDS = (
     ("text",),
@@ -41,10 +40,14 @@ def read_text(file: str) -> str:
 
 
 def _without_markup(text: str, suffix: str) -> str:
-    if suffix in _DELIMITERS:
+    if suffix in (".csv", ".tsv"):
         csv.field_size_limit(max(len(text), csv.field_size_limit()))  # One field may hold a whole book.
+        # A header of one column shows no delimiter, so the suffix's own comes first.
+        delimiter = max(",;\t" if suffix == ".csv" else "\t", key=text.partition("\n")[0].count)
         try:
-            return _text_of(list(csv.DictReader(io.StringIO(text), delimiter=_DELIMITERS[suffix])))
+            rows = csv.DictReader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            rows.fieldnames = [name.strip().lower() for name in rows.fieldnames or ()]
+            return _text_of(list(rows))
         except csv.Error as error:
             raise ValueError(f"not valid CSV: {error}") from None
     if suffix in (".json", ".jsonl", ".ndjson"):

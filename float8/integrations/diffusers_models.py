@@ -50,6 +50,9 @@ def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, optio
         )
     with accelerate.init_empty_weights(include_buffers=False):  # some buffers are computed, and are in no checkpoint
         model = model_class.from_config(config)
+        architecture = architecture_of(model, model.state_dict())
+        if switches := architecture and architecture.switched_on_by(checkpoint.entries):
+            model = model_class.from_config(config, **switches)
     if not checkpoint.entries.keys() >= model.state_dict().keys():
         # Such files mix dtypes freely, since ComfyUI casts each weight as it uses it.
         dtype = dtype or next((entry.dtype for entry in checkpoint.entries.values() if entry.recipe), None)

@@ -65,6 +65,7 @@ class Architecture(NamedTuple):
     orders: Mapping[str, tuple[int, ...]] = {}  # These layers' outputs are in yet another order, as in `Link`.
     shapes: Mapping[str, tuple[int, ...]] = {}  # The original has these shapes for the same values.
     unused: tuple[str, ...] = ()  # These original keys change no result, or belong to another of a pipeline's models.
+    markers: Mapping[str, str] = {}  # Each empty tensor tells ComfyUI what a switch of the config tells diffusers.
     diffsynth_head_size: int = 0  # DiffSynth's LoRAs have q, k and v head by head.
     comfyui_tensors: Callable[[Mapping[str, Any]], dict[str, Tensor]] | None = None  # It makes these of the config.
     comfyui_config: Mapping[str, Any] = {}  # ComfyUI cannot tell this from the tensors, and reads it from the header.
@@ -77,6 +78,10 @@ class Architecture(NamedTuple):
             original: link._replace(order=_lookup(link.names[0], orders), shape=_lookup(link.names[0], self.shapes))
             for original, link in _renamed(self.table, keys)
         }
+
+    def switched_on_by(self, keys: Collection[str]) -> dict[str, bool]:
+        """Returns the settings of the config that markers among a file's keys ask for."""
+        return {self.markers[name]: True for key in keys if (name := key.rpartition(".")[2]) in self.markers}
 
     def all_links(self, keys: Collection[str]) -> dict[str, Link]:
         """Returns the links under every spelling that a file may have."""

@@ -58,3 +58,11 @@ def test_refusals(text, cause, tmp_path):
     (tmp_path / "a.jsonl").write_text(text)
     with pytest.raises(ValueError, match=rf"a\.jsonl.*{cause}"):
         read_text(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "table", ['ID, Text \n1, "a, b"\n', "id;text\n1;a, b\n", "id\ttext\n1\ta, b\n", 'text\n"a, b"']
+)
+def test_a_spreadsheets_csv(table, tmp_path):
+    (file := tmp_path / "data.csv").write_text(table)
+    assert read_text(str(file)) == "a, b"

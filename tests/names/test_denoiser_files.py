@@ -151,7 +151,6 @@ def test_fused_copies_are_left_out_and_embeddings_are_dense(tmp_path):
 @pytest.mark.parametrize(
     ("key", "is_passed_over"),
     [
-        ("__index_timestep_zero__", True),
         ("transformer_blocks.0.attn.to_q.weight_quantizer._amax", True),
         ("transformer_blocks.0.attn.to_q.weight_quantizer._scale", True),
         ("transformer_blocks.0.attn.to_q.input_quantizer._amax", True),
@@ -169,3 +168,12 @@ def test_only_what_changes_no_result_is_passed_over(key, is_passed_over, tmp_pat
     else:
         with pytest.raises(CheckpointError, match=key):
             float8.load_(model, other)
+
+
+def test_a_marker_that_changes_the_result_is_followed(tmp_path):
+    float8.quantize_(edit := build("qwen_edit"), Recipe("tensor"))
+    float8.save(edit, file := tmp_path / "edit.safetensors", "comfy")
+    earlier_config = dict(edit.config) | {"zero_cond_t": False}
+    assert float8.from_pretrained(file, model_class=type(edit), config=earlier_config).config.zero_cond_t
+    with pytest.raises(CheckpointError, match="built with zero_cond_t=True"):
+        float8.load_(type(edit).from_config(earlier_config), file)

@@ -1,11 +1,5 @@
 """Denoisers of images that belong to no larger family."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import torch
-from torch import Tensor
-
 from float8.names.denoisers.common import FC, LAST_MODULATION, QK_NORMS, TWO_LAYERS
 from float8.names.tables import Architecture, Architectures, within
 
@@ -86,13 +80,8 @@ _KREA2 = {
 
 _JOY_IMAGE = Architecture({}, ({"double_blocks.*.attn.*": "double_blocks.*.*"},))
 _QWEN_21 = within("transformer_blocks.*.img_mlp", "transformer_blocks.*.img_mlp", {"gate_layer proj": "gate_up"})
-_QWEN_MARKER = "__index_timestep_zero__"
-
-
-def _qwen_marker(config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """It tells ComfyUI what the config tells diffusers: that reference images take the timestep 0."""
-    return {_QWEN_MARKER: torch.zeros(0)} if config.get("zero_cond_t") else {}
-
+# With it, reference images take the timestep 0.
+_QWEN_MARKERS = {"__index_timestep_zero__": "zero_cond_t"}
 
 ARCHITECTURES: Architectures = {
     "AuraFlowTransformer2DModel": Architecture(_AURAFLOW, swapped=LAST_MODULATION),
@@ -106,6 +95,6 @@ ARCHITECTURES: Architectures = {
     "Lumina2Transformer2DModel": Architecture(_LUMINA2, unused=("norm_final",)),
     "PixArtTransformer2DModel": Architecture(_PIXART, unused=("pos_embed", "y_embedder.y_embedding")),
     "QwenImage21Transformer2DModel": Architecture(_QWEN_21),
-    "QwenImageTransformer2DModel": Architecture({}, unused=(_QWEN_MARKER,), comfyui_tensors=_qwen_marker),
+    "QwenImageTransformer2DModel": Architecture({}, markers=_QWEN_MARKERS),
     "ZImageTransformer2DModel": Architecture(_Z_IMAGE, unused=("norm_final",)),
 }
