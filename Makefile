@@ -19,6 +19,9 @@ QUICK_TESTS := tests/tensor tests/model tests/kernels tests/integrations tests/o
 demo: $(INSTALLED)
 	$(BIN)/python docs/demo.py
 
+# Each core already has a worker. With more threads they would spend their time waiting for each other.
+test test-newest: export OMP_NUM_THREADS := 1
+
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) $(TESTS)
 

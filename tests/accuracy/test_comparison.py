@@ -13,7 +13,7 @@ from torch import nn
 
 import float8
 from float8 import Recipe
-from float8.accuracy.comparison import Comparison, Layer
+from float8.accuracy.comparison import Comparison, LayerHarm
 
 
 def quantized(model, recipe=Recipe(), **options):  # noqa: B008
@@ -114,7 +114,7 @@ def test_masked_classes_are_ignored_and_nan_shows():
 
 
 def test_the_table():
-    layers = tuple(Layer(f"blocks.{index}.weight", 0.001 / (index + 1)) for index in range(12))
+    layers = tuple(LayerHarm(f"blocks.{index}.weight", 0.001 / (index + 1)) for index in range(12))
     lines = repr(Comparison(0.01234, 0.95, 0.021, layers)).splitlines()
     assert_expected_inline(
         "\n".join([*lines[:6], lines[-1]]),

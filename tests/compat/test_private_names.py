@@ -93,7 +93,7 @@ def test_no_other_module_uses_a_private_name():
 def test_torch_has_every_name():
     nodes = nodes_of(PACKAGE / "_compat/_torch.py")
     dotted = dotted_names(nodes, "torch")
-    missing = [name for name in dotted if not exists(name)]
+    missing = [name for name in dotted if not exists(name) and (torch.version.cuda or "._cuda_" not in name)]
     missing += [name for name in _torch._COMPILER_NAMES.values() if not exists(name)]
     tensor, dynamo = torch.ones(1), torch._C._dynamo
     holders = (

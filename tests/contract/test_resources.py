@@ -188,5 +188,5 @@ def test_the_sanitizer_meets_every_kernel_and_kind_of_tiling():
     chosen = {subject.name: subject.cases for subject in sanitize.chosen_subjects(HOPPER, names)}
     assert chosen.keys() == names and all(chosen.values())
     tilings = [case.tiling for case in chosen["sm90_gemm"] if case.tiling]
-    assert {tiling.shares for tiling in tilings} == {tiling.shares for tiling in sm90_gemm.TILINGS}
+    assert {tiling.shares_x for tiling in tilings} == {tiling.shares_x for tiling in sm90_gemm.TILINGS}
     assert any(tiling.splits > 1 for tiling in tilings)
