@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(subst =,,$(TORCH))
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 QUICK_TESTS := tests/tensor tests/model tests/kernels tests/integrations tests/offload tests/compat \
-	tests/names tests/compile/test_compiled_weights.py tests/checkpoint/test_compatibility.py \
+	tests/names tests/generation tests/compile/test_compiled_weights.py tests/checkpoint/test_compatibility.py \
 	tests/checkpoint/test_pickles.py tests/checkpoint/test_fuzzing.py
 
 .PHONY: demo test test-sweep test-oldest test-newest test-nvrtc lint

@@ -135,6 +135,14 @@ class Wrapper(Tensor):
     def __cuda_array_interface__(self) -> Any:
         raise AttributeError("a Float8Tensor has no dense memory to share; pass its dequantize()")
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        indices = index if isinstance(index, tuple) else (index,)
+        is_view = all(type(each) is int or each is ... or each is None for each in indices)
+        if is_view and isinstance(value, Tensor) and value.ndim == 0:
+            self[index].copy_(value)  # torch 2.16 would copy one element straight to memory, without asking a subclass.
+        else:
+            super().__setitem__(index, value)
+
     def apply_(self, function: Callable[[float], float]) -> Tensor:
         return self.copy_(self.dequantize().apply_(function))
 

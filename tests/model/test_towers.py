@@ -17,7 +17,9 @@ def fp8_names(state):
 def quantized_on_meta(class_name):
     cls = getattr(transformers, class_name)
     with torch.device("meta"):
-        model = cls(cls.config_class())
+        config = cls.config_class()
+        config.get_text_config().pad_token_id = None  # Some default ones lie outside the vocabulary.
+        model = cls(config)
     float8.quantize_(model)
     return fp8_names(model.state_dict())
 

@@ -99,6 +99,12 @@ def test_one_value_moves_by_many_tiny_steps():
     assert w[0, 0].item() == pytest.approx(3, abs=1.2)
 
 
+def test_one_value_can_be_set_from_a_tensor():
+    w = float8.quantize(torch.tensor([[1.0, 1.0, 448.0]]))
+    w[0, 0], w[0][1] = torch.tensor(16.0), torch.tensor(-32.0)
+    assert w.tolist() == [[16, -32, 448]]
+
+
 def test_repeats_of_one_update_get_noise_of_their_own():
     w, delta = weight_and_update(size=0.001)
     expected = w.dequantize() + 100 * delta
