@@ -31,7 +31,7 @@ def _fake_requantize(values: Tensor, qdata: Tensor, scale: Tensor, *options: Any
     return qdata.new_empty(qdata.shape), scale.new_empty(scale.shape)
 
 
-@ops._operator(
+@ops.operator(
     "requantize(Tensor values, Tensor qdata, Tensor scale, int block_rows, int block_columns, "
     "ScalarType? copied_dtype, bool covers_all, Tensor seed) -> (Tensor, Tensor)",
     _fake_requantize,
@@ -142,8 +142,8 @@ def _round_stochastically(
         new_scale = reference.refitted_scale(old_scale, reference.block_amax(matrix, block), qdata.dtype)
         return reference.encode(matrix, new_scale, block, qdata.dtype, rounding), new_scale
 
-    result = ops._per_matrix(one_matrix, lambda: _fake_requantize(values, qdata, scale), values, scale)
-    ops._require_finite(result[1], "the tensor")
+    result = ops.per_matrix(one_matrix, lambda: _fake_requantize(values, qdata, scale), values, scale)
+    ops.require_finite(result[1], "the tensor")
     return result
 
 

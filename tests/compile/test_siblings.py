@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """How many weights each call of the operator took."""
-    counts, multiply = [], ops.MATMUL
+    counts, multiply = [], ops.products.MATMUL
 
     def counted(operands):
         if sys._getframe(1).f_code.co_name == "sibling_linears":
@@ -27,7 +27,7 @@ def calls(monkeypatch):
         return multiply(operands)
 
     monkeypatch.setattr(linear, "describe", lambda device: Device(device, 80, 108))
-    monkeypatch.setattr(ops, "MATMUL", counted)
+    monkeypatch.setattr(ops.products, "MATMUL", counted)
     return counts
 
 
