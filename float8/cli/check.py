@@ -8,7 +8,7 @@ import platform
 import torch
 
 from float8.cli import speed
-from float8.contract import registry, runner
+from float8.contract import cards, registry, runner
 from float8.kernels.runtime.cpu import compiler as cpu_compiler
 from float8.kernels.runtime.cuda import compiler as cuda_compiler
 from float8.kernels.runtime.device import Device, describe
@@ -20,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--every-tiling", action="store_true", help="force every CUDA tiling, not one of each kind")
     parser.add_argument("--large", action="store_true", help="add cases past 2^31 elements, which need 8 GB")
     parser.add_argument("--verbose", action="store_true", help="show how each control was caught")
-    parser.add_argument("--speed", action="store_true", help="check nothing, and time one layer against bf16")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--as", dest="card", choices=cards.CARDS, help="run that older card's code and routes on this GPU"
+    )
+    mode.add_argument("--speed", action="store_true", help="check nothing, and time one layer against bf16")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,8 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
     if unknown := [name for name in arguments.only if name not in names]:
         raise ValueError(f"no kernel is called {unknown[0]}; they are {', '.join(names)}")
     subjects = [subject for subject in subjects if subject.name in (arguments.only or names)]
+    heading = _versions(device)
+    if card := cards.CARDS.get(arguments.card):
+        device = cards.played_by(device, card)
+        heading += f"\nas an {card.name}: PTX for {arguments.card}, {card.multiprocessors} multiprocessors"
     controls = [control for control in registry.controls() if runner.applies(control, device)]
-    print(_versions(device), flush=True)
+    print(heading, flush=True)
     if arguments.speed:
         for line in speed.table(device):
             print(line, flush=True)

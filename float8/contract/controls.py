@@ -52,6 +52,10 @@ class Control(NamedTuple):
     bug: Bug
     plant: Callable[[Subject, Device], tuple[Subject, Device]]  # it changes the kernel, or what the device compiles
     capability: int | None = None  # the only GPU that has this bug
+    capabilities: range = range(1000)  # those that compile the patched code
+
+    def only_for(self, capabilities: range) -> "Control":
+        return self._replace(capabilities=capabilities)
 
     def cases(self, subject: Subject) -> list[Case]:
         """Returns cases in the dtypes that patches are written for.

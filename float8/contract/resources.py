@@ -16,7 +16,7 @@ _REGISTERS_PER_MULTIPROCESSOR = 2**16
 
 
 def faults(launch: PlannedLaunch, device: Device, instruction: str = "") -> list[str]:
-    _, log, ptx = launch.build()
+    _, log, ptx = built = launch.build()
     resident = int(dict(launch.variant.macros).get("RESIDENT", 1))
     found = re.findall(r"Potential Performance Loss.*", log)  # as when WGMMAs cannot overlap
 
@@ -27,7 +27,7 @@ def faults(launch: PlannedLaunch, device: Device, instruction: str = "") -> list
         found.append(f"{resident} x {launch.threads} threads with {registers} registers do not fit a multiprocessor")
     if launch.threads != (compiled_for := _largest(r"\.maxntid (\d+)", ptx)):
         found.append(f"is launched with {launch.threads} threads, but compiled for {compiled_for}")
-    shared_bytes = launch.shared_bytes + max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
+    shared_bytes = launch.shared_bytes + built.static_shared_bytes
     if shared_bytes > (room := compiler.shared_bytes_per_block(device, resident)):
         found.append(f"needs {shared_bytes} bytes of shared memory, and has {room}")
     if not re.search(instruction, ptx):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from float8.contract import gates
 from float8.contract.case import GATES, Refused, Subject
 from float8.contract.controls import Control
+from float8.kernels.registry import playing
 from float8.kernels.runtime.device import Device
 
 _MOST_FAILURES_SHOWN = 12
@@ -19,8 +21,14 @@ class Outcome(NamedTuple):
     text: str
 
 
-def _made_current(device: Device) -> contextlib.AbstractContextManager:
-    return torch.cuda.device(device.handle) if device.handle.type == "cuda" else contextlib.nullcontext()
+@contextlib.contextmanager
+def _made_current(device: Device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if device.handle.type == "cuda":
+            stack.enter_context(torch.cuda.device(device.handle))
+        if device.runs_ptx:  # A planted bug stays out of the other operations that a kernel calls.
+            stack.enter_context(playing(device._replace(edited_files=())))
+        yield
 
 
 def _spell(error: Exception) -> str:
@@ -57,7 +65,7 @@ def check_kernel(subject: Subject, device: Device) -> Outcome:
 
 
 def applies(control: Control, device: Device) -> bool:
-    return control.capability in (None, device.capability)
+    return control.capability in (None, device.capability) and device.capability in control.capabilities
 
 
 def check_control(control: Control, subject: Subject, device: Device) -> Outcome:

@@ -1,8 +1,11 @@
 """The registry of operations, the choice of a kernel for each problem, and the one cache of planned kernels."""
 
+import contextlib
 import fnmatch
 import functools
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,9 +14,10 @@ from float8.kernels import proof
 from float8.kernels.kernel import DISABLING_VARIABLE, Kernel, Run, Tiling, disabling_globs
 from float8.kernels.runtime import dry_run
 from float8.kernels.runtime.device import Device
-from float8.kernels.specs import specs_of
+from float8.kernels.specs import moved_to, specs_of
 
 OPERATIONS: list["Operation"] = []
+_played_card: ContextVar[Device | None] = ContextVar("played_card", default=None)
 
 
 class Operation:
@@ -34,6 +38,8 @@ class Operation:
 
     def plan(self, specs: Any) -> Run:
         """Returns the function for all calls whose tensors are laid out as these specs say."""
+        if card := _played_card.get():
+            specs = moved_to(card, specs)
         if dry_run.is_on():
             return self.prepare(self.ranked(problem := self.describe(specs))[0], problem)
         if proof.postponed and not torch.cuda.is_current_stream_capturing():
@@ -95,6 +101,19 @@ class Operation:
 @functools.lru_cache(maxsize=8192)
 def cached_plan(operation: Operation, specs: Any) -> Run:
     return operation.prepare_best(operation.describe(specs))
+
+
+@contextlib.contextmanager
+def playing(card: Device) -> Iterator[None]:
+    """Plans for the card whatever a running kernel calls meanwhile.
+
+    Plans inside a plan get their device from its specs. But a call has only tensors, which know just the real GPU.
+    """
+    token = _played_card.set(card)
+    try:
+        yield
+    finally:
+        _played_card.reset(token)
 
 
 @functools.cache

@@ -37,6 +37,16 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def moved_to(card: Device, specs: Any) -> Any:
+    """Returns the same nested tuples, in which the specs that describe the card's real GPU describe the card."""
+    if isinstance(specs, TensorSpec):
+        is_real = specs.device.handle == card.handle and not specs.device.runs_ptx
+        return specs._replace(device=card) if is_real else specs
+    if isinstance(specs, tuple):
+        return tuple.__new__(type(specs), [moved_to(card, part) for part in specs])
+    return specs
+
+
 def specs_of(value: Any, device: Device | None = None) -> Any:
     """Returns the same nested tuples, with a TensorSpec for each tensor.
 

@@ -9,7 +9,7 @@ import pytest
 from sweeps import sample
 
 from float8.compile.inductor import MOST_SIBLINGS
-from float8.contract import registry, resources, sanitize
+from float8.contract import registry, resources, runner, sanitize
 from float8.contract.case import GATES, ROW
 from float8.contract.controls import Patch
 from float8.kernels.gemm.contract import products
@@ -132,17 +132,24 @@ def test_the_gate_can_fail(change, fault):
     assert fault in "\n".join(resources.faults(change(decode_launch()), HOPPER, decode.KERNEL.instruction))
 
 
+def target_for(name, control=None):
+    """Returns the Hopper, unless it lacks the kernel or the control's bug."""
+    able = (target for target in (HOPPER, *resources.TARGETS[::-1]) if admits(name, target))
+    return next(target for target in able if control is None or runner.applies(control, target))
+
+
 def test_every_patch_applies_and_has_a_case():
     for control in CONTROLS:
-        assert control.needs(SUBJECTS[control.kernel], HOPPER), (control.kernel, control.bug.name)
+        target = target_for(control.kernel, control)
+        assert control.needs(SUBJECTS[control.kernel], target), (control.kernel, control.bug.name)
 
 
 @pytest.mark.parametrize("control", sample(CONTROLS, 3), ids=lambda control: f"{control.kernel}: {control.bug.name}")
 def test_a_patch_compiles_and_changes_the_code(control):
     def changes(launch):
-        return launch.build().cubin != compiler.compiled(launch.variant._replace(edited_files=()), 90).cubin
+        return launch.build().cubin != launch._replace(variant=launch.variant._replace(edited_files=())).build().cubin
 
-    assert any(map(changes, control.needs(SUBJECTS[control.kernel], HOPPER)))
+    assert any(map(changes, control.needs(SUBJECTS[control.kernel], target_for(control.kernel, control))))
 
 
 def test_a_dry_run_leaves_the_cache_of_plans_alone():
@@ -163,7 +170,7 @@ def test_hopper_accepts_every_forced_tiling(name):
 
 @pytest.mark.parametrize("name", sample(SUBJECTS, 3))
 def test_the_compiler_lays_out_the_arguments_as_the_launcher_does(name):
-    launches = first_launches(SUBJECTS[name], SUBJECTS[name].cases, HOPPER)
+    launches = first_launches(SUBJECTS[name], SUBJECTS[name].cases, target_for(name))
     variant = next((each for each in launches if each.variant.name == name), launches[0]).variant
     file = f"{variant.name}.cu"
     checks = ""

@@ -32,6 +32,7 @@ class Device(NamedTuple):
     bandwidth: float = 4.8e6  # of its memory, in bytes for each microsecond
     is_geforce: bool = False
     edited_files: tuple[tuple[str, str], ...] = ()  # names, and texts to compile for it in place of the package's
+    runs_ptx: bool = False  # the handle is a newer GPU, whose driver translates the code of the card described here
 
     def __str__(self) -> str:
         return str(self.handle)

@@ -117,7 +117,8 @@ def _in_the_mma_kernels() -> Iterator[Control]:
     other_run = Bug("one scale for two groups of 32").where(lambda case: case.block == (1, 32))
     yield patched("cuda_decode", other_run, "decode.cu", "* RUNS + run]", "* RUNS]")
     name, clamped = "cuda_mma_mixed_gemm", "{fminf({old}.x, 448), fminf({old}.y, 448)}"
-    yield patched(name, LOST_NAN, "mma_widening.cuh", "FP16::widen_pair(halves)", clamped)
+    yield patched(name, LOST_NAN, "mma_widening.cuh", "FP16::widen_pair(halves)", clamped).only_for(range(89, 1000))
+    yield patched(name, LOST_NAN, "mma_widening.cuh", "marks[r] & SIGN_BITS", "false").only_for(range(89))
     in_wide_stages = NEIGHBOUR.where(lambda case: case.block == BLOCK and getattr(case.tiling, "wide_stages", False))
     yield patched(name, in_wide_stages, "mma_stages.cuh", "block = u32(column)", "block = u32(max(column - STEP, 0))")
 

@@ -45,6 +45,10 @@ class Compiled(NamedTuple):
     log: str  # it reports registers, shared memory and spills
     ptx: str
 
+    @property
+    def static_shared_bytes(self) -> int:
+        return max(map(int, re.findall(r"(\d+) bytes smem", self.log)), default=0)
+
 
 def variant(name: str, **macros: int | str | torch.dtype) -> Variant:
     def spell(value: int | str | torch.dtype) -> str:

@@ -16,7 +16,7 @@ from torch.overrides import has_torch_function_unary
 
 from float8._compat._torch import current_device, current_raw_stream, empty_on_current_gpu
 from float8.kernels.runtime import dry_run
-from float8.kernels.runtime.cuda.compiler import Compiled, Variant, checked, compiled
+from float8.kernels.runtime.cuda.compiler import Compiled, Variant, checked, compiled, shared_bytes_per_block
 from float8.kernels.runtime.device import Device
 from float8.kernels.specs import contiguous_strides
 
@@ -129,12 +129,25 @@ def _in_primary_context(index: int) -> Iterator[None]:
         checked(driver.cuCtxPopCurrent())
 
 
+def _image(kernel: Variant, device: Device, shared_bytes: int) -> bytes:
+    """Returns what the driver loads. A newer GPU would grant more shared memory than the card that it plays has."""
+    built = compiled(kernel, device.capability)
+    if not device.runs_ptx:
+        return built.cubin
+    needed, room = shared_bytes + built.static_shared_bytes, shared_bytes_per_block(device, resident=1)
+    if needed > room:
+        raise RuntimeError(
+            f"float8: {kernel} needs {needed} bytes of shared memory, and sm{device.capability} has {room}"
+        )
+    return built.ptx.encode() + b"\0"
+
+
 @functools.cache
 def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
     """Loads a kernel as a library's, which belongs to no context and so can be launched in any."""
     from cuda.bindings import driver
 
-    image, index = compiled(kernel, device.capability).cubin, device.handle.index
+    image, index = _image(kernel, device, shared_bytes), device.handle.index
     with _in_primary_context(index):
         library = checked(driver.cuLibraryLoadData(image, None, None, 0, None, None, 0))
         loaded = checked(driver.cuLibraryGetKernel(library, kernel.name.encode()))
