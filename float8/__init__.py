@@ -13,6 +13,7 @@ from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
 from float8.tensor.base import _rebuild as _rebuild
 from float8.tensor.loading import _quantize_loaded as _quantize_loaded
+from float8.training.gradients import set_gradients
 
 __all__ = [
     "Float8Tensor",
@@ -30,6 +31,7 @@ __all__ = [
     "quantize",
     "quantize_",
     "save",
+    "set_gradients",
     "set_loras",
     "stochastic_round",
 ]

@@ -30,6 +30,7 @@ excluded_keys, included_keys = torch._C._dispatch_tls_local_exclude_set, torch._
 # Operators.
 OpOverload = torch._ops.OpOverload
 check, scaled_mm, keep_gpu_busy = torch._check, torch._scaled_mm, torch.cuda._sleep
+grouped_mm = torch._grouped_mm
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 schema_of, overload_name = operator.attrgetter("_schema"), operator.attrgetter("_overloadname")
 
@@ -78,6 +79,11 @@ def is_view(tensor: torch.Tensor) -> bool:
 def local_part(tensor: Any) -> Any:
     """Returns this rank's shard of a DTensor, or any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Tells whether FSDP2 shards the module's parameters, be it for this module or for one around it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 EXTENSION_PATH = torch._C.__file__

@@ -13,7 +13,8 @@ from float8 import ops
 from float8._compat._torch import may_transform
 from float8._compat._transformers import DEFAULT_GATE, GATE
 from float8.tensor import Float8Tensor
-from float8.tensor.experts import repeat_mixture
+from float8.tensor.experts import grouped_mm_with_fp8_gradients, repeat_mixture
+from float8.tensor.wrapper import FUNCTIONS
 
 NAME = "float8"
 # By the name of the class. Any other function runs as it is, between the two products.
@@ -77,6 +78,7 @@ def _has_default_gate(module: Any) -> bool:
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
+FUNCTIONS[torch.ops.transformers.grouped_mm_fallback] = grouped_mm_with_fp8_gradients
 
 
 def update_implementations(model: nn.Module) -> None:

@@ -220,6 +220,8 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
     new.__dict__.update(
         {key: item for key, item in old.__dict__.items() if key not in (*STORAGE_ATTRIBUTES, "_is_param")}
     )
+    if isinstance(old, Float8Tensor) and isinstance(new, Float8Tensor):
+        new._set_fp8_gradients(old._layout.fp8_gradients)
     _note_if_frozen(owners, value)
     # A swap also reaches references from outside the model, but torch refuses one while a view, an autograd graph or
     # compiled code refers to the parameter.

@@ -12,16 +12,23 @@ from float8.autograd import autograd_kernel
 _library = torch.library.Library("float8", "DEF")
 
 
-def define(schema: str, implementation: Callable | None = None, with_gradient: Callable | None = None) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def define(
+    schema: str,
+    implementation: Callable | None = None,
+    with_gradient: Callable | None = None,
+    tags: Sequence[torch.Tag] = (),
+) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op = getattr(torch.ops.float8, name).default
     _library.impl(name, autograd_kernel(op, implementation, with_gradient), "Autograd", with_keyset=True)
     return op
 
 
-def operator(schema: str, fake: Callable, with_gradient: Callable | None = None) -> Callable[[Callable], Any]:
+def operator(
+    schema: str, fake: Callable, with_gradient: Callable | None = None, tags: Sequence[torch.Tag] = ()
+) -> Callable[[Callable], Any]:
     def register(implementation: Callable) -> Any:
-        op = define(schema, implementation, with_gradient)
+        op = define(schema, implementation, with_gradient, tags)
         _library.impl(op, implementation, "CompositeExplicitAutograd")
         torch.library.register_fake(op, fake, lib=_library)
         return op

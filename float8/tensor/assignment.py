@@ -30,7 +30,9 @@ def set_data(w: Float8Tensor, value: Tensor) -> None:
     storage = {name: item for name, item in new.__dict__.items() if name in STORAGE_ATTRIBUTES}
     if w._last_plan is not None and new._layout == w._layout:  # as when it is offloaded or loaded
         storage["_last_plan"] = w._last_plan
+    fp8_gradients = w._layout.fp8_gradients  # like `requires_grad`, it stays with the tensor and not with its data
     w.__dict__ = w._user_attributes() | storage
+    w._set_fp8_gradients(fp8_gradients)
 
 
 def _quantized_like(w: Float8Tensor, value: Tensor) -> Float8Tensor:

@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     transposed: bool = False
     window: tuple[Span, Span] = UNCUT
     columns: tuple[int, ...] = ()  # for a convolution's weight: the dimensions that K appears as
+    fp8_gradients: bool = False  # `set_gradients` sets it. It belongs to a run, so no file or pickle holds it
 
     def __deepcopy__(self, memo: dict) -> "Layout":
         return self  # Dynamo compares it with a copy on each call, which is quick only if they are one object
@@ -199,6 +200,11 @@ class Float8Tensor(Wrapper):
 
     def _with(self, strides: Strides = None, **layout: Any) -> "Float8Tensor":
         return wrap(self._qdata, self._scale, self._input_scale, self._layout._replace(**layout), strides=strides)
+
+    def _set_fp8_gradients(self, is_on: bool) -> None:
+        if is_on != self._layout.fp8_gradients:
+            self._layout = self._layout._replace(fp8_gradients=is_on)
+            self.__dict__.pop("_description", None)
 
     def _without_window(self) -> "Float8Tensor":
         """Returns the same values, holding only what they need.

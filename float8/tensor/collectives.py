@@ -124,6 +124,7 @@ def _fsdp_post_all_gather(
     scales += [each[tuple(map(slice, (*shape[:-2], 1, 1)))] for each in input_scales]
     if out is None:
         return _from_parts(layout._replace(dtype=param_dtype), codes, *scales), ()
+    local_part(out)._set_fp8_gradients(layout.fp8_gradients)
     if own_scales:
         for kept, new in zip(local_part(out)._inner_tensors()[1:], scales, strict=True):
             kept.data.copy_(new)  # autograd has saved it, and must not see a change

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from float8 import ops
-from float8._compat._torch import is_forward_mode_on, may_autocast, may_transform, never_a_compiled_frame
+from float8._compat._torch import grouped_mm, is_forward_mode_on, may_autocast, may_transform, never_a_compiled_frame
 from float8.autograd import refuse_tangents
 from float8.kernels.experts.mixture import MIXTURE
 from float8.kernels.experts.problems import Experts, Mixture
@@ -18,6 +18,7 @@ from float8.recipe import Quantized
 from float8.reference import routing
 from float8.tensor import last_plan
 from float8.tensor.base import Float8Tensor
+from float8.tensor.gradients import GroupedWithFp8Gradients, rounds_gradients
 from float8.tensor.matmul import linear_operands, operands_below_autograd
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 
@@ -43,6 +44,20 @@ def _grouped_mm_of_transformers(*args: Any, **kwargs: Any) -> Any:
     if is_forward_mode_on():  # it has already dropped any tangent
         refuse_tangents("a grouped product")
     return _grouped_mm(*args, **kwargs)
+
+
+@handles(FUNCTIONS, grouped_mm)
+def grouped_mm_with_fp8_gradients(x: Any, w: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    if not rounds_gradients(w, x) or w.ndim != 3 or x.dtype != w.dtype:
+        return NotImplemented
+    if bias is not None or out_dtype not in (None, x.dtype):
+        return NotImplemented
+    if offs is None:
+        return torch.bmm(x, w) if x.ndim == 3 else NotImplemented
+    if x.ndim != 2 or x.shape[1] != w.shape[1] or offs.shape != w.shape[:1]:
+        return NotImplemented
+    experts = w.mT
+    return GroupedWithFp8Gradients.apply(x, experts, offs, *linear_operands(experts))
 
 
 def _operands(w: Float8Tensor, transposed: bool) -> tuple[Quantized, Tensor | None, MatmulOptions]:

@@ -19,6 +19,10 @@ def _is_fp8(tensor: Any) -> bool:
     return isinstance(_torch.local_part(tensor), Float8Tensor)
 
 
+def _has_fp8_gradients(tensor: Tensor) -> bool:
+    return _torch.local_part(tensor)._layout.fp8_gradients
+
+
 def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
     """Returns what `target` is to hold once `value` is loaded into it, in memory of its own."""
     with torch.no_grad():
@@ -27,11 +31,14 @@ def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
 
 def _quantize_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict, *_: Any) -> None:
     """Quantizes what is loaded into fp8 weights. Pickled models name this hook as `float8._quantize_loaded`."""
-    if metadata.get("assign_to_params_buffers"):
-        return
     for name, target in (*own_parameters(module).items(), *own_buffers(module).items()):
         value = state_dict.get(prefix + name)
         if target is None or not _is_fp8(target) or not isinstance(value, Tensor) or value.shape != target.shape:
+            continue
+        if metadata.get("assign_to_params_buffers"):
+            if _is_fp8(value) and _has_fp8_gradients(value) != _has_fp8_gradients(target):
+                state_dict[prefix + name] = value = value.detach()  # torch keeps `requires_grad` in the same way
+                _torch.local_part(value)._set_fp8_gradients(_has_fp8_gradients(target))
             continue
         is_raw = not isinstance(value, Float8Tensor) and value.dtype.itemsize == 1  # `copy_` judges bare fp8 data
         if not (target.is_meta or is_raw or has_same_storage(target, value)):

@@ -17,6 +17,7 @@ from float8.kernels.specs import specs_of
 from float8.recipe import Quantized, block_of
 from float8.tensor import last_plan
 from float8.tensor.base import UNCUT, Float8Tensor
+from float8.tensor.gradients import LinearWithFp8Gradients, rounds_gradients
 from float8.tensor.wrapper import FUNCTIONS, OPERATORS, TRACING, Wrapper, handles
 
 aten = torch.ops.aten
@@ -86,6 +87,9 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
         return F.linear(input, weight.dequantize(), bias)
     if is_forward_mode_on() and weight._layout.recipe.activations in _ALWAYS_ROUNDED:
         return _linear_straight_through(input, weight, bias)
+    if weight._layout.fp8_gradients and rounds_gradients(weight, input):
+        input, bias = _cast_inputs(input, weight, bias)
+        return LinearWithFp8Gradients.apply(input, weight, bias, linear_operands(weight)[0], _linear)
     tracks_gradients = torch.is_grad_enabled()
     if (tracks_gradients and weight.requires_grad) or may_transform():
         return NotImplemented  # only torch's own formulas give the weight a gradient, carry a tangent or batch
@@ -118,9 +122,32 @@ def _linear_straight_through(x: Tensor, w: Float8Tensor, bias: Tensor | None) ->
 @handles(FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _matmul(input: Any, other: Any, **out: Any) -> Any:
     """Skips torch's decomposition, which for some strides repeats the weight for every entry of a batch."""
-    if out or not isinstance(input, Tensor) or type(other) is not Float8Tensor or other._qdata.ndim != 2:
+    if out or not isinstance(input, Tensor) or type(other) is not Float8Tensor:
         return NotImplemented
-    return _linear(input, other.t())
+    return _linear(input, other.t()) if other._qdata.ndim == 2 else _bmm_with_fp8_gradients(input, other)
+
+
+@handles(FUNCTIONS, torch.mm, Tensor.mm)
+def _mm_with_fp8_gradients(*args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 2 or not rounds_gradients(args[1], args[0]) or not args[0].ndim == args[1].ndim == 2:
+        return NotImplemented
+    return _linear(args[0], args[1].t())
+
+
+@handles(FUNCTIONS, torch.bmm, Tensor.bmm)
+def _bmm_with_fp8_gradients(*args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 2 or not rounds_gradients(args[1], args[0]):
+        return NotImplemented
+    x, other = args
+    if not (x.ndim == other.ndim == 3 and x.shape[0] == other.shape[0]):
+        return NotImplemented
+    x, _ = _cast_inputs(x, other, None)
+    return LinearWithFp8Gradients.apply(x, w := other.mT, None, linear_operands(w)[0], _stacked_product)
+
+
+def _stacked_product(x: Tensor, w: Float8Tensor, bias: None) -> Tensor:
+    (qdata, scale, block), input_scale, options = linear_operands(w)
+    return ops.linear(x, qdata, scale, bias, input_scale, *block, *options)
 
 
 def _product(x: Tensor, w: Float8Tensor, bias: Tensor | None = None) -> Tensor:

@@ -77,8 +77,8 @@ def _transpose(w: Float8Tensor, first: int, second: int) -> Any:
 def _t(w: Float8Tensor) -> Any:
     if w.ndim != 2:
         return NotImplemented
-    recipe, dtype, transposed, window, _ = w._layout
-    layout = Layout(recipe, dtype, not transposed, window)
+    recipe, dtype, transposed, window, _, fp8_gradients = w._layout
+    layout = Layout(recipe, dtype, not transposed, window, (), fp8_gradients)
     return wrap(w._qdata, w._scale, w._input_scale, layout, w.shape[::-1], w.stride()[::-1])
 
 

@@ -1,0 +1,166 @@
+"""The cases and controls for the casts and transposes of the backward pass. Every result must be exact."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from float8.contract import oracle
+from float8.contract.case import (
+    E5M2,
+    FNUZ,
+    FP16,
+    FP32,
+    NON_FINITE,
+    REPEAT,
+    Case,
+    plant_non_finite_values,
+    powers_of_two,
+)
+from float8.contract.controls import Control
+from float8.contract.memory import Memory
+from float8.contract.oracle import Expected, widened
+from float8.kernels.gradients.problems import QuantizeColumns, QuantizeScaledRows, Transpose
+from float8.kernels.kernel import Arithmetic, Kernel, Run
+from float8.kernels.registry import Operation
+
+
+def _quantized_rows(name: str, values: Tensor, fp8: torch.dtype) -> list[Expected]:
+    scale = oracle.fitting_scale(values.abs().amax(-1, keepdim=True), fp8)
+    return [Expected(name, oracle.encoded(values, scale, fp8)), Expected(f"the scale of {name}", scale)]
+
+
+@dataclass(frozen=True)
+class _StackCase(Case):
+    rows: int
+    columns: int
+    stack: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.stack, self.rows, self.columns
+
+
+@dataclass(frozen=True)
+class TransposeCase(_StackCase):
+    def codes(self) -> Tensor:
+        return torch.randint(256, self.shape, generator=self.generator(), dtype=torch.uint8)
+
+    def call(self, memory: Memory) -> Transpose:
+        return Transpose(memory.place(self.codes().view(self.fp8), self.layout, self.zero_rows))
+
+    def outputs(self, run: Run, call: Transpose) -> Sequence[Tensor]:
+        return [run(call).view(torch.uint8)[..., self.zero_rows :]]
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        return [Expected("codes", self.codes().double().mT)]
+
+
+@dataclass(frozen=True)
+class _GradientCase(_StackCase):
+    def operands(self, factor_stack: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """Returns x, whose rows and columns all differ in size, and factors as various as a weight's scales."""
+        generator, binades = self.generator(), 3 if self.dtype == FP16 else 40
+        x = torch.randn(self.shape, generator=generator)
+        x *= powers_of_two(-3, 3, (*self.stack, self.rows, 1), generator)
+        x *= powers_of_two(-3, 3, (*self.stack, 1, self.columns), generator)
+        x[..., 2:3, :] *= 2.0**-binades
+        x[..., 2:3] *= 2.0**-binades
+        x[..., 5:6, :], x[..., 5:6] = 0, 0
+        if self.gate == NON_FINITE:
+            plant_non_finite_values(x.view(-1, self.columns))
+        shape = *factor_stack, self.columns
+        factors = powers_of_two(-34, -30, shape, generator) * (1 + torch.rand(shape, generator=generator))
+        return x.to(self.dtype), factors
+
+
+@dataclass(frozen=True)
+class ScaledRowsCase(_GradientCase):
+    offsets: tuple[int, ...] = ()
+
+    def call(self, memory: Memory) -> QuantizeScaledRows:
+        x, factors = self.operands((len(self.offsets),) if self.offsets else ())
+        offsets = memory.place(torch.tensor(self.offsets, dtype=torch.int32)) if self.offsets else None
+        x = memory.place(x, zero_rows=self.zero_rows)
+        return QuantizeScaledRows(x, self.fp8, memory.place(factors, self.layout), offsets)
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        x, factors = self.operands((len(self.offsets),) if self.offsets else ())
+        if self.offsets:
+            factors = factors[[sum(end <= row for end in self.offsets[:-1]) for row in range(self.rows)]]
+        return _quantized_rows("rows", widened(x.double() * factors.double()), self.fp8)
+
+
+@dataclass(frozen=True)
+class ColumnsCase(_GradientCase):
+    with_rows: bool = True
+
+    def call(self, memory: Memory) -> QuantizeColumns:
+        x, factors = self.operands(self.stack)
+        x = memory.place(x, zero_rows=self.zero_rows)
+        return QuantizeColumns(x, self.fp8, memory.place(factors, self.layout) if self.with_rows else None)
+
+    def outputs(self, run: Run, call: QuantizeColumns) -> Sequence[Tensor]:
+        columns, column_scale, *rows = run(call)
+        return [
+            columns[..., self.zero_rows :],
+            column_scale,
+            *(each[self.zero_rows :] for each in rows if each is not None),
+        ]
+
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        x, factors = self.operands(self.stack)
+        padding = math.ceil(self.rows / 128) * 128 - self.rows
+        expected = _quantized_rows("columns", F.pad(x.double().mT, (0, padding)), self.fp8)
+        if self.with_rows:
+            expected += _quantized_rows("rows", widened(x.double() * factors.double().unsqueeze(-2)), self.fp8)
+        return expected
+
+
+_CASES = {
+    "transpose": [
+        TransposeCase(144, 272),
+        TransposeCase(16, 16, fp8=FNUZ),
+        TransposeCase(256, 512, layout="padded"),
+        TransposeCase(48, 528, (3,), fp8=E5M2),
+        TransposeCase(31, 33, layout="odd"),
+        TransposeCase(400, 528, gate=REPEAT),
+        TransposeCase(16, 4096, zero_rows=2**19),
+    ],
+    "quantize_scaled_rows": [
+        ScaledRowsCase(33, 4096),
+        ScaledRowsCase(37, 200, offsets=(0, 5, 5, 6, 30, 35)),
+        ScaledRowsCase(7, 14336),
+        ScaledRowsCase(3, 40_008),  # more than a block's registers hold
+        ScaledRowsCase(1, 1, dtype=FP32),
+        ScaledRowsCase(67, 53, dtype=FP16, fp8=FNUZ, offsets=(67,)),
+        ScaledRowsCase(9, 1024, dtype=FP32, layout="odd"),
+        ScaledRowsCase(19, 1000, gate=NON_FINITE),
+        ScaledRowsCase(7, 53, gate=NON_FINITE, dtype=FP16, fp8=FNUZ),
+        ScaledRowsCase(33, 4096, gate=REPEAT),
+        ScaledRowsCase(8, 4096, zero_rows=2**19),
+    ],
+    "quantize_columns": [
+        ColumnsCase(131, 264),
+        ColumnsCase(256, 512, with_rows=False),
+        ColumnsCase(129, 136, (3,)),
+        ColumnsCase(1, 1, dtype=FP32),
+        ColumnsCase(127, 53, (2,), dtype=FP16, fp8=FNUZ),
+        ColumnsCase(9, 257, with_rows=False, dtype=FP16),
+        ColumnsCase(17, 128, dtype=FP32, layout="odd"),
+        ColumnsCase(131, 264, gate=NON_FINITE),
+        ColumnsCase(7, 53, gate=NON_FINITE, dtype=FP16, fp8=FNUZ),
+        ColumnsCase(515, 520, gate=REPEAT),
+        ColumnsCase(8, 4096, zero_rows=2**19),
+    ],
+}
+
+CONTROLS: list[Control] = []
+
+
+def cases(operation: Operation, kernel: Kernel, every_tiling: bool) -> Any:
+    return _CASES[operation.name]

@@ -1,0 +1,1 @@
+"""Fine-tuning in fp8: the backward products, and the optimizer."""

@@ -1,0 +1,51 @@
+"""Chooses the precision of the backward products of a model's fp8 weights."""
+
+from typing import Literal
+
+from torch import nn
+
+from float8._compat import _accelerate
+from float8._compat._torch import is_managed_by_fsdp, local_part
+from float8._compat.classes import is_a
+from float8.tensor import Float8Tensor
+
+
+def set_gradients(model: nn.Module, precision: Literal["fp8"] | None) -> None:
+    """Makes the backward products of the model's fp8 weights run in fp8, or with None in the input's dtype again.
+
+    That covers the input's gradient, and the weight's if it requires one. The forward pass does not change. The setting
+    follows the weights through moves, writes, copies and sharding, and is never saved with them.
+
+    Args:
+        model: a module with fp8 weights, or a part of one.
+        precision: "fp8" or None.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"set_gradients takes an nn.Module, not a {type(model).__name__}")
+    if precision not in ("fp8", None):
+        raise ValueError(f"precision must be 'fp8' or None, not {precision!r}")
+    for module in model.modules():
+        if is_a(module, "FSDPModule"):
+            module.reshard()  # type: ignore[operator]  # A gathered weight gets its setting from the shards.
+    parameters = {name: each for name, each in model.named_parameters() if type(local_part(each)) is Float8Tensor}
+    if precision is not None:
+        _check_weights(model, parameters)
+    for parameter in parameters.values():
+        local_part(parameter)._set_fp8_gradients(precision is not None)
+
+
+def _check_weights(model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+    if not parameters:
+        raise ValueError(
+            "the model has no fp8 weight that takes part in a product, so set_gradients has nothing to change. "
+            "Call float8.quantize_(model) first"
+        )
+    for name, parameter in parameters.items():
+        sharded_ways = sum(not placement.is_replicate() for placement in getattr(parameter, "placements", ()))
+        if sharded_ways > int(is_managed_by_fsdp(model.get_submodule(name.rpartition(".")[0]))):
+            raise ValueError(f"{name} is split for tensor parallelism, whose products cannot have fp8 gradients")
+        if parameter.is_meta and any(map(_accelerate.offload_hook, model.modules())):
+            raise ValueError(
+                f"{name} is offloaded by accelerate, whose hooks replace it on each pass, so it cannot have fp8 "
+                "gradients. Call set_gradients on the layers that stay on their device"
+            )
