@@ -105,7 +105,8 @@ def test_torch_has_every_name():
         dynamo.eval_frame,
     )
     known = {name for holder in holders for name in dir(holder)} | {part for name in dotted for part in name.split(".")}
-    known |= words_of("torch.distributed.tensor") | set(dir(torch.compile(torch.nn.ReLU(), backend="eager")))
+    known |= words_of("torch.distributed.tensor") | words_of("torch.distributed.fsdp")
+    known |= set(dir(torch.compile(torch.nn.ReLU(), backend="eager")))
     assert missing + [name for name in loose_names(nodes) - known if name.startswith("_")] == []
 
 
