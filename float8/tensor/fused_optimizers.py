@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from float8.tensor.wrapper import OPERATORS, Wrapper
+from float8.tensor.writes import one_at_a_time
 
 aten = torch.ops.aten
 
 
 def _step(op: Any, *lists: list[Tensor], **options: Any) -> None:
-    """Takes one parameter at a time, so that only one weight is ever held in float32."""
-    for index, parameter in enumerate(lists[0]):
-        own = [tensors[index : index + 1] for tensors in lists]  # A state that the options do not need has no tensors.
+    for own in one_at_a_time(lists):
+        (parameter,) = own[0]
         if not isinstance(parameter, Wrapper):
             op(*own, **options)
             continue

@@ -5,7 +5,7 @@ The op runs on a float32 copy of the blocks that it touches, and they are quanti
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ _COPIES = {
     aten._index_put_impl_: "values",
 }
 
+_MOST_DOUBLINGS = 3  # of a scale in a copy. More would cost small values too much of their precision
 _READ_ONLY = "_float8_read_only"  # an attribute of the storage of fp8 data, which all views share
 _write_count = 0
 
@@ -100,13 +101,18 @@ def _has_same_bytes(inner: Tensor, part: Tensor) -> bool:
 
 
 def _store(w: Float8Tensor, *parts: Tensor, non_blocking: bool = False) -> None:
-    global _write_count
     if read_only_reason(w) and all(map(_has_same_bytes, w._inner_tensors(), parts)):
         return  # DDP copies a weight's own values back
     refuse_if_read_only(w)
-    _write_count += 1
     for inner, part in zip(w._inner_tensors(), parts, strict=False):
         inner.copy_(part, non_blocking)
+    note_write(w)
+
+
+def note_write(w: Float8Tensor) -> None:
+    """Tells all that depend on the weight's data or scales that they have changed."""
+    global _write_count
+    _write_count += 1
     if not is_tracing():
         # Autograd saves the inner tensors, and should notice that they changed.
         torch.autograd.graph.increment_version(w._inner_tensors())
@@ -125,7 +131,9 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
         return op(*dequantized(args), **dequantized(kwargs))
     if len(targets) > 1:
         if op.overloadpacket.__name__.startswith("_foreach_") and written == ["self"]:
-            return _write_one_at_a_time(op, len(args[0]), args, kwargs)
+            for own in one_at_a_time(args):
+                op(*own, **kwargs)
+            return None
         raise RuntimeError(f"{op} cannot write to several Float8Tensors at once")
 
     target, packet = targets[0], op.overloadpacket
@@ -167,10 +175,14 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _write_one_at_a_time(op: Callable[..., Any], count: int, args: tuple, kwargs: dict) -> None:
-    """Tensors in a list may share blocks, and one staging buffer would overwrite the other."""
-    for i in range(count):
-        op(*(arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+def one_at_a_time(args: tuple) -> Iterator[list[Any]]:
+    """Splits the arguments of an op on lists into those of one call for each tensor. An empty list stays empty.
+
+    Tensors in a list may share blocks, so that one staging buffer would overwrite the other. And only one is ever
+    held in float32.
+    """
+    for index in range(len(args[0])):
+        yield [arg[index : index + 1] if isinstance(arg, list | tuple) else arg for arg in args]
 
 
 def _batch_norm(
@@ -208,7 +220,7 @@ handles_fp8(aten.div_.Tensor, aten.div_.Scalar)(functools.partial(_scale_by, div
 @handles_fp8(aten.copy_.default)
 def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if source.dtype in FORMATS:
-        # This is load_state_dict with a native file's raw tensors, as when transformers' Trainer resumes.
+        # Trainer resumes file by file, so a weight's data may come without its scales.
         if not torch.equal(source.view(torch.uint8).to(w.device), w._shown(w._qdata).view(torch.uint8)):
             raise RuntimeError(
                 "fp8 data without its scales cannot be copied into a Float8Tensor. Read a checkpoint with "
@@ -251,26 +263,38 @@ def replace_values(w: Tensor, values: Tensor) -> None:
 
 
 def _copy_bytes(w: Float8Tensor, source: Float8Tensor) -> bool:
-    """Copies without rounding, unless one of w's blocks would need two scales."""
+    """Copies without rounding, unless one of w's blocks would need two unrelated scales.
+
+    Training may double the scale of a block in one shard and not in the next. The block then takes the larger one,
+    which rounds only the values that it makes subnormal.
+    """
     if (source._qdata.dtype, source._layout.transposed) != (w._qdata.dtype, w._layout.transposed):
         return False
     block = (math.gcd(w._block[0], source._block[0]), math.gcd(w._block[1], source._block[1]))
     positions = torch.arange(w._scale.numel(), device=w.device).view(w._scale.shape)
-    owners = wrap(w._qdata, positions, None, w._layout)._regridded(block)
-    wanted = source._regridded(block).to(w.device)
-    scale = w._scale.flatten().index_put([owners], wanted)
-    if not torch.equal(scale[owners], wanted):
+    owners = wrap(w._qdata, positions, None, w._layout)._regridded(block).flatten()
+    wanted = source._regridded(block).to(w.device).flatten()
+    if w._layout.window != UNCUT:
+        in_use = positions[_holds_values_outside_window(w)]
+        owners, wanted = torch.cat([owners, in_use]), torch.cat([wanted, w._scale.flatten()[in_use]])
+    scale = w._scale.flatten().scatter_reduce(0, owners, wanted, "amax", include_self=False)
+    taken, scale = scale[owners], scale.view(w._scale.shape)
+    if torch.equal(taken, wanted):
+        refuse_if_read_only(w)
+        w._shown(w._qdata.view(torch.uint8)).copy_(source._shown(source._qdata).view(torch.uint8))
+        _store(w, w._qdata, scale)
+        return True
+    if not torch.stack([taken == wanted * 2**count for count in range(_MOST_DOUBLINGS + 1)]).any(0).all():
         return False
-    scale, codes = scale.view(w._scale.shape), w._qdata.view(torch.uint8)
-    if w._layout.window != UNCUT and not torch.equal(scale, w._scale):
-        rest = codes & 0x7F
-        w._shown(rest).zero_()
-        used = torch.stack(
-            [reference.block_amax(each, block_of(w._layout.recipe)) for each in rest.reshape(-1, *rest.shape[-2:])]
-        )
-        if (scale != w._scale)[used.view(scale.shape) > 0].any():
-            return False
-    refuse_if_read_only(w)
-    w._shown(codes).copy_(source._shown(source._qdata).view(torch.uint8))
-    _store(w, w._qdata, scale)
+    staging, recipe = _StagingBuffer(w), w._layout.recipe
+    staging.values.copy_(source.dequantize(torch.float32))
+    _store(w, *ops.quantize(staging.finish(), recipe.dtype, *block_of(recipe), None, None, scale, None))
     return True
+
+
+def _holds_values_outside_window(w: Float8Tensor) -> Tensor:
+    """Tells for each stored block whether it has any value but zero that the weight does not show."""
+    rest = w._qdata.view(torch.uint8) & 0x7F
+    w._shown(rest).zero_()
+    amax = [reference.block_amax(each, block_of(w._layout.recipe)) for each in rest.reshape(-1, *rest.shape[-2:])]
+    return torch.stack(amax).view(w._scale.shape) > 0

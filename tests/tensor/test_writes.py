@@ -165,3 +165,15 @@ def test_an_fp8_part_does_not_force_its_scale_on_its_neighbours(device, granular
 def test_copying_its_own_values_back_changes_nothing(device):
     w = weight(150, 140, dtype=torch.bfloat16, device=device).mul_(1.001)
     assert_same_storage(w.clone().copy_(w.dequantize()), w)
+
+
+def test_a_block_takes_the_larger_of_two_scales_that_are_a_doubling_apart():
+    top = weight(8, 16, granularity="tensor")
+    bottom = float8.Float8Tensor(top.qdata.clone(), top.scale * 2, top.recipe, top.dtype)
+    joined, at_once, in_turn = torch.cat([top, bottom]), *(weight(16, 16, granularity="tensor") for _ in range(2))
+    at_once.copy_(joined)
+    in_turn.zero_()
+    in_turn[:8], in_turn[8:] = top, bottom
+    for w in (at_once, in_turn):
+        assert torch.equal(w.scale, bottom.scale)
+        torch.testing.assert_close(w.dequantize(), joined.dequantize(), rtol=0, atol=float(w.scale) * 2**-10)
