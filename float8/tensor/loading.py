@@ -1,7 +1,8 @@
 """`load_state_dict` replaces a weight, and so gives the bytes that quantizing gives, however near the old values are.
 
 It only calls `copy_`, which would take near values for an update. So a module that holds an fp8 tensor gets a hook,
-which hands `copy_` the new values as fp8.
+which hands `copy_` the new values as fp8. It also takes a weight as a native file stores it, with its scales under keys
+of their own, which is what transformers' Trainer loads when it resumes.
 """
 
 from typing import Any
@@ -29,9 +30,31 @@ def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
         return torch.empty_like(target).copy_(value)  # an fp8 blank holds zeros, of which nothing is an update
 
 
+def _join_scales(state_dict: dict[str, Any], key: str, target: Float8Tensor) -> None:
+    """Replaces bare fp8 data and its scales with a Float8Tensor, if they are stored just as the target's are."""
+    keys = [key, f"{key}_scale"]
+    if getattr(state_dict.get(key), "dtype", None) != target._qdata.dtype:
+        return
+    target = target._without_window()
+    own = [target._unflattened(target._qdata), target._scale]
+    if target.input_scale is not None:
+        keys.append(f"{key}_input_scale")
+        own.append(target.input_scale)
+    for name, part in zip(keys, own, strict=True):
+        if name not in state_dict or (state_dict[name].shape, state_dict[name].dtype) != (part.shape, part.dtype):
+            return
+    qdata, scale, *input_scale = (state_dict.pop(name) for name in keys)
+    if not all((each.isfinite() & (each >= 0)).all() for each in (scale, *input_scale)):
+        raise ValueError(f"{key} has a scale that is negative or not finite")
+    joined = Float8Tensor(qdata, scale, target.recipe, target.dtype, *input_scale)
+    state_dict[key] = joined._with(transposed=target._layout.transposed)
+
+
 def _quantize_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict, *_: Any) -> None:
     """Quantizes what is loaded into fp8 weights. Pickled models name this hook as `float8._quantize_loaded`."""
     for name, target in (*own_parameters(module).items(), *own_buffers(module).items()):
+        if isinstance(target, Float8Tensor):
+            _join_scales(state_dict, prefix + name, target)
         value = state_dict.get(prefix + name)
         if target is None or not _is_fp8(target) or not isinstance(value, Tensor) or value.shape != target.shape:
             continue

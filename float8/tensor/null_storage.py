@@ -7,8 +7,8 @@ from float8._compat import _torch
 
 NO_MEMORY = (
     "a Float8Tensor has no dense memory. Save it with float8.save, and open that with float8.from_pretrained or "
-    "float8.load_. To run it from disk, open it with mmap=True. Make it a parameter with nn.Parameter(w), not by "
-    "assigning it to a plain tensor's .data"
+    "float8.load_. Give accelerate's save_state safe_serialization=False. To run it from disk, open it with "
+    "mmap=True. Make it a parameter with nn.Parameter(w), not by assigning it to a plain tensor's .data"
 )
 _resize_storage = torch.ops.inductor.resize_storage_bytes_.default
 
