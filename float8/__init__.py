@@ -13,9 +13,11 @@ from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, explain, quantize, stochastic_round
 from float8.tensor.base import _rebuild as _rebuild
 from float8.tensor.loading import _quantize_loaded as _quantize_loaded
+from float8.training.adamw import AdamW
 from float8.training.gradients import set_gradients
 
 __all__ = [
+    "AdamW",
     "Float8Tensor",
     "Recipe",
     "apply_lora_",

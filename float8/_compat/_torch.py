@@ -31,6 +31,8 @@ excluded_keys, included_keys = torch._C._dispatch_tls_local_exclude_set, torch._
 OpOverload = torch._ops.OpOverload
 check, scaled_mm, keep_gpu_busy = torch._check, torch._scaled_mm, torch.cuda._sleep
 grouped_mm = torch._grouped_mm
+foreach_add_, foreach_norm = torch._foreach_add_, torch._foreach_norm
+never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 schema_of, overload_name = operator.attrgetter("_schema"), operator.attrgetter("_overloadname")
 

@@ -17,6 +17,7 @@ from float8._compat import _torch
 from float8.kernels.kernel import Fault, Kernel
 from float8.kernels.runtime.device import Device, is_capturing
 from float8.kernels.specs import TensorSpec
+from float8.recipe import FORMATS
 
 # By the kernel's name, the sample and the tiling: why it failed, or None if it passed.
 verdicts: dict[tuple[str, Hashable, Hashable], str | None] = {}
@@ -61,7 +62,7 @@ def failure(operation: Any, kernel: Kernel, problem: Any) -> str | None:
 
 def _count_wrong(actual: Tensor, expected: Tensor, is_exact: bool) -> int:
     relative = 0.02
-    if expected.itemsize == 1:  # an inexact value may round to the next code
+    if expected.dtype in FORMATS:  # an inexact value may round to the next code
         actual, expected, relative = reference.decode(actual), reference.decode(expected), torch.finfo(actual.dtype).eps
     if is_exact:
         return int((~actual.isclose(expected, rtol=0, atol=0, equal_nan=True)).sum())

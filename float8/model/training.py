@@ -42,8 +42,9 @@ def check_trainable(children: Mapping[str, nn.Module | None]) -> None:
     if trains_norms or len(training) + len(fp8) == len(parameters):
         raise ValueError(
             f"the model's {len(fp8)} fp8 weights are frozen and it has no adapter, so Trainer would train only what is "
-            "dense, such as norms and embeddings. Add an adapter with peft.get_peft_model, or make the weights dense "
-            "with float8.dequantize_(model). To train only a head, or only to evaluate, freeze the rest with "
+            "dense, such as norms and embeddings. Add an adapter with peft.get_peft_model, train the fp8 weights "
+            "with model.requires_grad_(True) and float8.AdamW, or make them dense with float8.dequantize_(model). "
+            "To train only a head, or only to evaluate, freeze the rest with "
             "model.base_model.requires_grad_(False)"
         )
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import Ranks
 from support import assert_equal, assert_same_storage, relative_error, weight
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
@@ -23,15 +22,6 @@ from float8 import Float8Tensor, Recipe
 GRANULARITIES = "tensor", "row", "block"
 # On two ranks: seams between blocks, seams through blocks, and uneven shards.
 WIDTHS = 256, 300, 301
-
-
-@pytest.fixture(scope="module")
-def pools(tmp_path_factory):
-    pools = {count: Ranks(count, tmp_path_factory) for count in (1, 2, 4)}
-    pools["nccl"] = Ranks(1, tmp_path_factory, "nccl")
-    yield pools
-    for pool in pools.values():
-        pool.stop()
 
 
 def device_type():
