@@ -31,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(256) bare_loop(const Arguments a) {
     for (int i = 0; i < 16; ++i) {
       auto& sums = all_sums[i];
       const uint4 w = left[i / 4], x = right[i / 2 % 2];
-      MMA(SHAPE, TYPES, w.x, w.y, w.z, w.w, i % 2 ? x.x : x.z, i % 2 ? x.y : x.w);
+      if constexpr (IS_FP8) multiply_fp8(sums, w, i % 2 ? x.x : x.z, i % 2 ? x.y : x.w);
+      else MMA("m16n8k16", "bf16.bf16", w.x, w.y, w.z, w.w, i % 2 ? x.x : x.z, i % 2 ? x.y : x.w);
     }
     // A GPU that emulates fp8 would otherwise multiply only once, before the loop.
     for (uint4& x : right) x.x ^= SIGNS, x.z ^= SIGNS;
@@ -46,8 +47,7 @@ TURNS = 2000
 
 
 def bare_variant(is_fp8):
-    shape, types, signs = ("m16n8k32", "e4m3.e4m3", "SIGN_BITS") if is_fp8 else ("m16n8k16", "bf16.bf16", "0")
-    macros = {"DENSE": torch.bfloat16, "FP8": FP8, "SHAPE": f'"{shape}"', "TYPES": f'"{types}"', "SIGNS": signs}
+    macros = {"DENSE": torch.bfloat16, "FP8": FP8, "IS_FP8": is_fp8, "SIGNS": "SIGN_BITS" if is_fp8 else "0"}
     return compiler.variant("bare_loop", TURNS=TURNS, **macros)._replace(edited_files=(("bare_loop.cu", BARE_LOOP),))
 
 
@@ -72,9 +72,13 @@ def compare():
 
     os.environ["FLOAT8_DISABLED_KERNELS"] += ",dequantize_matmul"
     print_header("F.linear at 4,096 rows: TFLOP/s", "Kernel", "Scales", *SHAPE_NAMES, "bare loop", "share")
-    for mode in "none", "dynamic":
+    capability = describe(torch.device("cuda", 0)).capability
+    for mode in ("none", "dynamic") if capability >= 89 else ("none",):
         bare = bare_rate(mode == "dynamic")
-        for recipe in Recipe("row", mode), Recipe("block", mode):
+        recipes = [Recipe("row", mode), Recipe("block", mode)]
+        if mode == "dynamic" and capability in (89, 120, 121):
+            recipes.append(Recipe((1, 32), mode))
+        for recipe in recipes:
             rates = [2 * 4096 * n * k / linear_time(4096, weights(n, k, recipe)) / 1e6 for n, k in LLAMA_8B]
             kernel = float8.explain(random(4096, 4096), weights(4096, 4096, recipe)[0]).kernel
             share = f"{statistics.geometric_mean(rates) / bare:.0%}"

@@ -35,7 +35,7 @@ def assert_is_product(actual, x, w, bias=None, kernel=None):
     if uses_fp8_cores:
         per_term += 2.0**-10  # they keep about 14 bits while adding 128 terms
     rounds_blocks = kernel.endswith(("mixed_gemm", "dequant_gemm")) and w.scale.shape[1] > 1
-    if rounds_blocks or kernel == "dequantize_matmul" or kernel.startswith("cpu"):
+    if rounds_blocks or kernel in ("dequantize_matmul", "rounded_matmul") or kernel.startswith("cpu"):
         per_term += 2 * unit  # the operands may be rounded to x's dtype
     bound = per_term * (wide_x.abs() @ exact(w).abs().T) + 1.01 * unit * expected.abs() + torch.finfo(x.dtype).tiny
     excess = (actual.double().reshape(expected.shape) - expected).abs() / bound

@@ -109,6 +109,8 @@ def product(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     left, right = x.codes * x.scales, weight.codes * weight.scales
     if arithmetic.rounds_operands:
         left, right = (operand.float().to(dtype).double() for operand in (left, right))
+    if arithmetic.rounds_x_first:
+        left = left.float().to(dtype).double()
     offset = right.new_zeros(len(right)) if bias is None else bias.double()
     unbiased = left @ right.T
 
@@ -118,6 +120,8 @@ def product(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     error = (left.shape[1] + 8) * _FLOAT32_ULP * magnitudes * ~is_exact  # the eight cover scaling and the bias
     if arithmetic.fp8_run:
         error += _fp8_core_error(x, weight, arithmetic.fp8_run)
+    if arithmetic.rounds_x_first and weight.scales.diff().any():  # Some of those products round the scaled weight.
+        error += left.abs() @ _finite(right.float().to(dtype).double() - right).abs().T
 
     def after_rounding(values: Tensor, error: Tensor) -> Tensor:
         info = torch.finfo(dtype)

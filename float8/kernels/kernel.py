@@ -36,7 +36,8 @@ class Arithmetic(NamedTuple):
     rounds_operands: bool = False  # to x's dtype, once they are scaled
     rounds_blocks: bool = False  # the same, but only if the scale changes along K
     may_round_before_bias: bool = False  # torch's libraries do not promise otherwise
-    is_mxfp8: bool = False  # with powers of two as the weight's scales, it rounds x to such groups too
+    is_mxfp8: bool = False  # it rounds x in groups whose scales are powers of two
+    rounds_x_first: bool = False  # a quantized x to its dtype, for any of the products that leave activations alone
 
 
 class Tiling(abc.ABC):

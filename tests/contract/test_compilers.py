@@ -47,7 +47,8 @@ def test_a_kernel_compiles(name):
         launches = (launch for case in subject.cases[::-4] for launch in subject.needs(case, target))
         if first_two := list(itertools.islice(launches, 2)):
             by_capability[capability] = first_two
-    assert by_capability.keys() == {90} if name.startswith("sm90") else {89, 90} <= by_capability.keys()
+    needed = {89} if name.endswith("gemm_mxfp8") else {89, 90}
+    assert by_capability.keys() == {90} if name.startswith("sm90") else needed <= by_capability.keys()
     chosen = sample((launch for launches in by_capability.values() for launch in launches), 1, name)
     with registry.compiler_pool() as pool:
         assert all(pool.map(lambda launch: launch.build().cubin, chosen))

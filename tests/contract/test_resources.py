@@ -45,6 +45,8 @@ def assert_no_faults(launches, target, instruction):
 
 
 def admits(name, target):
+    if name.endswith("gemm_mxfp8"):  # Other GPUs emulate its instruction.
+        return target.capability in (89, 120)
     oldest = 89 if SUBJECTS[name].kernel.arithmetic.fp8_run else 80
     return target == HOPPER if name.startswith("sm90") else target.capability >= oldest
 

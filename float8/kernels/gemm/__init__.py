@@ -7,7 +7,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from float8.kernels.gemm import activations, cpu, example, fallback, grouped, mxfp8, precompile, scaled_mm
+from float8.kernels.gemm import (
+    activations,
+    cpu,
+    example,
+    fallback,
+    grouped,
+    precompile,
+    rounded,
+    scaled_mm,
+    scaled_mm_mxfp8,
+)
 from float8.kernels.gemm.cuda import decode, mma_gemm, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.gemm.kernel import MatmulKernel
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands, describe_matmul
@@ -55,6 +65,8 @@ class _MatmulOperation(Operation):
             launches[kernel, kernel.sharing_key(alone) if kernel.sharing_key else index].append(index)
             if kernel.tilings and p.grouping != "ids":
                 precompile.for_other_row_counts(self, replace(alone, batch_shape=(), x_is_fp8=False))
+            elif kernel is _ROUNDED:
+                precompile.for_other_row_counts(self, replace(rounded.in_16_bits(alone), batch_shape=()))
         functions = [
             (members, self.prepare(kernel, replace(p, weights=tuple(p.weights[i] for i in members))))
             for (kernel, _), members in launches.items()
@@ -73,6 +85,7 @@ def _multiply_in_turn(functions: list[tuple[list[int], Multiply]], operands: Ope
     return [outs[index] for index in range(len(outs))]
 
 
+_ROUNDED = rounded.before_another(lambda: MATMUL)
 MATMUL: Operation = _MatmulOperation(
     "matmul",
     [
@@ -82,8 +95,10 @@ MATMUL: Operation = _MatmulOperation(
         decode.KERNEL,
         mma_gemm.MIXED,
         mma_gemm.FP8,
+        mma_gemm.MXFP8,
         *scaled_mm.KERNELS,
-        mxfp8.KERNEL,
+        scaled_mm_mxfp8.KERNEL,
+        _ROUNDED,
         *cpu.KERNELS,
         fallback.DEQUANTIZED,
         fallback.REFERENCE,
@@ -93,6 +108,7 @@ MATMUL: Operation = _MatmulOperation(
         decode.GROUPED,
         mma_gemm.GROUPED_MIXED,
         mma_gemm.GROUPED_FP8,
+        mma_gemm.GROUPED_MXFP8,
         grouped.one_by_one(lambda operands: MATMUL(operands)),
     ],
     contract=f"{__name__}.contract",

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from float8 import reference
 from float8.kernels.gemm.kernel import MatmulKernel
+from float8.kernels.gemm.mxfp8 import MX
 from float8.kernels.gemm.problem import Matmul, Operands
 from float8.recipe import FORMATS, Quantized, count_blocks, grid_shape
+
+_TILE_ROWS = 128
 
 
 def random_product(kernel: MatmulKernel, p: Matmul) -> tuple[Operands, list[Tensor]]:
@@ -25,8 +28,11 @@ def random_product(kernel: MatmulKernel, p: Matmul) -> tuple[Operands, list[Tens
     qdata = (codes.mT.contiguous().mT if p.weight.strides[1] != 1 else codes).view(p.weight.dtype)
     scale = uniform(1, 2, *grid_shape(qdata.shape, p.block)) / FORMATS[p.weight.dtype].largest
     x = (uniform(-1, 1, p.m, p.k) * uniform(1, 2, p.m, 1) / math.sqrt(p.k)).to(p.dtype)
-    if kernel.arithmetic.is_mxfp8:  # other scales would not reach it, and such an x loses nothing to its rounding
-        scale, x = scale.log2().floor().exp2(), (x * 1024).to(torch.float8_e4m3fn).to(p.dtype) / 1024
+    if p.block[1] == MX[1]:  # Powers of two may reach other code than the rest of the scales.
+        first_tile = scale[:, : count_blocks(_TILE_ROWS, p.block[0])]
+        first_tile.view(torch.int32).bitwise_and_(0x7F800000)
+    if kernel.arithmetic.is_mxfp8:  # Such an x loses nothing to its rounding.
+        x = (x * 1024).to(torch.float8_e4m3fn).to(p.dtype) / 1024
     bias = uniform(-0.1, 0.1, p.groups, p.n).to(p.dtype) if p.weight.has_bias else None
     input_scale = uniform(1, 2, p.groups, 1, 1) / (100 * math.sqrt(p.k)) if p.activations == "static" else None
 

@@ -131,6 +131,8 @@ class Matmul:
     def sample(self) -> "Matmul":
         """Returns a small product that runs the same code, once it is given the same tiling."""
         m, n = min(1 << (self.m - 1).bit_length(), _SAMPLE_ROWS), min(self.n, _SAMPLE_COLUMNS + self.n % 16)
+        if self.block[1] == 32:  # The proof needs rows whose scales are powers of two, and a tile of others.
+            n = _SAMPLE_COLUMNS + self.n % 16
         strides, grid = (1, n) if self.weight.strides[1] != 1 else (self.k, 1), grid_shape((n, self.k), self.block)
         weight = self.weight._replace(n=n, strides=strides, scale_strides=(grid[1], 1))
         if self.grouping:

@@ -80,10 +80,11 @@ def common_refusal(p: Matmul) -> str | None:
     return None
 
 
-def _microseconds(p: Matmul) -> float:
+def _microseconds(mode: Mode, p: Matmul) -> float:
     is_fast = p.fast_accumulation and not p.has_block_scales and p.m * p.n * p.k >= _LARGE
     gain = _FAST_ACCUMULATION_GAIN if is_fast else 1
-    return costs.microseconds(with_quantizing(p, library_work(p, gain * p.device.rates.fp8_library, 1)), p.device)
+    rate = p.device.rates.row_wise_library if mode is row_wise else p.device.rates.fp8_library
+    return costs.microseconds(with_quantizing(p, library_work(p, gain * rate, 1)), p.device)
 
 
 def _plan(mode: Mode, p: Matmul) -> Multiply:
@@ -130,7 +131,7 @@ def _kernel(name: str, mode: Mode, own_refusal: Callable[[Matmul], str | None]) 
         functools.partial(_plan, mode),
         arithmetic=Arithmetic(fp8_run=128, obeys_fast_accumulation=mode is not block_wise, may_round_before_bias=True),
         proves_itself="always",  # it changes with torch's build
-        estimate=_microseconds,
+        estimate=functools.partial(_microseconds, mode),
         trial=lambda p: probe(mode, _sample_of(p)),
     )
 

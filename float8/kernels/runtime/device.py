@@ -13,11 +13,18 @@ class Rates(NamedTuple):
     fp8_mma: float
     library: float  # cuBLAS or CUTLASS, with the GPU's best instruction
     fp8_library: float
+    row_wise_library: float  # torch's product with a scale for each row, which is CUTLASS's on all but a Hopper
 
 
 # Hopper's are measured. The others follow from NVIDIA's specifications, of which libraries reach about nine tenths.
-_RATES = {80: Rates(1024, 0, 900, 0), 90: Rates(1200, 775, 1490, 2400), 100: Rates(1024, 1024, 2600, 4800)}
-_WORKSTATION, _GEFORCE = Rates(512, 1024, 460, 920), Rates(256, 512, 240, 480)
+_RATES = {
+    80: Rates(1024, 0, 900, 0, 0),
+    90: Rates(1200, 775, 1490, 2400, 2400),
+    100: Rates(1024, 1024, 2600, 4800, 4800),
+}
+_WORKSTATION, _GEFORCE = Rates(512, 1024, 460, 920, 920), Rates(256, 512, 240, 480, 480)
+# Its block-scaled instruction escapes the GeForce's half rate. torch's row-wise product does not use that one.
+_GEFORCE_50 = Rates(256, 1024, 240, 800, 480)
 # A GPU that shares the processor's memory may report no clocks. These are Jetson Thor's.
 _JETSON_MEGAHERTZ, _JETSON_BANDWIDTH = 1050, 0.273e6
 
@@ -33,14 +40,19 @@ class Device(NamedTuple):
     is_geforce: bool = False
     edited_files: tuple[tuple[str, str], ...] = ()  # names, and texts to compile for it in place of the package's
     runs_ptx: bool = False  # the handle is a newer GPU, whose driver translates the code of the card described here
+    fitted_rates: Rates | None = None  # in place of those of its kind
 
     def __str__(self) -> str:
         return str(self.handle)
 
     @property
     def rates(self) -> Rates:
-        family = 100 if self.capability // 10 == 10 else self.capability
-        return _GEFORCE if self.is_geforce else _RATES.get(family, _WORKSTATION)
+        if self.fitted_rates:
+            return self.fitted_rates
+        generation = self.capability // 10
+        if self.is_geforce:
+            return _GEFORCE_50 if generation == 12 else _GEFORCE
+        return _RATES.get(100 if generation == 10 else self.capability, _WORKSTATION)
 
 
 @functools.cache

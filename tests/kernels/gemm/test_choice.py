@@ -67,18 +67,19 @@ def test_each_gpu_gets_its_kernels(every_mode_works, monkeypatch):
 
     def row(capability):
         cases = [{"m": 1}, {"m": 100}, {"m": 8192}, {"block": (128, 128)}, {"block": (0, 0), "activations": "static"}]
+        cases += [{"block": (1, 32)}, {"m": 1, "block": (1, 32), "activations": "dynamic"}]
         return f"sm{capability}: " + " ".join(MATMUL.choose(product(capability, **case)).name for case in cases)
 
     assert_expected_inline(
         "\n".join(map(row, (75, 80, 86, 89, 90, 100, 120))),
         """\
-sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul
-sm80: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm dequantize_matmul
-sm86: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm dequantize_matmul
-sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor
-sm90: cuda_decode sm90_gemm sm90_gemm sm90_gemm sm90_gemm
-sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor
-sm120: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor""",
+sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul
+sm80: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm rounded_matmul dequantize_matmul rounded_matmul
+sm86: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm rounded_matmul dequantize_matmul rounded_matmul
+sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor cuda_mma_gemm_mxfp8 cuda_mma_gemm_mxfp8
+sm90: cuda_decode sm90_gemm sm90_gemm sm90_gemm sm90_gemm sm90_dequant_gemm rounded_matmul
+sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor scaled_mm_mxfp8 rounded_matmul
+sm120: cuda_decode cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm_mxfp8 cuda_mma_gemm_mxfp8""",
     )
 
 
@@ -110,7 +111,8 @@ sm120: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor"""
         ({"block": (1, 32)}, "sm90_dequant_gemm"),
         ({"block": (1, 32), "m": 64}, "sm90_mixed_gemm"),
         ({"block": (1, 32), "m": 1}, "cuda_decode"),
-        ({"block": (1, 32), "activations": "dynamic"}, "dequantize_matmul"),
+        ({"block": (1, 32), "activations": "dynamic"}, "rounded_matmul"),
+        ({"m": 1, "activations": "dynamic", "weight_dtype": FNUZ}, "dequantize_matmul"),
         ({"block": (1, 16)}, "dequantize_matmul"),
         ({"m": 0}, "reference"),
     ],
@@ -157,10 +159,12 @@ def test_explain(every_mode_works, monkeypatch):
   cuda_decode          takes at most 128 rows for each weight, not 200
 * cuda_mma_mixed_gemm  runs
   cuda_mma_gemm        needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
+  cuda_mma_gemm_mxfp8  needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_tensor     needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_row        needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_block      needs fp8 tensor cores (sm89 or newer), and this GPU is sm86
   scaled_mm_mxfp8      needs block-scaled tensor cores (sm100 or newer)
+  rounded_matmul       needs activations that have yet to be rounded, and always must be
   dequantize_matmul    could run, but comes later
   reference            could run, but comes later
   reference_grouped    takes only stacked experts""",

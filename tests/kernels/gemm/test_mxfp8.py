@@ -1,66 +1,104 @@
-"""torch's block-scaled product needs a Blackwell, so a stand-in reads the scales as NVIDIA lays them out."""
+"""torch's block-scaled product needs a Blackwell, so a stand-in reads the scales as NVIDIA lays them out.
+
+On any other GPU with fp8, the launches around that product are the real ones. On a CPU they have stand-ins too.
+"""
+
+from dataclasses import replace
 
 import pytest
 import torch
 from planning import matmul_of, operands_of
-from products import assert_is_product
 from support import E4M3, weight
 from torch.testing._internal.common_quantized import to_blocked
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import float8
-from float8.contract import registry, runner
+from float8 import reference
+from float8.contract import registry, resources, runner
+from float8.contract.memory import Memory
 from float8.kernels import proof
-from float8.kernels.gemm import MATMUL, mxfp8
-from float8.kernels.runtime.device import Device
+from float8.kernels.gemm import MATMUL, mxfp8, scaled_mm_mxfp8
+from float8.kernels.gemm.contract import products
+from float8.kernels.gemm.cuda import mma_gemm
+from float8.kernels.runtime.device import describe
 
-BLACKWELL = Device(torch.device("cpu"), 120, 170)
+SUBJECT = next(each for each in registry.subjects() if each.kernel is scaled_mm_mxfp8.KERNEL)
+ON_ANY_DEVICE = SUBJECT._replace(kernel=replace(SUBJECT.kernel, refusal=lambda p: None), cases=products.MXFP8)
+NEARLY_MXFP8 = next(case for case in products.MXFP8 if case.has_two_other_scales)
+BLACKWELLS = [target for target in resources.TARGETS if target.capability >= 100]
+
+
+def scaled_mm(x, w, x_scale, scale, bias, out_dtype):
+    def dense(codes, scale):
+        count = codes.numel() // 32
+        places = to_blocked(torch.arange(1, count + 1, device=x.device).view(len(codes), -1)).flatten()
+        grid = torch.zeros(count + 1, device=x.device).scatter_(0, places, scale.float().flatten())[1:]
+        return codes.float() * grid.view(len(codes), -1).repeat_interleave(32, 1)
+
+    torch._scaled_mm(*(each.to("meta") for each in (x, w, x_scale, scale)), out_dtype=out_dtype)  # torch's own checks
+    return (dense(x, x_scale) @ dense(w.T, scale).T + (0 if bias is None else bias.float())).to(out_dtype)
+
+
+def redo(operands, out, marks):
+    x = reference.dequantize(*operands.x, torch.float32)
+    out.copy_(reference.linear(x, *operands.weights[0], *operands.biases).where(marks.bool(), out))
 
 
 @pytest.fixture
-def native_calls(monkeypatch):
-    def dense(codes, scale):
-        places = to_blocked(torch.arange(1, codes.numel() // 32 + 1).view(len(codes), -1)).flatten()
-        grid = torch.zeros(codes.numel() // 32 + 1).index_put_((places,), scale.float().flatten())[1:]
-        return codes.float() * grid.view(len(codes), -1).repeat_interleave(32, 1)
-
-    def scaled_mm(x, w, x_scale, scale, bias, out_dtype):
-        calls.append(x)
-        torch._scaled_mm(
-            *(each.to("meta") for each in (x, w, x_scale, scale)), out_dtype=out_dtype
-        )  # torch's own checks
-        return (dense(x, x_scale) @ dense(w.T, scale).T + (0 if bias is None else bias.float())).to(out_dtype)
-
-    calls = []
-    monkeypatch.setattr(float8._compat._torch, "scaled_mm", scaled_mm)
-    monkeypatch.setattr(mxfp8.activations, "objection_to_fp8", lambda p: None)
-    monkeypatch.setattr(mxfp8.fallback, "_WIDENING_CAPABILITIES", {})  # a CPU's mm has no out_dtype
+def machine(device, monkeypatch):
+    described = describe(torch.zeros((), device=device).device)
+    if device == "cpu":
+        monkeypatch.setattr(mma_gemm, "plan", lambda p, tiling, only_marked: redo)
+    elif described.capability < 89:
+        pytest.skip("needs fp8 tensor cores")
+    if described.capability < 100:
+        monkeypatch.setattr(float8._compat._torch, "scaled_mm", scaled_mm)
     monkeypatch.setattr(proof, "verdicts", {})
-    return calls
+    return described
 
 
-def call(rows=200):
-    w, x = weight(144, 416, granularity=(1, 32), dtype=torch.bfloat16), torch.randn(rows, 416).bfloat16()
-    return w, operands_of(x, w), matmul_of(operands_of(x, w), BLACKWELL)
+def test_it_passes_the_contract(machine):
+    verdict, text = runner.check_kernel(ON_ANY_DEVICE, machine)
+    assert verdict == "pass", text
 
 
-def test_it_passes_the_contract(native_calls):
-    subject = next(each for each in registry.subjects() if each.kernel is mxfp8.KERNEL)
-    verdict, text = runner.check_kernel(subject, BLACKWELL)
-    assert verdict == "pass" and native_calls, text
+def test_it_never_asks_for_a_tensors_values(machine):
+    class NoWaiting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
+            return op(*args, **kwargs or {})
+
+    operands = NEARLY_MXFP8.call(Memory(machine.handle))
+    multiply = ON_ANY_DEVICE.plan(NEARLY_MXFP8, operands, machine)
+    with NoWaiting():
+        multiply(operands)
 
 
-def test_other_scales_are_never_cut_to_powers_of_two(native_calls):
-    w, operands, p = call()
-    assert_is_product(mxfp8.KERNEL.plan(p)(operands)[0], operands.x, w, kernel="dequantize_matmul")
-    assert not native_calls
+@pytest.mark.parametrize("rows", [16, 144])
+def test_the_proof_reaches_both_products(machine, monkeypatch, rows):
+    def failure():
+        proof.verdicts.clear()
+        return proof.failure(MATMUL, scaled_mm_mxfp8.KERNEL, matmul_of(operands_of(x, w)))
+
+    w = weight(rows, 416, granularity=(1, 32), dtype=torch.bfloat16, device=machine.handle)
+    x = torch.randn(200, 416, device=machine.handle).bfloat16()
+    assert failure() is None
+    with monkeypatch.context() as patch:
+        patch.setattr(mma_gemm, "plan", lambda p, tiling, only_marked: lambda *arguments: None)
+        assert "results are wrong" in failure()
+    monkeypatch.setattr(float8._compat._torch, "scaled_mm", lambda *call, **options: -scaled_mm(*call, **options))
+    assert "results are wrong" in failure()
 
 
-def test_the_proof_reaches_the_native_product_and_catches_a_wrong_layout(native_calls, monkeypatch):
-    *_, p = call()
-    assert proof.failure(MATMUL, mxfp8.KERNEL, p) is None and native_calls
-    proof.verdicts.clear()
-    monkeypatch.setattr(mxfp8, "swizzled", lambda grid, swizzled=mxfp8.swizzled: swizzled(grid).flip(1))
-    assert "results are wrong" in proof.failure(MATMUL, mxfp8.KERNEL, p)
+@pytest.mark.parametrize("target", BLACKWELLS, ids=lambda target: f"sm{target.capability}")
+def test_the_resources_of_the_launch_that_redoes_marked_rows(target):
+    _, redoing = SUBJECT.needs(NEARLY_MXFP8, target)
+    assert not resources.faults(redoing, target, mma_gemm.MXFP8.instruction)
+
+
+def test_a_cap_on_activations_is_never_ignored():
+    assert SUBJECT.needs(NEARLY_MXFP8, BLACKWELLS[0])
+    assert not SUBJECT.needs(replace(NEARLY_MXFP8, cap=2.0), BLACKWELLS[0])
 
 
 def test_activations_get_the_smallest_scales_that_do_not_saturate():

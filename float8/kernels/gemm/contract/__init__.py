@@ -24,5 +24,7 @@ def cases(operation: Operation, kernel: MatmulKernel, every_tiling: bool) -> lis
         return [*edges, *(groups.COMMON if kernel.tilings else groups.FOR_ANY_KERNELS)]
     edges = [case for each in forced for case in products.edge_cases(kernel, *each)]
     wide_sums = products.WIDE_SUMS if kernel.arithmetic.obeys_fast_accumulation else []
-    mxfp8 = products.MXFP8 if kernel.arithmetic.is_mxfp8 else []
-    return [*edges, *wide_sums, *mxfp8, *products.COMMON, *products.LARGE]
+    takes_groups_of_32 = kernel.arithmetic.fp8_run == 32
+    mxfp8 = products.MXFP8 if kernel.arithmetic.is_mxfp8 or takes_groups_of_32 else []
+    rounded = products.ROUNDED_IN_GROUPS_OF_32 if kernel.arithmetic.rounds_x_first or takes_groups_of_32 else []
+    return [*edges, *wide_sums, *mxfp8, *rounded, *products.COMMON, *products.LARGE]

@@ -10,6 +10,7 @@ from float8.contract import controls
 from float8.contract.case import BLOCK, ROW, SUMS, Subject
 from float8.contract.controls import LOST_NAN, LOW_PRECISION, ROUNDED_IN_CUDA, WRONG_EXPERT, Bug, Control, patched
 from float8.contract.memory import as_integers
+from float8.kernels.gemm import MATMUL, rounded
 from float8.kernels.gemm.contract.products import WIDE_SUMS
 from float8.kernels.gemm.problem import Matmul, Multiply
 from float8.kernels.runtime.device import Device
@@ -25,6 +26,7 @@ EARLY_ROUNDING = Bug("a rounding before the bias").where(
 OTHER_ROW = Bug("a scale from the neighbouring row")
 PAST_GROUP = Bug("a store past a group's end")
 
+_RTX_50 = range(120, 130)
 _ROUNDED_IN_CPP = "(Floats)((Words)BF16::round({}) << 16)".format
 
 
@@ -107,6 +109,7 @@ def _in_the_mma_kernels() -> Iterator[Control]:
     for name, file, is_whole_step in (
         ("cuda_decode", "decode.cu", "left >= STEP"),
         ("cuda_mma_gemm", "mma_gemm.cu", "stage.column + STEP <= a.k"),
+        ("cuda_mma_gemm_mxfp8", "mma_gemm.cu", "stage.column + STEP <= a.k"),
         ("cuda_mma_mixed_gemm", "mma_gemm.cu", "stage.column + STEP <= a.k"),
     ):
         yield patched(name, LOW_PRECISION, file, adding, rounding)
@@ -121,6 +124,19 @@ def _in_the_mma_kernels() -> Iterator[Control]:
     yield patched(name, LOST_NAN, "mma_widening.cuh", "marks[r] & SIGN_BITS", "false").only_for(range(89))
     in_wide_stages = NEIGHBOUR.where(lambda case: case.block == BLOCK and getattr(case.tiling, "wide_stages", False))
     yield patched(name, in_wide_stages, "mma_stages.cuh", "block = u32(column)", "block = u32(max(column - STEP, 0))")
+
+
+def _in_the_products_for_groups_of_32() -> Iterator[Control]:
+    name, file = "cuda_mma_gemm_mxfp8", "mma_multipliers.cuh"
+    yield patched(name, controls.NEIGHBOUR, "matmul.cuh", "min(step,", "min(step - (step > 0),")
+    yield patched(name, Bug("one scale for two groups of 32"), file, "half ? pair.y : pair.x", "pair.x")
+    other_row = OTHER_ROW.where(lambda case: case.is_mxfp8 and case.block == (1, 32))
+    yield patched(name, other_row, file, "w, lane % 2)", "w, 1 - lane % 2)").only_for(_RTX_50)
+    cut = Bug("a scale cut to a power of two").where(lambda case: case.has_two_other_scales)
+    yield patched(name, cut, file, "(bits & 0x7fffff) == 0", "true").only_for(_RTX_50)
+    yield patched("scaled_mm_mxfp8", cut, "mma_gemm.cu", "!has_marked_row(a, tile)", "true").only_for(range(100, 1000))
+    unrounded = Bug("activations that are left alone").where(lambda case: not case.has_integers)
+    yield Control("rounded_matmul", unrounded, _replanned(lambda _, p: MATMUL.prepare_best(rounded.in_16_bits(p))))
 
 
 def _in_the_sm90_kernels() -> Iterator[Control]:
@@ -156,6 +172,7 @@ def _in_the_grouped_kernels() -> Iterator[Control]:
         ("sm90_grouped_dequant_gemm", "sm90_dequant_gemm.cu", "x_row < rows", "x_row <= rows"),
         ("cuda_grouped_decode", "decode.cu", "X_ROWS, x_rows)", "X_ROWS, x_rows + 1)"),
         ("cuda_grouped_mma_gemm", "mma_gemm.cu", "< tile.end_row", "<= tile.end_row"),
+        ("cuda_grouped_mma_gemm_mxfp8", "mma_gemm.cu", "< tile.end_row", "<= tile.end_row"),
         ("cuda_grouped_mma_mixed_gemm", "mma_gemm.cu", "< tile.end_row", "<= tile.end_row"),
     ):
         yield patched(name, WRONG_EXPERT, "scheduler.cuh", "own.column, group,", "own.column, group / 2,")
@@ -170,6 +187,7 @@ CONTROLS = [
     *_in_the_cpu_kernels(),
     *_in_the_shared_headers(),
     *_in_the_mma_kernels(),
+    *_in_the_products_for_groups_of_32(),
     *_in_the_sm90_kernels(),
     *_in_the_grouped_kernels(),
     Control(

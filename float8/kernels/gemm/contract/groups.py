@@ -66,6 +66,7 @@ COMMON = [
     *_at_every_gate(_BY_IDS),
     *_at_every_gate(replace(_RAGGED, block=BLOCK, activations="dynamic", has_integers=True)),
     replace(_RAGGED, k=384, block=(1, 32)),
+    *_at_every_gate(replace(_RAGGED, block=(1, 32), activations="dynamic", has_integers=True, is_mxfp8=True)),
     replace(_RAGGED, block=BLOCK, dtype=FP16, fp8=E5M2),
     replace(_RAGGED, block=TENSOR, activations="static", has_integers=True, dtype=FP16),
     replace(_RAGGED, block=BLOCK, activations="static", has_integers=True, has_bias=False),

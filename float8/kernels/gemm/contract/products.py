@@ -53,6 +53,7 @@ class ProductCase(Case):
     activations: str = "none"
     has_integers: bool = False  # up to 7, times scales: fp8 tensor cores sum 128 of their products exactly
     is_mxfp8: bool = False  # the weight's scales, and those that fit x, are powers of two
+    has_two_other_scales: bool = False  # which are no such powers, in the second and in the last row of the grid
     has_bias: bool = True
     fast_accumulation: bool = False
     cap: float | None = None
@@ -119,6 +120,9 @@ def _unequal_scales(case: ProductCase) -> Inputs:
     binades, grid, groups = 5 if case.dtype == FP16 else 24, grid_shape(shape, case.block), (1, case.block[1])
     scale = powers_of_two(-5 - binades, -5, (grid[0], 1), generator) * powers_of_two(-1, 1, grid, generator)
     scale *= 1 / 8 if case.is_mxfp8 else (1 + torch.rand(grid, generator=generator)) / largest
+    if case.has_two_other_scales:
+        scale[min(1, grid[0] - 1), 0] *= 1.25
+        scale[-1, -1] *= 1.75
     if not is_static:
         x *= oracle.spread(powers_of_two(-1, 1, (case.m, grid[1]), generator), groups, x.shape)
         x[1:] *= powers_of_two(0, binades, (case.m - 1, 1), generator)
@@ -211,8 +215,24 @@ WIDE_SUMS = [
     for fast in (False, True)
 ]
 
-_MXFP8 = ProductCase(131, 144, 416, (1, 32), "auto", True, is_mxfp8=True, is_the_same_in_a_graph=False)
-MXFP8 = [_MXFP8, replace(_MXFP8, dtype=FP16, has_bias=False), *_at_other_gates(_MXFP8)]
+_MXFP8 = ProductCase(131, 144, 416, (1, 32), "auto", True, is_mxfp8=True)
+_NEARLY_MXFP8 = replace(_MXFP8, n=400, has_two_other_scales=True)
+MXFP8 = [
+    _MXFP8,
+    replace(_MXFP8, dtype=FP16, has_bias=False),
+    _NEARLY_MXFP8,
+    *_at_other_gates(_MXFP8),
+    *(replace(_NEARLY_MXFP8, gate=gate) for gate in (NON_FINITE, REPEAT)),
+]
+
+_GROUPS_OF_32 = ProductCase(7, 144, 400, (1, 32), "dynamic")
+ROUNDED_IN_GROUPS_OF_32 = [
+    _GROUPS_OF_32,
+    *_at_other_gates(_GROUPS_OF_32),
+    replace(_GROUPS_OF_32, m=67, cap=2.0, dtype=FP16, fp8=E5M2, layout="padded"),
+    replace(_GROUPS_OF_32, m=40, activations="static", has_integers=True),
+    replace(_GROUPS_OF_32, m=40, fp8=E5M2, has_integers=True, is_mxfp8=True),
+]
 
 LARGE = [
     ProductCase(m, 64, 4096, block, activations, True, zero_rows=2**19)
@@ -241,4 +261,6 @@ def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: ScaleLayout) -> lis
         forced(*size, layout.block, activations, kernel.multiplies_fp8 or index == 0)
         for index, size in enumerate(sizes)
     ]
+    if kernel.multiplies_fp8 and layout.block[1] == 32:  # The tensor cores may apply powers of two themselves.
+        cases += [replace(case, is_mxfp8=True, has_two_other_scales=True) for case in cases[:3]]
     return [*cases, *_at_other_gates(cases[2], cases[0])]

@@ -14,6 +14,7 @@
 //         LOAD_WARPS                   further warps that only fill the stages, since issuing copies stalls a warp
 //         HELD_TILES                   of x, whose product waits until the next step has begun
 //         STAGES                       the depth of the pipeline
+//         ONLY_MARKED                  tiles with no marked weight row keep the results that `out` already holds
 #include "mma_multipliers.cuh"
 #include "scheduler.cuh"
 
@@ -23,6 +24,7 @@ struct Arguments : Matmul {
   const float* x_scale;
   i64 weight_stride, weight_group_stride;
   int x_scale_row_stride, x_scale_column_stride;
+  const int* marks;  // [n]
 };
 
 constexpr int BAND_ROWS = 1024;                // of x, which then stay even in a small L2
@@ -42,6 +44,13 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2 && X_TILES % K_WARPS
 // Warps that load and warps that multiply meet from different loops, which __syncthreads does not allow.
 inline void sync_all_warps() { asm volatile("bar.sync 0, %0;" ::"n"(THREADS) : "memory"); }
 inline void sync_mma_warps() { asm volatile("bar.sync 1, %0;" ::"n"(MMA_THREADS) : "memory"); }
+
+// Each warp reads all of the tile's marks, so the whole block agrees.
+inline bool has_marked_row(const Arguments& a, Tile tile) {
+  int marks = 0;
+  for (int i = threadIdx.x % 32; i < ROWS; i += 32) marks |= a.marks[min(tile.column + i, a.n - 1)];
+  return __any_sync(ALL_LANES, marks);
+}
 
 // Afterwards a warp's first OWN_TILES hold the whole sums of its share of x.
 inline void reduce_over_k(Sums& own, Shared& shared) {
@@ -97,6 +106,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_gemm(const _
     if (!order.reaches(a, blockIdx.x)) return;
   }
   const Tile tile = order.tile(blockIdx.x);
+  if constexpr (ONLY_MARKED) {
+    wait_for_previous_kernel();
+    if (!has_marked_row(a, tile)) return;
+  }
   const u32 x_stride = a.k * (X_PITCH / STEP), stages = kept(shared_address(memory));
   const Rows weight = {a.weight + tile.group * a.weight_group_stride + tile.column * a.weight_stride,
                        u32(a.weight_stride), a.n - tile.column};

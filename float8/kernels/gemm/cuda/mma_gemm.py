@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from float8.kernels.costs import Work
 from float8.kernels.gemm import kernel
 from float8.kernels.gemm.cuda import matmul
-from float8.kernels.gemm.problem import Matmul, Multiply, Operands
+from float8.kernels.gemm.problem import Matmul, Operands
 from float8.kernels.kernel import Arithmetic
 from float8.kernels.runtime.cuda import compiler
 from float8.kernels.runtime.cuda.launch import allocator
@@ -18,7 +18,12 @@ from float8.recipe import count_blocks
 
 CHUNK = 64  # of mma.cuh
 MOST_SHARED_BYTES = 99 * 1024  # all that a block can have on an RTX
+MXFP8_GROUP = CHUNK // 2
 _MOST_STAGES = 6
+
+
+def _has_mxfp8_groups(p: Matmul) -> bool:
+    return p.has_block_scales and p.block[1] == MXFP8_GROUP
 
 
 @dataclass(frozen=True)
@@ -65,12 +70,16 @@ class Tiling(matmul.Tiling):
         rows = math.gcd(p.block[0], 16 * self.tiles)
         return rows if p.has_block_scales and rows % 16 == 0 else 1
 
+    def step_scales(self, p: Matmul) -> int:
+        """Returns how often the scales change in a step, which mma_stages.cuh calls STEP_SCALES."""
+        return self.k_warps * (2 if self.x_is_fp8 and _has_mxfp8_groups(p) else 1)
+
     def stage_bytes(self, p: Matmul) -> int:
         x_rows, rows, step = self.shape
         values = step * (rows * (2 if self.wide_stages else 1) + x_rows * (1 if self.x_is_fp8 else 2))
         if self.wide_stages or not p.has_block_scales:
             return values
-        scales = self.k_warps * (rows // self.scale_rows(p) + x_rows * self.x_is_fp8)
+        scales = self.step_scales(p) * (rows // self.scale_rows(p) + x_rows * self.x_is_fp8)
         return values + 128 * count_blocks(4 * scales, 128)
 
     def pipeline(self, p: Matmul) -> tuple[int, int, int]:
@@ -89,7 +98,11 @@ class Tiling(matmul.Tiling):
         (x_rows, rows, step), (resident, _, _) = self.shape, self.pipeline(p)
         work = self.mma_work(p, resident, self.mma_warps, self.k_warps, x_bytes=1 if self.x_is_fp8 else 2)
         if self.x_is_fp8:
-            return kernel.with_quantizing(p, work._replace(promoted=x_rows * rows * self.k_warps))
+            work = work._replace(promoted=x_rows * rows * self.step_scales(p))
+            if _has_mxfp8_groups(p):  # Copying a scale takes an instruction, as copying 16 bytes of values does.
+                scales = self.step_scales(p) * (rows // self.scale_rows(p) + x_rows)
+                work = work._replace(copied_bytes=work.copied_bytes + 16 * scales)
+            return kernel.with_quantizing(p, work)
         weights = rows * step * (1 if self.wide_stages else self.x_warps)  # or else each warp widens for itself
         return work._replace(widened=weights, scaled=weights * p.has_block_scales)
 
@@ -107,12 +120,30 @@ _FP8_SHAPES = (2, 8, 4, 2, 1), (2, 8, 4, 1, 1, 2), (2, 8, 2, 1, 4), (2, 4, 2, 1,
 TILINGS = {False: _MIXED_TILINGS, True: [Tiling(True, *shape) for shape in _FP8_SHAPES]}
 
 
-def refusal(x_is_fp8: bool, p: Matmul) -> str | None:
+def _refusal(x_is_fp8: bool, p: Matmul) -> str | None:
     mode_refusal = kernel.fp8_cores_refusal if x_is_fp8 else kernel.weight_only_refusal
     if reason := compiler.refusal(p.device) or mode_refusal(p):
         return reason
-    if x_is_fp8 and p.activations == "auto" and p.device.rates.fp8_mma <= p.device.rates.mma:
+    if x_is_fp8 and p.activations == "auto" and _emulates_fp8(p):
         return "this GPU emulates mma.sync in fp8, so quantizing activations does not pay"
+    if p.has_block_scales and p.block[1] % CHUNK:
+        return f"needs blocks to be a multiple of {CHUNK} wide, not {p.block[1]}"
+    return layout_refusal(p)
+
+
+def _mxfp8_refusal(p: Matmul) -> str | None:
+    if reason := compiler.refusal(p.device) or kernel.fp8_cores_refusal(p):
+        return reason
+    if _emulates_fp8(p):
+        return "needs mma.sync in fp8, which this GPU emulates"
+    return layout_refusal(p) if _has_mxfp8_groups(p) else f"needs blocks that are {MXFP8_GROUP} wide"
+
+
+def _emulates_fp8(p: Matmul) -> bool:
+    return p.device.rates.fp8_mma <= p.device.rates.mma
+
+
+def layout_refusal(p: Matmul) -> str | None:
     if p.n % 2 or p.k % 16:
         return f"needs N to be even and K a multiple of 16, not {p.n} and {p.k}"
     row_stride, column_stride = p.weight.strides
@@ -120,24 +151,23 @@ def refusal(x_is_fp8: bool, p: Matmul) -> str | None:
         return "needs each row of the weight to be contiguous and to start on a 16-byte boundary"
     if row_stride >= 2**32:
         return "needs the weight's rows to be less than 4 GiB apart"
-    if p.has_block_scales and p.block[1] % CHUNK:
-        return f"needs blocks to be a multiple of {CHUNK} wide, not {p.block[1]}"
     return matmul.refusal(p)
 
 
-def plan(p: Matmul, tiling: Tiling) -> Multiply:
+def plan(p: Matmul, tiling: Tiling, only_marked: bool = False) -> Callable[..., list[Tensor]]:
+    """Plans a product. With `only_marked` it is also given a result, and the marks of the weight rows to redo in it."""
     (resident, stages, shared_bytes), x_is_fp8 = tiling.pipeline(p), tiling.x_is_fp8
     macros = {name.upper(): value for name, value in vars(tiling).items()}
-    macros |= {"RESIDENT": resident, "STAGES": stages, "SCALE_ROWS": tiling.scale_rows(p)}
+    macros |= {"RESIDENT": resident, "STAGES": stages, "SCALE_ROWS": tiling.scale_rows(p), "ONLY_MARKED": only_marked}
     threads = 32 * (tiling.mma_warps + tiling.load_warps)
     launch = matmul.launch("mma_gemm", p, tiling.most_tiles(p), threads, shared_bytes, **macros)
     strides = {"weight_stride": p.weight.strides[0], "weight_group_stride": p.weight.group_stride}
     pack, allocate = matmul.packer("mma_gemm.cu", "Arguments", p, **strides), allocator(p.device, p.out_shape, p.dtype)
     static_strides = (bool(p.grouping), 0) if p.activations == "static" else None
 
-    def multiply(operands: Operands) -> list[Tensor]:
+    def multiply(operands: Operands, out: Tensor | None = None, marks: Tensor | None = None) -> list[Tensor]:
         x, (weight,), (bias,), offsets = operands.x, operands.weights, operands.biases, operands.offsets
-        out = allocate()
+        out = allocate() if out is None else out
         row_stride, column_stride = (static_strides or x.scale.stride()) if x_is_fp8 else (0, 0)
         arguments = pack(
             x=(x.qdata if x_is_fp8 else x).data_ptr(),
@@ -149,6 +179,7 @@ def plan(p: Matmul, tiling: Tiling) -> Multiply:
             bias=0 if bias is None else bias.data_ptr(),
             out=out.data_ptr(),
             offsets=0 if offsets is None else offsets.data_ptr(),
+            marks=0 if marks is None else marks.data_ptr(),
         )
         launch(arguments)
         return [out]
@@ -156,18 +187,33 @@ def plan(p: Matmul, tiling: Tiling) -> Multiply:
     return multiply
 
 
+# The scaled instruction on an RTX 50, and the plain one elsewhere.
+_FP8_INSTRUCTION = (
+    r"(?s)\.target sm_(12\da.*m16n8k32\.row\.col\.kind::mxf8f6f4\.block_scale|(?!12).*m16n8k32\.row\.col\.f32\.)"
+)
+
+
 def _kernel(name: str, x_is_fp8: bool) -> kernel.MatmulKernel:
     return kernel.MatmulKernel(
         name,
-        functools.partial(refusal, x_is_fp8),
+        functools.partial(_refusal, x_is_fp8),
         plan,
         arithmetic=Arithmetic(fp8_run=CHUNK if x_is_fp8 else 0, rounds_blocks=not x_is_fp8),
         tilings=TILINGS[x_is_fp8],
         n_multiple=2,
-        instruction=rf"mma\.sync\.aligned\.m16n8k{32 if x_is_fp8 else 16}\.row\.col\.f32\.",
+        instruction=_FP8_INSTRUCTION if x_is_fp8 else r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.",
     )
 
 
 FP8, MIXED = _kernel("cuda_mma_gemm", True), _kernel("cuda_mma_mixed_gemm", False)
+MXFP8 = replace(
+    FP8,
+    name="cuda_mma_gemm_mxfp8",
+    refusal=_mxfp8_refusal,
+    arithmetic=Arithmetic(fp8_run=MXFP8_GROUP),
+    layouts=(kernel.ScaleLayout((1, MXFP8_GROUP)), kernel.ScaleLayout((32, MXFP8_GROUP))),
+    proves_itself="always",
+)
 GROUPED_FP8 = replace(FP8, name="cuda_grouped_mma_gemm", groupings=("offsets",))
+GROUPED_MXFP8 = replace(MXFP8, name="cuda_grouped_mma_gemm_mxfp8", groupings=("offsets",))
 GROUPED_MIXED = replace(MIXED, name="cuda_grouped_mma_mixed_gemm", groupings=("offsets",))

@@ -151,8 +151,10 @@ def compiled(kernel: Variant, capability: int) -> Compiled:
 
 
 def _options(kernel: Variant, capability: int) -> list[str]:
+    # WGMMA is only in sm_90a, and the block-scaled mma.sync in sm_120a and sm_121a. sm_120f would need NVRTC 12.9.
+    suffix = "a" if capability == 90 or capability // 10 == 12 else ""
     return [
-        f"--gpu-architecture=sm_{capability}{'a' * (capability == 90)}",  # WGMMA is only in sm_90a
+        f"--gpu-architecture=sm_{capability}{suffix}",
         "--std=c++17",
         "--device-as-default-execution-space",
         "--fmad=false",  # the source says where it fuses, so that it rounds as the reference does

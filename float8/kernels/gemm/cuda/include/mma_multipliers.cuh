@@ -1,4 +1,4 @@
-// The three ways in which a warp of mma_gemm.cu multiplies a stage. That file lists the macros.
+// The four ways in which a warp of mma_gemm.cu multiplies a stage. That file lists the macros.
 //
 // `add` also refills the spare stage, unless other warps do. It may hold some operands back, so that the tensor cores
 // have work while the next stage's are on their way; `finish` multiplies those.
@@ -20,6 +20,15 @@ struct Sums {
     return weight_offset(first_row + lane % 8 * 2 + lane / 8 % 2, vector + lane / 16);
   }
 
+  // Both halves of the run that starts at these `weight_matrices`, as `multiply_fp8` takes them.
+  static void load_fp8_weights(u32 stage, u32 weights, uint4 (&codes)[2][TILES]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+#pragma unroll
+      for (int w = 0; w < TILES; ++w)
+        codes[half][w] = load_matrices(stage + (weights ^ 32 * half) + 16 * w * WEIGHT_PITCH);
+  }
+
   float scale_at(u32 scales, u32 index) const {
     return static_cast<float*>(__cvta_shared_to_generic(scales))[index * K_WARPS + k_warp];
   }
@@ -34,7 +43,75 @@ struct Sums {
   }
 };
 
-#if X_IS_FP8
+#if X_IS_FP8 && BLOCK_COLUMNS == 32
+// Each half of a run has its own scales, so each instruction's sums are promoted. The tensor cores apply the weight's
+// scales if they can, which halves that work. Any other scales are multiplied in float32, which gives the same bits.
+struct Multiplier : Sums {
+  static_assert(RUN == 64 && !LOAD_WARPS);
+  Loader& loader;
+
+  // The bits of the scales of both halves.
+  uint2 scales_at(u32 scales, u32 index) const { return load_shared_pair(scales + 8 * (index * K_WARPS + k_warp)); }
+
+  uint2 weight_scales(Stage stage, int w, u32 r) const {
+    return scales_at(stage.address + SCALE_OFFSET, (row + 16 * w + r) / SCALE_ROWS);
+  }
+
+  // Beyond 2^-95 and 2^96, a scaled sum might vanish or overflow before x's scale brings it back.
+  static bool is_moderate_power_of_two(u32 bits) { return (bits & 0x7fffff) == 0 & bits - (32 << 23) < (192 << 23); }
+
+  // `scales[w][r]` are those of the lane's two rows, or if IN_TENSOR_CORES both are those that the lane has to give.
+  template <bool IN_TENSOR_CORES>
+  void multiply(Stage stage, const uint4 (&codes)[2][TILES], const uint2 (&scales)[TILES][2]) {
+    const u32 xs = stage.address + x_offset(first_x_row + lane % 8, 4 * k_warp + lane / 8);
+    const auto of_half = [](uint2 pair, int half) { return half ? pair.y : pair.x; };
+#pragma unroll
+    for (int t = 0; t < X_TILES; ++t) {
+      const uint4 x = load_matrices(xs + 8 * t * X_PITCH);
+      const uint2 x_scales[2] = {scales_at(stage.address + X_SCALE_OFFSET, x_row_of_sum(t, 0)),
+                                 scales_at(stage.address + X_SCALE_OFFSET, x_row_of_sum(t, 1))};
+#pragma unroll
+      for (int j = 0; j < 2 * TILES; ++j) {
+        const int half = j / TILES, w = j % TILES;
+        const u32 x_first = half ? x.z : x.x, x_second = half ? x.w : x.y;
+        float part[4] = {};
+        if constexpr (IN_TENSOR_CORES)
+          multiply_scaled_fp8(part, codes[half][w], of_half(scales[w][0], half) >> 23, x_first, x_second);
+        else multiply_fp8(part, codes[half][w], x_first, x_second);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float factor = __uint_as_float(of_half(x_scales[i % 2], half));
+          if constexpr (!IN_TENSOR_CORES) factor *= __uint_as_float(of_half(scales[w][i / 2], half));
+          sums[w][t][i] = fmaf(part[i], factor, sums[w][t][i]);
+        }
+      }
+    }
+  }
+
+  void add(Stage stage) {
+    uint4 codes[2][TILES];
+    load_fp8_weights(stage.address, weight_matrices(4 * k_warp), codes);
+    loader.fill(stage.spare, stage.spare_column());
+    uint2 scales[TILES][2];
+    if constexpr (HAS_SCALED_MMA) {
+      bool are_powers_of_two = true;
+#pragma unroll
+      for (int w = 0; w < TILES; ++w) {
+        scales[w][0] = scales[w][1] = weight_scales(stage, w, lane % 2);
+        are_powers_of_two &= is_moderate_power_of_two(scales[w][0].x) & is_moderate_power_of_two(scales[w][0].y);
+      }
+      if (__all_sync(ALL_LANES, are_powers_of_two)) return multiply<HAS_SCALED_MMA>(stage, codes, scales);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) scales[i / 2][i % 2] = weight_scales(stage, i / 2, i % 2);
+    multiply<false>(stage, codes, scales);
+  }
+
+  void finish() {}
+  void restore_nan(Epilogue*) const {}
+};
+
+#elif X_IS_FP8
 // The sums of each run are promoted to float32, which is also when scales that change along k are applied.
 struct Multiplier : Sums {
   static_assert(RUN == 64 && !LOAD_WARPS);
@@ -53,11 +130,7 @@ struct Multiplier : Sums {
   void add(Stage stage) {
     const u32 weights = weight_matrices(4 * k_warp), xs = x_offset(first_x_row + lane % 8, 4 * k_warp + lane / 8);
     uint4 codes[2][TILES];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-#pragma unroll
-      for (int w = 0; w < TILES; ++w)
-        codes[half][w] = load_matrices(stage.address + (weights ^ 32 * half) + 16 * w * WEIGHT_PITCH);
+    load_fp8_weights(stage.address, weights, codes);
     loader.fill(stage.spare, stage.spare_column());
     float scales[TILES][2];
     load_scales(stage.address, scales);

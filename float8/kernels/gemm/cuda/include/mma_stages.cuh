@@ -8,11 +8,14 @@ constexpr int TILE_WARPS = ROW_WARPS * X_WARPS, MMA_THREADS = TILE_WARPS * K_WAR
 constexpr int THREADS = LOAD_WARPS * 32 + MMA_THREADS;
 constexpr int LOAD_THREADS = LOAD_WARPS ? LOAD_WARPS * 32 : THREADS;  // the block's first
 
+// In MXFP8 the scales change halfway through a run. A stage holds STEP_SCALES of them for each row.
+constexpr int RUN_SCALES = X_IS_FP8 && BLOCK_COLUMNS == RUN / 2 ? 2 : 1, STEP_SCALES = K_WARPS * RUN_SCALES;
+
 // The bytes in a row of each operand, and the offsets of a stage's parts.
 constexpr u32 WEIGHT_PITCH = STEP * (WIDE_STAGES ? 2 : 1), X_PITCH = STEP * (X_IS_FP8 ? 1 : 2);
 constexpr u32 X_OFFSET = ROWS * WEIGHT_PITCH, SCALE_OFFSET = X_OFFSET + X_ROWS * X_PITCH;
-constexpr u32 X_SCALE_OFFSET = SCALE_OFFSET + BLOCK_SCALES * !WIDE_STAGES * 4 * K_WARPS * ROWS / SCALE_ROWS;
-constexpr u32 STAGE_BYTES = (X_SCALE_OFFSET + BLOCK_SCALES * X_IS_FP8 * 4 * K_WARPS * X_ROWS + 127) / 128 * 128;
+constexpr u32 X_SCALE_OFFSET = SCALE_OFFSET + BLOCK_SCALES * !WIDE_STAGES * 4 * STEP_SCALES * ROWS / SCALE_ROWS;
+constexpr u32 STAGE_BYTES = (X_SCALE_OFFSET + BLOCK_SCALES * X_IS_FP8 * 4 * STEP_SCALES * X_ROWS + 127) / 128 * 128;
 
 // Lanes that load together read two, four or eight rows. These swizzles send their vectors to different banks.
 inline u32 weight_offset(u32 row, u32 vector) {
@@ -168,8 +171,8 @@ struct Loader {
   const Matmul& a;
   const Copier<ROWS, WEIGHT_PITCH, weight_offset> weights;
   const Copier<X_ROWS, X_PITCH, x_offset> xs;
-  ScaleStream<LOAD_THREADS, ROWS / SCALE_ROWS, K_WARPS, RUN> scales;
-  ScaleStream<LOAD_THREADS, X_ROWS, K_WARPS, RUN> x_scales;
+  ScaleStream<LOAD_THREADS, ROWS / SCALE_ROWS, STEP_SCALES, RUN / RUN_SCALES> scales;
+  ScaleStream<LOAD_THREADS, X_ROWS, STEP_SCALES, RUN / RUN_SCALES> x_scales;
   const int x_scale_column_stride;
 
   template <class ScalesOfRow, class ScalesOfX>

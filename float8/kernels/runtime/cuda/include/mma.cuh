@@ -46,9 +46,29 @@ inline void multiply_chunk(float (&sums)[4], uint4 upper, uint4 lower, uint4 x_f
   multiply_chunk(sums, sums, upper, lower, x_first, x_second);
 }
 
+constexpr bool HAS_SCALED_MMA = __CUDA_ARCH__ / 100 == 12;
+constexpr u32 EXPONENT_OF_ONE = 127;  // in e8m0, as in float32
+
+// Each pair of zeros selects the first byte of a scale's register, and the first lanes of each four.
+#define SCALED_MMA(TYPES)                                                                                    \
+  asm("mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32." TYPES ".f32.ue8m0 "  \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %11, {0, 0};"            \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                           \
+      : "r"(weight.x), "r"(weight.y), "r"(weight.z), "r"(weight.w), "r"(x_first), "r"(x_second), "r"(exponent), \
+        "r"(EXPONENT_OF_ONE))
+
+// As `multiply_fp8`, with each weight row times a power of two. A lane gives the exponent for the upper of its two rows
+// if it is even, and for the lower one if it is odd.
+inline void multiply_scaled_fp8(float (&sums)[4], uint4 weight, u32 exponent, u32 x_first, u32 x_second) {
+  if constexpr (is_same<FP8, E5M2>) SCALED_MMA("e5m2.e4m3");
+  else SCALED_MMA("e4m3.e4m3");
+}
+
 // Half a chunk of x in e4m3, from sm89 on, with operands as `load_matrices` gives them. The sums keep about 14 bits.
 inline void multiply_fp8(float (&sums)[4], uint4 weight, u32 x_first, u32 x_second) {
-  if constexpr (is_same<FP8, E5M2>)
+  // A GeForce runs the plain instruction at half the rate of the scaled one.
+  if constexpr (HAS_SCALED_MMA) multiply_scaled_fp8(sums, weight, EXPONENT_OF_ONE, x_first, x_second);
+  else if constexpr (is_same<FP8, E5M2>)
     MMA("m16n8k32", "e5m2.e4m3", weight.x, weight.y, weight.z, weight.w, x_first, x_second);
   else MMA("m16n8k32", "e4m3.e4m3", weight.x, weight.y, weight.z, weight.w, x_first, x_second);
 }
