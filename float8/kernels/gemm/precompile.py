@@ -7,17 +7,20 @@ a product takes never depends on what is in it.
 import contextlib
 import functools
 import itertools
+import json
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from float8.kernels.costs import COSTS
 from float8.kernels.gemm.problem import Matmul
 from float8.kernels.registry import Operation
 from float8.kernels.runtime import dry_run
+from float8.kernels.runtime.cache import cached_binary
 
 MOST_THREADS = 8
 # The best tiling changes where x fills a tile, and slowly in between. These are the ends of such stretches.
@@ -32,22 +35,34 @@ _workers: set[threading.Thread] = set()
 @functools.cache
 def for_other_row_counts(operation: Operation, p: Matmul) -> None:
     def find_launches() -> None:
-        tried = set()
         found: set[Any] = set()
+        for m in _rows_that_change_the_code(operation, p):
+            kernel = operation.ranked(problem := replace(p, batch_shape=(m,)))[0]
+            for launch in {*dry_run.needed_by(functools.partial(operation.prepare, kernel, problem))} - found:
+                found.add(launch)
+                _submit(m, launch.build)
+
+    _submit(0, find_launches)
+
+
+def _rows_that_change_the_code(operation: Operation, p: Matmul) -> list[int]:
+    """Returns the fewest rows for each kernel and tiling that is chosen, from the disk cache where possible.
+
+    NVRTC runs without Python's lock, but this search takes it from the caller for a tenth of a second.
+    """
+
+    def search() -> bytes:
+        fewest_rows: dict[Hashable, int] = {}
         for m in ROW_COUNTS:
             kernel = operation.ranked(problem := replace(p, batch_shape=(m,)))[0]
             tiling = kernel.best_tiling(problem)
-            # Nothing else that depends on the rows chooses code, and planning would keep the caller from Python's lock.
-            choice = kernel, tiling, tiling and problem.rows_per_group <= tiling.shape[0]
-            if choice not in tried:
-                tried.add(choice)
-                for launch in {
-                    *dry_run.needed_by(functools.partial(operation.prepare, kernel, problem, tiling))
-                } - found:
-                    found.add(launch)
-                    _submit(m, launch.build)
+            # Nothing else that depends on the rows chooses code.
+            fewest_rows.setdefault((kernel, tiling, tiling and problem.rows_per_group <= tiling.shape[0]), m)
+        return json.dumps(list(fewest_rows.values())).encode()
 
-    _submit(0, find_launches)
+    # An answer that a change of the cost model has outdated only costs a wait for the compiler.
+    choices = [(kernel.name, kernel.tilings) for kernel in operation.kernels if not kernel.disabled_reason()]
+    return json.loads(cached_binary("rows", repr((p, choices, COSTS, p.device.rates, ROW_COUNTS)), search))
 
 
 def _submit(rows: int, job: Callable[[], Any]) -> None:

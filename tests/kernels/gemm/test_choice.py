@@ -255,8 +255,9 @@ def test_a_glob_that_matches_no_kernel_is_pointed_out(every_mode_works, monkeypa
 
 
 @pytest.mark.parametrize(("n", "k"), [(1024, 4096), (4096, 4096), (4096, 14336)])
-def test_what_longer_prompts_need_is_compiled_ahead(every_mode_works, monkeypatch, n, k):
+def test_what_longer_prompts_need_is_compiled_ahead(every_mode_works, monkeypatch, tmp_path, n, k):
     compiled = []
+    monkeypatch.setenv("FLOAT8_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(precompile, "MOST_THREADS", 2)
     monkeypatch.setattr(launch, "compiled", lambda variant, capability: compiled.append(variant))
     monkeypatch.setattr(precompile, "_jobs", type(precompile._jobs)())
@@ -267,6 +268,18 @@ def test_what_longer_prompts_need_is_compiled_ahead(every_mode_works, monkeypatc
     plans = (functools.partial(MATMUL.prepare, MATMUL.ranked(p)[0], p) for p in problems)
     needed = {each.variant for plan in plans for each in dry_run.needed_by(plan)}
     assert needed <= set(compiled) and len(compiled) == len(set(compiled))
+
+
+def test_the_search_for_what_to_compile_ahead_is_kept_on_disk(every_mode_works, monkeypatch, tmp_path):
+    def rows_and_whether_it_searched():
+        with mock.patch.object(MATMUL, "ranked", wraps=MATMUL.ranked) as ranked:
+            return precompile._rows_that_change_the_code(MATMUL, product()), ranked.called
+
+    monkeypatch.setenv("FLOAT8_CACHE_DIR", str(tmp_path))
+    rows, searched = rows_and_whether_it_searched()
+    assert searched and rows_and_whether_it_searched() == (rows, False)
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "sm90_*")
+    assert rows_and_whether_it_searched()[0] != rows
 
 
 @pytest.mark.parametrize("resident", range(1, 8))
