@@ -2,11 +2,14 @@
 
 Run: python benchmarks/costs.py measure TIMES.json   on a GPU, which takes three minutes on a Hopper
      python benchmarks/costs.py judge TIMES.json     anywhere, after changing the model or a list of tilings
-     python benchmarks/costs.py fit TIMES.json       prints new constants for kernels/costs.py. It needs scipy
+     python benchmarks/costs.py fit TIMES.json       prints the card's Rates, and Costs to go with them. It needs scipy
      python benchmarks/costs.py prune TIMES.json     lists the tilings that win nowhere by 3%
+
+In place of TIMES.json, the last three also take a text file that holds the output of `float8 check --speed`.
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import json
@@ -18,16 +21,18 @@ from pathlib import Path
 import torch
 from timing import copies_for, graph_time, print_header, print_row
 
+from float8.contract import report
 from float8.contract.registry import compiler_pool
 from float8.kernels import casts, costs
 from float8.kernels.experts.mixture import MIXTURE
 from float8.kernels.experts.problems import Experts, Mixture
 from float8.kernels.gemm import MATMUL
+from float8.kernels.gemm.contract.speeds import weight_spec
 from float8.kernels.gemm.problem import MatmulOptions, Operands
 from float8.kernels.runtime import dry_run
-from float8.kernels.runtime.device import Device, describe
+from float8.kernels.runtime.device import Device, Rates, describe
 from float8.kernels.specs import TensorSpec
-from float8.recipe import Quantized, grid_shape
+from float8.recipe import Quantized
 from float8.reference import routing
 
 FP8, SWIGLU = torch.float8_e4m3fn, routing.Activation("silu", gated=True)
@@ -39,6 +44,7 @@ ROW_COUNTS = (1, 8, 16, 32, 48, 64, 100, 128, 200, 256, 333, 512, 1024, 2048, 40
 FEWER_ROW_COUNTS = (1, 16, 64, 128, 333, 1024)
 # Experts, top-k, hidden size and each expert's width. The last one is held out.
 MIXTURES = [(128, 8, 2048, 768), (8, 2, 4096, 14336), (64, 6, 2048, 1408), (512, 10, 2048, 512), (32, 4, 2880, 2880)]
+PULL = 0.02  # In a fit, moving a constant by a factor of e counts as an error of this much in one time.
 # Capability, multiprocessors, megahertz, bytes a microsecond, and whether it is a GeForce.
 OTHER_CARDS = [
     (80, 108, 1410, 2.04e6, False),  # A100
@@ -48,13 +54,6 @@ OTHER_CARDS = [
     (100, 148, 1965, 8e6, False),  # B200
     (120, 170, 2407, 1.79e6, True),  # RTX 5090
 ]
-
-
-def weight_spec(x, block, *shape, is_transposed=False):
-    qdata, scale = x.new(*shape, dtype=FP8), x.new(*grid_shape(shape, block), dtype=torch.float32)
-    if is_transposed:
-        qdata, scale = (each._replace(strides=(1, each.shape[0])) for each in (qdata, scale))
-    return Quantized(qdata, scale, block)
 
 
 def problems(device):
@@ -171,16 +170,22 @@ def measure():
     return {"device": device[1:6], "times": times}
 
 
-def timed(measured):
-    """Yields each problem's operation and specs, whether it is held out, and its ways with their times."""
-    for label, operation, specs, is_held_out in problems(Device(torch.device("cuda", 0), *measured["device"])):
+def read(text):
+    """Returns the device, and each problem's operation and specs, whether it is held out, and its ways with times."""
+    timed = []
+    if not text.startswith("{"):
+        device, results = report.read(text)
+        for operation, case, times, _ in results:
+            problem = operation.describe(case.specs)
+            timed.append((operation, case.specs, False, [(*way, problem, time) for way, time in times.items()]))
+        return device, timed
+    measured = json.loads(text)
+    device = Device(torch.device("cuda", 0), *measured["device"])
+    for label, operation, specs, is_held_out in problems(device):
         if times := measured["times"].get(label):
-            yield (
-                operation,
-                specs,
-                is_held_out,
-                [(*way[1:], times[way[0]]) for way in ways(operation, specs) if way[0] in times],
-            )
+            own_ways = [(*way[1:], times[way[0]]) for way in ways(operation, specs) if way[0] in times]
+            timed.append((operation, specs, is_held_out, own_ways))
+    return device, timed
 
 
 def chosen_time(group):
@@ -190,9 +195,9 @@ def chosen_time(group):
     return min(group, key=lambda way: (way[1] != tiling, estimate(*way[:3])))[3]
 
 
-def judge(measured):
+def judge(device, timed):
     ratios = collections.defaultdict(list)
-    for operation, specs, is_held_out, own_ways in timed(measured):
+    for operation, specs, is_held_out, own_ways in timed:
         by_kernel = collections.defaultdict(list)
         for way in own_ways:
             by_kernel[way[0].name].append(way)
@@ -206,11 +211,14 @@ def judge(measured):
             ratios[f"any kernel of {operation.name}", is_held_out].append(chosen_time(by_kernel[able[0]]) / best)
     print_header("The chosen way's time over the best one's", "Kernel", "Mean", "Mean, held out", "Worst")
     for name in sorted({name for name, _ in ratios}):
-        means = (f"{statistics.geometric_mean(ratios[name, is_held_out]):.3f}" for is_held_out in (False, True))
+        means = (
+            f"{statistics.geometric_mean(each):.3f}" if each else ""
+            for each in (ratios[name, False], ratios[name, True])
+        )
         print_row(name, *means, max(ratios[name, False] + ratios[name, True]))
 
 
-def prune(measured):
+def prune(device, timed):
     """Lists tilings that can all go with no problem getting 3% slower, as measured or as estimated for other cards."""
     contests = collections.defaultdict(list)  # For each kernel, its tilings' times on each problem.
 
@@ -218,7 +226,7 @@ def prune(measured):
         for kernel, group in itertools.groupby(own_ways, key=lambda way: way[0]):
             contests[kernel].append({tiling: time for _, tiling, _, time in group})
 
-    for *_, own_ways in timed(measured):
+    for *_, own_ways in timed:
         add(own_ways)
     for card in OTHER_CARDS:
         for _, operation, specs, _ in problems(Device(torch.device("cuda", 0), *card)):
@@ -237,31 +245,65 @@ def prune(measured):
             print(kernel.name, idlest)
 
 
-def fit(measured):
-    """Least squares on logarithms. Ways near their kernel's best weigh most, and their order more than their level."""
+def least_squares(errors, start):
+    """Fits positive constants by their logarithms. Those on which the times say little stay near their start."""
     import numpy as np
-    from scipy.optimize import least_squares
+    from scipy import optimize
+
+    def residuals(logarithms):
+        return np.concatenate([errors(np.multiply(start, np.exp(logarithms)).tolist()), PULL * logarithms])
+
+    found = optimize.least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03).x
+    return [float(f"{value:.3g}") for value in np.multiply(start, np.exp(found))]
+
+
+def fit_rates(device, own_ways):
+    """Fits the tensor cores' rates to the products with many rows, whose time is mostly theirs."""
+    large = [way for way in own_ways if way[2].rows_per_group >= 2048 and estimate(*way[:3]) < math.inf]
+
+    def errors(rates):
+        card = device._replace(fitted_rates=Rates(*rates))
+        return [
+            math.log(estimate(kernel, tiling, dataclasses.replace(problem, device=card)) / time)
+            for kernel, tiling, problem, time in large
+        ]
+
+    return Rates(*least_squares(errors, device.rates))
+
+
+def fit_costs(device, contests):
+    """Ways near their kernel's best weigh most, and their order more than their level."""
+    import numpy as np
 
     works, times, groups = [], [], []
-    for index, (operation, _, is_held_out, own_ways) in enumerate(timed(measured)):
-        for kernel, tiling, problem, time in own_ways if operation is MATMUL and not is_held_out else ():
-            works.append(tiling.work(problem)), times.append(time), groups.append(f"{index} {kernel.name}")
+    for index, own_ways in enumerate(contests):
+        for kernel, tiling, problem, time in own_ways:
+            if tiling:
+                works.append(tiling.work(dataclasses.replace(problem, device=device)))
+                times.append(time), groups.append(f"{index} {kernel.name}")
     work, times, groups = costs.Work(*np.array(works).T), np.array(times), np.unique(groups, return_inverse=True)[1]
     best = np.full(groups.max() + 1, np.inf)
     np.minimum.at(best, groups, times)
-    weights, device = (best[groups] / times) ** 2, Device(torch.device("cuda", 0), *measured["device"])
+    weights = (best[groups] / times) ** 2
 
-    def errors(logarithms):
-        error = np.log(costs.microseconds(work, device, costs.Costs(*np.exp(logarithms))) / times)
+    def errors(constants):
+        error = np.log(costs.microseconds(work, device, costs.Costs(*constants)) / times)
         level = np.bincount(groups, weights * error) / np.bincount(groups, weights)
         return np.sqrt(weights) * (error - level[groups] / 2)
 
-    found = least_squares(errors, np.log(costs.COSTS), loss="soft_l1", f_scale=0.03).x
-    print(costs.Costs(*(float(f"{value:.3g}") for value in np.exp(found))))
+    return costs.Costs(*least_squares(errors, costs.COSTS))
+
+
+def fit(device, timed):
+    """Prints constants for kernels/runtime/device.py and kernels/costs.py."""
+    contests = [own_ways for operation, _, is_held_out, own_ways in timed if operation is MATMUL and not is_held_out]
+    rates = fit_rates(device, [way for own_ways in contests for way in own_ways])
+    print(rates)
+    print(fit_costs(device._replace(fitted_rates=rates), contests))
 
 
 if __name__ == "__main__":
     command, path = sys.argv[1], Path(sys.argv[2])
     if command == "measure":
         path.write_text(json.dumps(measure()))
-    {"fit": fit, "prune": prune}.get(command, judge)(json.loads(path.read_text()))
+    {"fit": fit, "prune": prune}.get(command, judge)(*read(path.read_text()))

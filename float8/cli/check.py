@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--as", dest="card", choices=cards.CARDS, help="run that older card's code and routes on this GPU"
     )
-    mode.add_argument("--speed", action="store_true", help="check nothing, and time one layer against bf16")
+    mode.add_argument("--speed", action="store_true", help="check nothing, and time every kernel that could run")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     controls = [control for control in registry.controls() if runner.applies(control, device)]
     print(heading, flush=True)
     if arguments.speed:
-        for line in speed.table(device):
+        for line in speed.tables(device):
             print(line, flush=True)
         return 0
     registry.build_ahead(subjects, controls, device)

@@ -9,7 +9,8 @@ from typing import Any
 
 from float8.contract.case import Subject
 from float8.contract.controls import Control
-from float8.kernels.registry import OPERATIONS
+from float8.contract.survey import SpeedCase
+from float8.kernels.registry import OPERATIONS, Operation
 from float8.kernels.runtime.device import Device
 
 
@@ -27,6 +28,15 @@ def controls() -> list[Control]:
     return [control for module in modules for control in importlib.import_module(module).CONTROLS]
 
 
+def speed_cases(device: Device) -> list[tuple[Operation, SpeedCase]]:
+    """Returns the cases of those operations whose contract module has a function `speed_cases`."""
+    found = []
+    for operation in OPERATIONS:
+        if own_cases := getattr(importlib.import_module(operation.contract), "speed_cases", None):
+            found += [(operation, case) for case in own_cases(operation, device)]
+    return found
+
+
 def compiler_pool() -> concurrent.futures.ThreadPoolExecutor:
     """Returns a pool of threads, which is enough since both compilers run without the interpreter's lock."""
     return concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
@@ -39,6 +49,11 @@ def build_ahead(subjects: Sequence[Subject], controls: Sequence[Control], device
         with contextlib.suppress(Exception):
             needs += (need for case in subject.cases if not case.zero_rows for need in subject.needs(case, device))
             needs += (need for each in controls if each.kernel == subject.name for need in each.needs(subject, device))
+    build(needs)
+
+
+def build(needs: Sequence[Any]) -> None:
+    """Builds what a dry run has noted, on all cores."""
     with compiler_pool() as pool:
         for need in dict.fromkeys(needs):
             pool.submit(need.build)

@@ -90,7 +90,7 @@ def random_call(specs: Any, generator: torch.Generator, field: str = "") -> Any:
         return tuple.__new__(type(specs), [random_call(part, generator, name) for part, name in fields])
     offset = 0 if specs.is_aligned else 1
     span = offset + 1 + sum((size - 1) * stride for size, stride in zip(specs.shape, specs.strides, strict=True))
-    values = torch.rand(span, generator=generator, dtype=torch.float32, device="cpu")
+    values = torch.rand(span, generator=generator, dtype=torch.float32, device=generator.device)
     if field == "scale":
         values = (1 + values) / 448
     elif field == "positions":

@@ -171,14 +171,6 @@ def test_a_kernel_that_does_not_compile_fails(monkeypatch, capsys):
     assert re.search(r"FAIL +cpu_portable_dequantize .*\n.* fails on dequantize.cpp", capsys.readouterr().out)
 
 
-def test_the_table_of_speeds(monkeypatch, capsys, device):
-    monkeypatch.setattr("float8.cli.speed.SIZE", 256)
-    assert main(["check", "--speed", "--device", device]) == 0
-    out = capsys.readouterr().out
-    assert f"torch {torch.__version__}" in out and "| Rows | bf16, us | default | block | weights only |" in out
-    assert re.search(r"^\| 1 \| [\d.]+ (\| [\d.]+x \w+_decode ){3}\|$", out, re.MULTILINE)
-
-
 def test_a_machine_without_a_compiler():
     arguments = ["check", "--device", "cpu", "--only", "cpu_portable_decode", "reference_dequantize"]
     out = run_python(f"from float8.cli import main; main({arguments})", CXX="no-such-compiler")

@@ -6,6 +6,7 @@ from typing import Any
 from float8.contract.case import ROW, Case
 from float8.kernels.gemm.contract import groups, products
 from float8.kernels.gemm.contract.controls import CONTROLS as CONTROLS
+from float8.kernels.gemm.contract.speeds import speed_cases as speed_cases
 from float8.kernels.gemm.kernel import MatmulKernel, ScaleLayout
 from float8.kernels.registry import Operation
 
