@@ -193,7 +193,7 @@ def test_the_compiler_lays_out_the_arguments_as_the_launcher_does(name):
 
 
 def test_the_sanitizer_meets_every_kernel_and_kind_of_tiling():
-    names = {"sm90_gemm", *sample(SUBJECTS, 2)}
+    names = {"sm90_gemm", *sample((name for name in SUBJECTS if admits(name, HOPPER)), 2)}
     chosen = {subject.name: subject.cases for subject in sanitize.chosen_subjects(HOPPER, names)}
     assert chosen.keys() == names and all(chosen.values())
     tilings = [case.tiling for case in chosen["sm90_gemm"] if case.tiling]
