@@ -21,7 +21,7 @@ from float8.contract.case import (
     plant_non_finite_values,
     powers_of_two,
 )
-from float8.contract.controls import Control
+from float8.contract.controls import LOST_NAN, NEIGHBOUR, WRONG_EXPERT, Bug, patched
 from float8.contract.memory import Memory
 from float8.contract.oracle import Expected, widened
 from float8.kernels.gradients.problems import QuantizeColumns, QuantizeScaledRows, Transpose
@@ -135,7 +135,7 @@ _CASES = {
         ScaledRowsCase(33, 4096),
         ScaledRowsCase(37, 200, offsets=(0, 5, 5, 6, 30, 35)),
         ScaledRowsCase(7, 14336),
-        ScaledRowsCase(3, 40_008),  # more than a block's registers hold
+        ScaledRowsCase(5, 40_008),  # more than a block's registers hold
         ScaledRowsCase(1, 1, dtype=FP32),
         ScaledRowsCase(67, 53, dtype=FP16, fp8=FNUZ, offsets=(67,)),
         ScaledRowsCase(9, 1024, dtype=FP32, layout="odd"),
@@ -159,7 +159,34 @@ _CASES = {
     ],
 }
 
-CONTROLS: list[Control] = []
+_ROWS, _COLUMNS = "cuda_quantize_scaled_rows", "cuda_quantize_columns"
+_NO_FACTORS = Bug("a weight's scales left out")
+_WRONG_MATRIX = WRONG_EXPERT.where(lambda case: case.stack)
+CONTROLS = [
+    patched("cuda_transpose", Bug("two bytes that swap places"), "transpose.cu", "0x7632>(high", "0x6732>(high"),
+    patched(_ROWS, LOST_NAN, "ptx.cuh", "max.NaN.f32", "max.f32"),
+    patched(_ROWS, _NO_FACTORS, "gradient_casts.cuh", "values[i] *= factors[i]", ""),
+    patched(_ROWS, WRONG_EXPERT.where(lambda case: case.offsets), "quantize_scaled_rows.cu", "] <= row", "] < row"),
+    patched(
+        _ROWS,
+        Bug("a scale from one piece of a long row").where(lambda case: case.columns > 2**15),
+        "quantize_scaled_rows.cu",
+        "    load(piece);\n#pragma",
+        "amax = 0.f;\n{old}",
+    ),
+    patched(_COLUMNS, LOST_NAN, "ptx.cuh", "max.NaN.f32", "max.f32"),
+    patched(_COLUMNS, _NO_FACTORS, "gradient_casts.cuh", "values[i] *= factors[i]", ""),
+    patched(_COLUMNS, NEIGHBOUR, "quantize_columns.cu", "fits[column_in_tile + j]", "fits[j]"),
+    patched(_COLUMNS, Bug("a scale from one tile alone"), "find_amax.cu", "atomicMax(", "atomicExch("),
+    patched(
+        _COLUMNS,
+        Bug("padding left unwritten"),
+        "quantize_columns.cu",
+        "column + j < a.columns",
+        "{old} && row < a.rows",
+    ),
+    patched(_COLUMNS, _WRONG_MATRIX, "quantize_columns.cu", "a.factors + tile.matrix * a.columns", "a.factors"),
+]
 
 
 def cases(operation: Operation, kernel: Kernel, every_tiling: bool) -> Any:

@@ -86,7 +86,8 @@ def _transposed(qdata: Tensor) -> Tensor:
 
 
 def _turned(weight: Quantized) -> tuple[Quantized, Tensor | None]:
-    return turn_weight(weight, _transposed, casts.dequantize, quantize_columns)
+    turned, factors = turn_weight(weight, _transposed, casts.dequantize, quantize_columns)
+    return turned, None if factors is None else aligned(factors)
 
 
 def _even_offsets(matrices: Tensor) -> Tensor | None:

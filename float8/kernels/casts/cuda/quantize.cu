@@ -8,6 +8,7 @@
 //         ALIGNED      every group starts and ends on a whole vector
 //         and those of activation.cuh, which then gives the values to quantize
 #include "activation.cuh"
+#include "team.cuh"
 
 struct Arguments {
   const DENSE::Bits* x;
@@ -17,23 +18,6 @@ struct Arguments {
   u32 groups, groups_per_row, width;
   float amax_min, amax_max;
 };
-
-constexpr int THREADS = TEAM > 128 ? TEAM : 128;
-
-inline float team_max(float value) {
-#pragma unroll
-  for (int distance = 1; distance < min(TEAM, 32); distance *= 2)
-    value = max_keeping_nan(value, __shfl_xor_sync(ALL_LANES, value, distance));
-  if constexpr (TEAM > 32) {
-    __shared__ float warp_max[THREADS / 32];
-    if (threadIdx.x % 32 == 0) warp_max[threadIdx.x / 32] = value;
-    __syncthreads();
-#pragma unroll
-    for (int warp = 0; warp < TEAM / 32; ++warp)
-      value = max_keeping_nan(value, warp_max[threadIdx.x / TEAM * (TEAM / 32) + warp]);
-  }
-  return value;
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a) {
   const u32 group = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM;

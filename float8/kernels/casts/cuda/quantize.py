@@ -21,6 +21,11 @@ def _group_width(p: Quantize) -> int:
     return min(columns, _STORED_SCALE_WIDTH if p.scale else p.block[1] or columns)
 
 
+def team_size(vectors: int) -> int:
+    """Returns how many threads share a group of so many vectors of eight."""
+    return min(512, 1 << (count_blocks(vectors, 2 if vectors <= 32 else 4) - 1).bit_length())
+
+
 def refusal(p: Quantize) -> str | None:
     if reason := compiler.refusal(p.x.device, p.x.dtype):
         return reason
@@ -38,7 +43,7 @@ def plan(p: Quantize, activation: Activation = Activation()) -> Run:  # noqa: B0
     (rows, columns), (stride, _), dense, device, is_aligned = p.x
     width, has_stored_scale = _group_width(p), p.scale is not None
     vectors, groups_per_row = count_blocks(width, 8), count_blocks(columns, width)
-    team = min(512, 1 << (count_blocks(vectors, 2 if vectors <= 32 else 4) - 1).bit_length())  # threads for each group
+    team = team_size(vectors)
     variant = compiler.variant(
         "quantize",
         DENSE=dense,

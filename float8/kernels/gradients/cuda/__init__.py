@@ -1,0 +1,1 @@
+"""The CUDA kernels that cast and transpose for the backward pass."""
