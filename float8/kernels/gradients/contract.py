@@ -176,7 +176,7 @@ CONTROLS = [
     ),
     patched(_COLUMNS, LOST_NAN, "ptx.cuh", "max.NaN.f32", "max.f32"),
     patched(_COLUMNS, _NO_FACTORS, "gradient_casts.cuh", "values[i] *= factors[i]", ""),
-    patched(_COLUMNS, NEIGHBOUR, "quantize_columns.cu", "fits[column_in_tile + j]", "fits[j]"),
+    patched(_COLUMNS, NEIGHBOUR, "quantize_columns.cu", "[column_in_tile + j]", "[j]"),
     patched(_COLUMNS, Bug("a scale from one tile alone"), "find_amax.cu", "atomicMax(", "atomicExch("),
     patched(
         _COLUMNS,

@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, TILE_ROWS = 128, TILE_COLUMNS = 256;
-constexpr int WARP_ROWS = TILE_ROWS / WARPS, ROWS_IN_FLIGHT = 8;
+constexpr int WARP_ROWS = TILE_ROWS / WARPS, ROWS_IN_FLIGHT = 4;
 
 // Magnitudes are ordered as their bits are, with NaN last. So the order in which tiles arrive does not matter.
 inline void raise_to(float* amax, u32 magnitude) { atomicMax(reinterpret_cast<u32*>(amax), magnitude); }

@@ -19,10 +19,10 @@ struct Arguments {
 constexpr int THREADS = 256, SIDE = 128;
 
 // Fits one of a matrix's `count` rows or columns. Of the tiles that it crosses, the first stores its scale.
-inline Fit fit_line(const float* amax, float* scale, i64 matrix, int index, int count, bool is_first_tile) {
+inline Divisor fit_line(const float* amax, float* scale, i64 matrix, int index, int count, bool is_first_tile) {
   const Fit fit = Fit::to(index < count ? amax[matrix * count + index] : 0.f);
   if (is_first_tile && index < count) scale[matrix * count + index] = fit.scale;
-  return fit;
+  return fit.divisor();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_columns(const Arguments a) {
@@ -40,11 +40,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_columns(const Arg
   for (int i = 0; i < 8; ++i)
     held[i] = DenseEight<DENSE>::load<ALIGNED>(a.x + corner + i64(i) * a.columns, count_in_row(i));
 
-  __shared__ Fit column_fits[SIDE], row_fits[SIDE];
+  __shared__ alignas(Divisor) u8 memory[2 * SIDE * sizeof(Divisor)];  // a shared variable can have no constructor
+  Divisor *of_columns = reinterpret_cast<Divisor*>(memory), *of_rows = of_columns + SIDE;
   if (const int own = threadIdx.x % SIDE; threadIdx.x < SIDE)
-    column_fits[own] = fit_line(a.column_amax, a.column_scale, tile.matrix, tile.column + own, a.columns, !tile.row);
+    of_columns[own] = fit_line(a.column_amax, a.column_scale, tile.matrix, tile.column + own, a.columns, !tile.row);
   else if constexpr (WITH_ROWS)
-    row_fits[own] = fit_line(a.row_amax, a.row_scale, tile.matrix, tile.row + own, a.rows, !tile.column);
+    of_rows[own] = fit_line(a.row_amax, a.row_scale, tile.matrix, tile.row + own, a.rows, !tile.column);
   __syncthreads();
 
   u8* column_codes = a.column_codes + (tile.matrix * a.columns + column) * a.padded_rows + row;
@@ -57,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_columns(const Arg
       held[i].widen(of_row);
       values[i] = of_row[j];
     }
-    const uint2 codes = encode(values, column_fits[column_in_tile + j].divisor());
+    const uint2 codes = encode(values, of_columns[column_in_tile + j]);
     if (column + j < a.columns) store_codes<true>(column_codes + i64(j) * a.padded_rows, 8, codes);
   }
 
@@ -66,10 +67,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_columns(const Arg
     load_factors(a.factors + tile.matrix * a.columns + column, a.columns - column, factors);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+#pragma unroll
+      for (u32& word : held[i].words) asm volatile("" : "+r"(word));  // or all 64 stay widened, in twice the registers
       float values[8];
       held[i].widen(values);
       multiply(values, factors);
-      const uint2 codes = encode(values, row_fits[row_in_tile + i].divisor());
+      const uint2 codes = encode(values, of_rows[row_in_tile + i]);
       store_codes<ALIGNED>(a.row_codes + corner + i64(i) * a.columns, count_in_row(i), codes);
     }
   }

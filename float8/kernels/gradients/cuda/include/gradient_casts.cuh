@@ -24,7 +24,7 @@ struct Fit {
   Divisor divisor() const { return Divisor(amax == 0.f ? 1.f : scale, amax); }
 };
 
-inline uint2 encode(float (&values)[8], const Divisor& divisor) {
+inline uint2 encode(float (&values)[8], Divisor divisor) {
   divisor.divide(values);
   return encode_eight_nearest<FP8>(values);
 }
