@@ -44,25 +44,29 @@ def _as_matrices(x: Tensor, weight_ndim: int) -> Tensor:
     return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
-def _columns_of(x: Tensor, weight: Quantized) -> tuple[Tensor, Tensor]:
+def _columns_of(x: Tensor, dtype: torch.dtype, weight_ndim: int) -> tuple[Tensor, Tensor]:
+    return ops.quantize_columns(_as_matrices(x, weight_ndim), dtype)
+
+
+def _shared_columns_of(x: Tensor, dtype: torch.dtype, weight_ndim: int) -> tuple[Tensor, Tensor]:
     """Returns what the weight's gradient needs of x. Siblings, such as attention's q, k and v, share one copy.
 
     The node that made x refers to the copy weakly, so it is found only while autograd keeps it for another product.
     A compiler merges the siblings' casts itself.
     """
-    dtype = activation_dtype(weight.qdata.dtype)
-    may_share = x.grad_fn is not None and not (is_tracing() or _torch.may_observe_operators())
-    notes = x.grad_fn.metadata if may_share else {}  # type: ignore[union-attr]
-    key = "float8 columns", x.output_nr, _torch.version(x), dtype, weight.qdata.ndim
-    columns, scale = (reference() for reference in notes[key]) if key in notes else (None, None)  # type: ignore[index,operator]
+    if x.grad_fn is None or type(x) is not Tensor or is_tracing() or _torch.may_observe_operators():
+        return _columns_of(x, dtype, weight_ndim)
+    notes: Any = x.grad_fn.metadata
+    key = "float8 columns", x.output_nr, x.data_ptr(), _torch.version(x), dtype, weight_ndim
+    columns, scale = (reference() for reference in notes[key]) if key in notes else (None, None)
     if columns is None or scale is None:
-        columns, scale = ops.quantize_columns(_as_matrices(x, weight.qdata.ndim), dtype)
-        notes[key] = weakref.ref(columns), weakref.ref(scale)  # type: ignore[index]
+        columns, scale = _columns_of(x, dtype, weight_ndim)
+        notes[key] = weakref.ref(columns), weakref.ref(scale)
     return columns, scale
 
 
 class LinearWithFp8Gradients(torch.autograd.Function):
-    """`x @ w.mT + bias`, for x [..., K] and w [N, K], or for x [E, M, K] and w [E, N, K]. It keeps x only in fp8."""
+    """`x @ w.mT + bias`, for x [..., K] and w [N, K], or for x [E, M, K] and w [E, N, K]."""
 
     @staticmethod
     def forward(
@@ -70,17 +74,26 @@ class LinearWithFp8Gradients(torch.autograd.Function):
     ) -> Tensor:
         out = product(x, w, bias)
         x_wants_it, w_wants_it = ctx.needs_input_grad[:2]
+        ctx.block, ctx.weight_ndim, ctx.dtype = weight.block, weight.qdata.ndim, activation_dtype(weight.qdata.dtype)
         for_x = (weight.qdata, weight.scale) if x_wants_it else (None, None)
-        for_w = _columns_of(x, weight) if w_wants_it else (None, None)
-        ctx.save_for_backward(*for_x, *for_w)
-        ctx.block, ctx.weight_ndim = weight.block, weight.qdata.ndim
+        # A checkpoint drops what its first run saves, so there the cast waits for the backward pass.
+        ctx.casts_late = w_wants_it and not is_tracing() and _torch.is_in_checkpoint()
+        if ctx.casts_late:
+            ctx.save_for_backward(*for_x, x, None)
+        elif w_wants_it:
+            ctx.save_for_backward(*for_x, *_shared_columns_of(x, ctx.dtype, ctx.weight_ndim))
+        else:
+            ctx.save_for_backward(*for_x, None, None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivatives()
         x_wants_it, w_wants_it, bias_wants_it = ctx.needs_input_grad[:3]
-        gradients = ops.linear_gradients(_as_matrices(grad, ctx.weight_ndim), *ctx.saved_tensors, *ctx.block)
+        qdata, scale, x, x_scale = ctx.saved_tensors
+        if ctx.casts_late:
+            x, x_scale = _columns_of(x, ctx.dtype, ctx.weight_ndim)
+        gradients = ops.linear_gradients(_as_matrices(grad, ctx.weight_ndim), qdata, scale, x, x_scale, *ctx.block)
         grad_x = gradients[0].view(*grad.shape[:-1], gradients[0].shape[-1]) if x_wants_it else None
         grad_w = gradients[-1] if w_wants_it else None
         grad_bias = grad.sum_to_size(grad.shape[-1:]) if bias_wants_it else None

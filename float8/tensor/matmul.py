@@ -78,7 +78,8 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     last = last_plan.recall((weight,), bias is None, tensors)
     if last and not (input.data_ptr() | qdata.data_ptr()) % 16:
         weights = (_new(Quantized, (qdata, scale, last.block)),)
-        return last.run(_new(Operands, (input, weights, (bias,), weight._input_scale, None, None, None, None)))[0]
+        fields = input, weights, (bias,), weight._input_scale, None, None, None, None, False
+        return last.run(_new(Operands, fields))[0]
     if isinstance(input, Wrapper) or weight._qdata.ndim != 2:
         return NotImplemented
     if bias is not None and (bias.ndim != 1 or bias.shape[0] == 1 or isinstance(bias, Wrapper)):

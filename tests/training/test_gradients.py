@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+from dataclasses import replace
+from unittest import mock
 
 import accelerate
 import peft
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import build
+from planning import matmul_of, operands_of
 from support import E4M3, E5M2, FNUZ, assert_equal, exact, relative_error, weight
 from torch import func, nn
 from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
@@ -17,7 +20,12 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import float8
-from float8 import Recipe
+from float8 import Recipe, ops
+from float8.compile import linear as fused
+from float8.kernels.gemm import MATMUL, precompile
+from float8.kernels.gradients import QUANTIZE_COLUMNS, QUANTIZE_SCALED_ROWS, TRANSPOSE
+from float8.kernels.gradients.problems import QuantizeColumns, QuantizeScaledRows, Transpose
+from float8.kernels.runtime.device import Device
 from float8.reference import gradients as reference
 from float8.tensor.matmul import linear_operands
 
@@ -272,6 +280,15 @@ def test_it_outlasts_a_change_to_the_weights(name, tmp_path):
     assert has_fp8_gradients(model)
 
 
+def test_taking_loras_off_does_not_bring_an_old_setting_back():
+    for before, after in (None, "fp8"), ("fp8", None):
+        model = block(precision=before, trains=False)
+        switch_loras(model)
+        float8.set_gradients(model, after)
+        float8.set_loras(model, [])
+        assert_equal(step(model), step(block(precision=after, trains=False)))
+
+
 def test_a_copy_of_the_model_has_it_and_stored_weights_do_not(tmp_path):
     model, other = block(), block(precision=None)
     assert has_fp8_gradients(copy.deepcopy(model))
@@ -307,7 +324,10 @@ def test_a_peft_adapter(is_set_first):
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_gradient_checkpointing(device, use_reentrant):
     model = block(device, recipe=Recipe(activations="dynamic"))
-    assert_equal(step(model, lambda x: checkpoint(model, x, use_reentrant=use_reentrant)), step(model))
+    with mock.patch.object(ops, "quantize_columns", wraps=ops.quantize_columns) as cast:
+        checkpointed = step(model, lambda x: checkpoint(model, x, use_reentrant=use_reentrant))
+    assert_equal(checkpointed, step(model))
+    assert cast.call_count <= 3  # no layer's input is cast twice
 
 
 def test_autocast(device):
@@ -384,6 +404,51 @@ def test_compiled_siblings_share_their_cast_and_a_checkpoint_recomputes_it():
     assert_equal(step(model, compiled), step(model))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_hoppers_compiled_forward_pass_keeps_its_fused_quantization(monkeypatch):
+    monkeypatch.setattr(fused, "describe", lambda device: Device(device, 90, 132))
+    model, backend = block(dtype=torch.bfloat16, recipe=Recipe(activations="dynamic")), AotEagerAndRecordGraphs()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert max(map(relative_error, step(model, compiled, 600), step(model, tokens=600))) < 0.05
+    assert backend.fw_graphs[0].code.count("_quantized_linear.default") == 3
+
+
+def test_a_new_number_of_tokens_compiles_nothing_in_the_background(monkeypatch):
+    tiled, asked = replace(MATMUL.choose(matmul_of(operands_of(torch.ones(1, 8), weight(8, 8)))), tilings=[None]), []
+    monkeypatch.setattr(MATMUL, "choose", lambda problem: tiled)
+    monkeypatch.setattr(MATMUL, "prepare", lambda kernel, p: lambda operands: [torch.zeros(p.out_shape)])
+    monkeypatch.setattr(MATMUL, "plan", lambda specs: MATMUL.prepare_best(MATMUL.describe(specs)))
+    monkeypatch.setattr(precompile, "for_other_row_counts", lambda operation, p: asked.append((p.n, p.k)))
+    F.linear(torch.ones(5, 24, requires_grad=True), in_fp8(weight(40, 24))).sum().backward()
+    assert asked == [(40, 24)]  # the forward product
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("granularity", ["row", "block"])
+@pytest.mark.parametrize("tokens", [1003, 4096])
+def test_a_large_layer_takes_the_packages_own_casts_and_fits_a_cuda_graph(granularity, tokens):
+    w = in_fp8(weight(1536, 1024, granularity=granularity, dtype=torch.bfloat16, device="cuda"))
+    x, grad = (torch.randn(tokens, size, device="cuda", dtype=torch.bfloat16) for size in (1024, 1536))
+    factors = torch.ones(1536, device="cuda")
+    assert TRANSPOSE.explain(Transpose(w.qdata)).kernel == "cuda_transpose"
+    assert QUANTIZE_COLUMNS.explain(QuantizeColumns(grad, E4M3, factors)).kernel == "cuda_quantize_columns"
+    assert QUANTIZE_SCALED_ROWS.explain(QuantizeScaledRows(grad, E4M3, factors)).kernel == "cuda_quantize_scaled_rows"
+
+    def both_gradients():
+        return gradients_of(F.linear(x.requires_grad_(), w), (x, w), grad)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        both_gradients()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = both_gradients()
+    grad.normal_(0, 1e-6)
+    graph.replay()
+    for actual, expected in zip(replayed, by_the_reference(grad, x, w), strict=True):
+        assert_near(actual, expected)
+
+
 def language_model_step(model, function):
     model.zero_grad()
     tokens = torch.randint(3, 100, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -417,6 +482,20 @@ def test_weights_that_accelerate_replaces_are_refused():
     model = accelerate.cpu_offload(block(precision=None, trains=False), torch.device("cpu"))
     with pytest.raises(ValueError, match=r"gate\.weight is offloaded by accelerate"):
         float8.set_gradients(model, "fp8")
+
+
+def test_the_operators_fakes():
+    (qdata, scale, block), stack = linear_operands(weight(24, 16))[0], linear_operands(weight(2, 24, 16))[0]
+    x, grad, offsets = torch.randn(5, 16), torch.randn(5, 24), torch.tensor([2, 5]).int()
+    stacked_x, stacked_grad = torch.randn(2, 5, 16), torch.randn(2, 5, 24)
+    for op, *arguments in [
+        (ops.quantize_columns, stacked_x, E4M3),
+        (ops.linear_gradients, grad, qdata, scale, *ops.quantize_columns(x, E4M3), *block),
+        (ops.linear_gradients, stacked_grad, stack.qdata, stack.scale, *ops.quantize_columns(stacked_x, E4M3), *block),
+        (ops.grouped_input_gradient, grad, offsets, stack.qdata, stack.scale, *block),
+        (ops.grouped_weight_gradient, grad, x, offsets, E4M3),
+    ]:
+        torch.library.opcheck(op, tuple(arguments), test_utils="test_faketensor")
 
 
 def test_bad_arguments():

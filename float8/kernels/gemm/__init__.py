@@ -63,7 +63,7 @@ class _MatmulOperation(Operation):
         for index, alone in enumerate(p.apart()):
             kernel = self.choose(alone)
             launches[kernel, kernel.sharing_key(alone) if kernel.sharing_key else index].append(index)
-            if kernel.tilings and p.grouping != "ids":
+            if kernel.tilings and p.grouping != "ids" and not p.is_transient:
                 precompile.for_other_row_counts(self, replace(alone, batch_shape=(), x_is_fp8=False))
             elif kernel is _ROUNDED:
                 precompile.for_other_row_counts(self, replace(rounded.in_16_bits(alone), batch_shape=()))

@@ -37,6 +37,7 @@ class Operands(NamedTuple):
     ids: TensorOrSpec = None  # int64 [rows of x, choices]: the experts of each row. The result is [rows, choices, n]
     dtype: torch.dtype | None = None  # of the results, if x is Quantized
     options: MatmulOptions = MatmulOptions()  # only planning reads them
+    is_transient: bool = False  # the weight is made for this product alone, as a gradient's operands are
 
 
 # Gives a new tensor for each weight, which is no view.
@@ -70,6 +71,7 @@ class Matmul:
     x_is_fp8: bool = False
     groups: int = 1  # the number of stacked experts
     grouping: str | None = None  # "offsets" or "ids": which of the operands gives each row its expert
+    is_transient: bool = dataclasses.field(default=False, compare=False)
 
     @functools.cached_property
     def m(self) -> int:
@@ -143,7 +145,7 @@ class Matmul:
 
 def describe_matmul(specs: Any) -> Matmul:
     """Checks the specs of Operands. Kernels take raw addresses, so nothing after this would notice a mismatch."""
-    x, weights, biases, input_scale, offsets, ids, dtype, options = specs
+    x, weights, biases, input_scale, offsets, ids, dtype, options, is_transient = specs
     is_fp8 = type(x) is Quantized
     x, x_scale, dtype = (x.qdata, x.scale, dtype) if is_fp8 else (x, None, x.dtype)
     grouping, block, device = "offsets" if offsets else "ids" if ids else None, weights[0].block, x.device
@@ -191,4 +193,5 @@ def describe_matmul(specs: Any) -> Matmul:
         x_is_fp8=x_scale is not None,
         groups=math.prod(stack),
         grouping=grouping,
+        is_transient=is_transient,
     )

@@ -63,7 +63,7 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor, weight_dty
             "float8: a CUDA graph cannot hold the fp8 gradient of stacked experts' weights, whose shapes follow the "
             "routing. Freeze the experts, or call float8.set_gradients(experts, None)"
         )
-    spans = list(itertools.pairwise([0, *offsets.tolist()]))
+    spans = list(itertools.pairwise([0, *(min(end, len(x)) for end in offsets.tolist())]))
     alike = defaultdict(list)
     for expert, (start, stop) in enumerate(spans):
         if start < stop:
@@ -116,7 +116,7 @@ def _weight_gradient(grad: CastColumns, x_columns: Quantized, dtype: torch.dtype
 
 
 def _multiply(x: Tensor | Quantized, weight: Quantized, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
-    call = Operands(x, (weight,), offsets=offsets, dtype=dtype, options=_ROUNDED_AND_PROMOTED)
+    call = Operands(x, (weight,), offsets=offsets, dtype=dtype, options=_ROUNDED_AND_PROMOTED, is_transient=True)
     specs = specs_of(call)
     if dtype == torch.float16 and isinstance(x, Quantized) and not _stays_fp8(specs):
         # The kernel would widen x to float16, for which a gradient times a weight's scale is too small.

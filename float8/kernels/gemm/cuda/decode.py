@@ -148,7 +148,7 @@ def plan(p: Matmul, tiling: Tiling) -> Multiply:
     products = [(allocator(p.device, each.out_shape, p.dtype), _packer(each)) for each in apart]
 
     def multiply(operands: Operands) -> list[Tensor]:
-        x, weights, biases, _, offsets, ids, _, _ = operands
+        x, weights, biases, _, offsets, ids, _, _, _ = operands
         outs, arguments = [], b""
         for (allocate, pack), weight, bias in zip(products, weights, biases):  # noqa: B905 - it is slow
             outs.append(out := allocate())
