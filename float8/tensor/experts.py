@@ -47,7 +47,10 @@ def _grouped_mm_of_transformers(*args: Any, **kwargs: Any) -> Any:
 
 
 @handles(FUNCTIONS, grouped_mm)
-def grouped_mm_with_fp8_gradients(x: Any, w: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def grouped_mm_with_fp8_gradients(
+    input: Any, mat2: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    x, w = input, mat2  # a caller may use torch's names for them
     if not rounds_gradients(w, x) or w.ndim != 3 or x.dtype != w.dtype:
         return NotImplemented
     if bias is not None or out_dtype not in (None, x.dtype):

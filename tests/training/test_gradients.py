@@ -366,7 +366,7 @@ def test_a_write_between_the_two_passes_is_noticed():
 def test_second_derivatives_raise():
     x, offsets = torch.randn(4, 16, requires_grad=True), torch.tensor([1, 4]).int()
     w = in_fp8(weight(2, 16, 16))
-    for out in F.linear(x, w[0]), F.grouped_mm(x, w.mT, offs=offsets):
+    for out in F.linear(x, w[0]), torch._grouped_mm(input=x, mat2=w.mT, offs=offsets):
         with pytest.raises(RuntimeError, match="create_graph=True cannot be used"):
             torch.autograd.grad(out.sum(), x, create_graph=True)
 
