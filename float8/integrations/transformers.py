@@ -41,7 +41,7 @@ from float8.model.set_loras_state import refuse_set_loras
 from float8.model.training import check_trainable
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor
-from float8.tensor.base import wrap
+from float8.tensor.base import UNCUT, wrap
 from float8.tensor.dense_view import DenseView
 
 _CHECKS_SHAPES = "5.23"  # earlier releases check none once there is a quantizer
@@ -220,10 +220,11 @@ class Float8Quantizer(HfQuantizer):
             if not isinstance(value, Float8Tensor):
                 results[name] = value.dequantize() if isinstance(value, DenseView) else value
                 continue
-            w = value._without_window()
+            # A slice of a fused weight needs scales of its own, or training it would rescale the other slices.
+            w: Any = value if value._layout.window == UNCUT else value.clone()
             is_unknown = self.stored is not None and not self.stored.records_transposition
             if is_unknown and not w._layout.columns and is_transposed(owner) != w._layout.transposed:
-                w = stored_the_other_way(w)  # type: ignore[assignment]
+                w = stored_the_other_way(w)
             if internals.is_on_disk(self.device_map, name):
                 # transformers stores the bytes in its offload folder, and the scales stay here.
                 results[f"{name}.codes"] = w._qdata.view(torch.uint8).contiguous()

@@ -7,7 +7,8 @@ from support import assert_equal, assert_same_storage, codes, weight
 from torch import nn
 
 import float8
-from float8 import Float8Tensor, Recipe
+from float8 import Float8Config, Float8Tensor, Recipe  # noqa: F401  # the config registers itself with transformers
+from float8.cli import main
 
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
@@ -51,6 +52,17 @@ def test_trainer_trains_and_resumes(tmp_path, name, method):
     assert_same_weights(resumed.model, unbroken.model)
     if method == "full":
         assert_same_weights(float8.from_pretrained(tmp_path / "resumed/checkpoint-4"), unbroken.model)
+
+
+def test_weights_that_transformers_splits_from_a_fused_one_train_apart(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    transformers.NomicBertModel(transformers.NomicBertConfig(vocab_size=100, **sizes)).save_pretrained(tmp_path / "a")
+    assert main(["quantize", str(tmp_path / "a"), str(tmp_path / "b"), "--granularity=tensor", "--format=native"]) == 0
+    attention = transformers.AutoModel.from_pretrained(tmp_path / "b").layers[0].self_attn
+    query, key = attention.q_proj.weight.requires_grad_(True), attention.k_proj.weight
+    before, query.grad = key.clone(), torch.ones(64, 64)
+    float8.AdamW([query], lr=1.0).step()
+    assert_same_storage(key, before)
 
 
 def prepared():
