@@ -145,8 +145,8 @@ def scale_with_room(qdata: Tensor, scale: Tensor, block: Block, numbers: Coeffic
     Unlike the step that is really taken, that is known from the weight alone.
     """
     amax = block_amax(qdata, block, lambda rows: decode(qdata[rows]).nan_to_num_(0.0, 0.0, 0.0))
-    reach = numbers.step_size.abs() * numbers.largest_ratio
-    return torch.maximum(scale, refitted_scale(scale, amax * scale + reach, qdata.dtype))
+    size, reach = scale.abs(), numbers.step_size.abs() * numbers.largest_ratio
+    return torch.maximum(size, refitted_scale(size, amax * size + reach, qdata.dtype)).copysign_(scale)
 
 
 def _step_moments(codes: Tensor, grad: Tensor, numbers: Coefficients, random: Tensor) -> tuple[Tensor, Tensor]:

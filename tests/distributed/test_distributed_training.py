@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import assert_equal, kept_share, relative_error
-from test_distributed import line, mlp, quantized, tensor_parallel
+from support import assert_equal, kept_share, relative_error, weight
+from test_distributed import Product, line, mlp, quantized, tensor_parallel
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -110,6 +110,19 @@ def shards_train_as_dense_weights_do(sharder, granularity, width):
 )
 def test_shards_train_as_dense_weights_do(pools, ranks, sharder, granularity, width):
     pools[ranks].run(shards_train_as_dense_weights_do, sharder, granularity, width)
+
+
+def transposed_experts_train():
+    w = weight(3, 40, 30, granularity="tensor").mT
+    model = fully_shard(Product(w.clone()).requires_grad_(True), mesh=line())
+    model(x := torch.randn(3, 5, 40)).sum().backward()
+    float8.AdamW(model.parameters(), lr=0.1, weight_decay=0).step()
+    expected = -0.1 * x.sum(1, keepdim=True).sign().expand(w.shape)
+    assert kept_share(whole(model.weight) - whole(w), expected) == pytest.approx(1, abs=0.02)
+
+
+def test_transposed_experts(pools):
+    pools[2].run(transposed_experts_train)
 
 
 def one_bad_shard_stops_all():

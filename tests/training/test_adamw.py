@@ -35,6 +35,7 @@ KINDS = {
     "experts": lambda device: fp8(3, 64, 80, device=device, granularity="tensor"),
     "transposed experts": lambda device: fp8(3, 64, 80, device=device).mT,
     "a slice through blocks": lambda device: fp8(130, 200, device=device, granularity="block")[5:100, 30:],
+    "negative scales": lambda device: Float8Tensor((w := fp8(96, 160, device=device)).qdata, -w.scale),
     "convolution": convolution,
     "bfloat16": lambda device: torch.randn(96, 160, device=device, dtype=torch.bfloat16) / 4,
     "float16": lambda device: torch.randn(15001, device=device, dtype=torch.float16),

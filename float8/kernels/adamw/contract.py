@@ -86,12 +86,13 @@ def _moments(words: Tensor, grad: Tensor, c: Coefficients, noise: Tensor) -> tup
 
 
 def _roomy_scale(codes: Tensor, scale: Tensor, block: Block, c: Coefficients, fp8: torch.dtype) -> Tensor:
+    scale, sign = scale.abs(), scale.sign()
     needed = widened(widened(oracle.block_amax(codes, block) * scale) + widened(c.step_size * c.largest_ratio))
     scale = scale.where(scale > _SMALLEST_NORMAL, oracle.fitting_scale(needed, fp8))
     was_fitted = scale == oracle.fitting_scale(needed, fp8)
     while (is_short := (needed > widened(scale * FORMATS[fp8].largest)) & ~was_fitted).any():
         scale = scale.where(~is_short, 2 * scale)
-    return scale
+    return scale * sign
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ class StepCase(Case):
         scale /= FORMATS[self.fp8].largest
         if scale.numel() > 2:
             scale.view(-1)[2] = _SMALLEST_NORMAL  # as a block of zeros has it
+            scale.view(-1)[-1] *= -1
         return values.to(self.fp8), scale
 
     def operands(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:

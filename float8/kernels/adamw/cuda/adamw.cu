@@ -168,7 +168,7 @@ inline void step(const Arguments& a, const Tile& tile, const Coefficients& c) {
     const u32 block = SCALES == OWN ? tile.number : tile.matrix;
     const float old_scale = tile.rows > 0 ? a.old_scale[block] : 1.f;
     const u32 largest = SCALES == OWN ? largest_code<Type>(a, tile) : a.largest_codes[block];
-    const float scale = scale_with_room<Type>(old_scale, largest, c);
+    const float scale = copysignf(scale_with_room<Type>(fabsf(old_scale), largest, c), old_scale);
     if (leads_team && (SCALES == OWN || tile.number % a.tiles_across == 0)) a.scale[block] = scale;
     step_tile(a, tile, c, old_scale / scale, c.step_size / scale);
   }
