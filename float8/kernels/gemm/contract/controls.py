@@ -106,6 +106,8 @@ def _in_the_shared_headers() -> Iterator[Control]:
 def _in_the_mma_kernels() -> Iterator[Control]:
     adding = "product.add(stage);"
     rounding = f"{{old}} for (auto& w : product.sums) for (auto& t : w) for (float& v : t) v = {ROUNDED_IN_CUDA('v')};"
+    # The bound grows with K. On some cards the first case is so long that a tail of 16 would stay within it.
+    tail_of_a_short_sum = DROPPED_TAIL.where(lambda case: case.k % 64 and case.k < 4096)
     for name, file, is_whole_step in (
         ("cuda_decode", "decode.cu", "left >= STEP"),
         ("cuda_mma_gemm", "mma_gemm.cu", "stage.column + STEP <= a.k"),
@@ -114,7 +116,7 @@ def _in_the_mma_kernels() -> Iterator[Control]:
     ):
         yield patched(name, LOW_PRECISION, file, adding, rounding)
         yield patched(name, LOST_PARTIAL, file, "int warp = 1;", "int warp = 2;")
-        yield patched(name, DROPPED_TAIL, file, adding, f"if ({is_whole_step}) {{old}}")
+        yield patched(name, tail_of_a_short_sum, file, adding, f"if ({is_whole_step}) {{old}}")
 
     yield patched("cuda_decode", LOST_NAN, "decode.cu", "is_nonfinite ?", "false && {old}")
     other_run = Bug("one scale for two groups of 32").where(lambda case: case.block == (1, 32))
