@@ -16,7 +16,7 @@ import float8
 # Each imports only from those before it.
 LAYERS = """
     _compat metadata recipe reference kernels autograd ops tensor compile model offload accuracy model.conversion
-    names lora checkpoint integrations training generation contract cli __main__
+    names lora checkpoint integrations training attention explanation generation contract cli __main__
 """.split()  # noqa: SIM905
 
 
@@ -63,7 +63,7 @@ def test_ci_tries_the_oldest_releases_that_are_declared():
 def test_the_public_names():
     assert_expected_inline(
         " ".join(float8.__all__),
-        """AdamW Float8Tensor Recipe apply_lora_ calibrate compare dequantize_ explain from_pretrained generate load load_ merge_lora quantize quantize_ save set_gradients set_loras stochastic_round""",
+        """AdamW Float8Tensor Recipe apply_lora_ calibrate compare dequantize_ explain from_pretrained generate load load_ merge_lora quantize quantize_ save scaled_dot_product_attention set_attention set_gradients set_loras stochastic_round""",
     )
 
 

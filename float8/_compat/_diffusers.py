@@ -30,6 +30,8 @@ FUSED_PROJECTIONS = {
 # The module and the name of the function that saves a model.
 SAVE_PRETRAINED = ("diffusers.models.modeling_utils", "save_pretrained")
 
+ATTENTION_BACKEND = "_attention_backend"  # of the processors that go through diffusers' dispatcher
+
 _OWN_FILE = "_float8_offload_file"
 
 
@@ -46,6 +48,13 @@ def register_quantizer(method: str, quantizer: Any, config: Any) -> None:
     from diffusers.quantizers import auto
 
     auto.AUTO_QUANTIZER_MAPPING[method], auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = quantizer, config
+
+
+def runs_on_torch_attention(processor: Any) -> bool:
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+
+    backend = getattr(processor, ATTENTION_BACKEND) or _AttentionBackendRegistry.get_active_backend()[0]
+    return backend in ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
 
 
 def remove_from_config(model: Any, key: str) -> None:

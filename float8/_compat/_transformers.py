@@ -15,6 +15,7 @@ OLDEST_TRANSFORMERS = "5.17"  # as in pyproject.toml
 INITIALIZE = "_init_weights"
 IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
 OPTIONAL_KEYS = "_keys_to_ignore_on_load_missing"
+ATTENTION_SETTING = "_attn_implementation"
 CONVERSIONS = "_weight_conversions"  # that save_pretrained undoes; None stands for the architecture's usual ones
 HAS_ADAPTER = "_hf_peft_config_loaded"
 TIES = "all_tied_weights_keys"  # from the names of tied parameters to those of their sources

@@ -88,7 +88,7 @@ def _finite(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0)
 
 
-def _fp8_core_error(x: Operand, weight: Operand, run: int) -> Tensor:
+def fp8_core_error(x: Operand, weight: Operand, run: int) -> Tensor:
     """Bounds the cores' error: they cut each term, and each 16 terms' sum, to 13 bits below the largest addend's top.
 
     That addend is at most the run's sum of magnitudes, where a subnormal counts as the smallest normal number. A run
@@ -119,7 +119,7 @@ def product(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     is_exact = _FLOAT32_ULP * magnitudes <= _granule_of_terms(left, right).minimum(_granule(offset))  # in any order
     error = (left.shape[1] + 8) * _FLOAT32_ULP * magnitudes * ~is_exact  # the eight cover scaling and the bias
     if arithmetic.fp8_run:
-        error += _fp8_core_error(x, weight, arithmetic.fp8_run)
+        error += fp8_core_error(x, weight, arithmetic.fp8_run)
     if arithmetic.rounds_x_first and weight.scales.diff().any():  # Some of those products round the scaled weight.
         error += left.abs() @ _finite(right.float().to(dtype).double() - right).abs().T
 

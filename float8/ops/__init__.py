@@ -1,10 +1,11 @@
 """The `torch.ops.float8` operators: schemas, fakes and autograd. Eager and compiled code both run these.
 
 A weight is `qdata` [..., N, K] with a grid `scale`, whose blocks are `block_rows` x `block_columns`; 0 spans the
-whole dimension. Results are always contiguous. Exported programs name these schemas, so they only ever gain
-trailing arguments with defaults. They never name the operators that start with an underscore.
+whole dimension. Products and casts give contiguous results. Exported programs name these schemas, so they only ever
+gain trailing arguments with defaults. They never name the operators that start with an underscore.
 """
 
+from float8.ops.attention import attention, attention_call
 from float8.ops.casts import (
     check_scale,
     dequantize,

@@ -189,7 +189,7 @@ def test_the_compiler_lays_out_the_arguments_as_the_launcher_does(name):
 
     assert compiles(checks).cubin
     with pytest.raises(RuntimeError, match="wrong_offset"):
-        compiles(checks.replace("!= 8)", "!= 4)"))
+        compiles(checks.replace("!= 0)", "!= 4)"))
 
 
 def test_the_sanitizer_meets_every_kernel_and_kind_of_tiling():

@@ -324,3 +324,17 @@ def test_the_kernels_and_the_compiler(name, dtype, has_fp8_cache):
     theirs = run(type(model).generate, prefix_allowed_tokens_fn=lambda row, ids: [ours.sequences[row, len(ids)].item()])
     errors = torch.tensor([relative_error(*pair) for pair in zip(ours.logits, theirs.logits, strict=True)])
     assert errors.quantile(0.8) < 0.03  # A mixture's route may flip now and then.
+
+
+def test_the_prompt_takes_the_attention_that_was_set(device):
+    model = language_model(device=device, max_position_embeddings=256)
+    inputs = prompts(device, lengths=(140, 130))
+    options = WITH_LOGITS | {"max_new_tokens": 3}
+    float8.set_attention(model, "fp8")
+    expected = model.generate(**inputs, **options).logits
+    actual = float8.generate(model, **inputs, **options).logits
+    assert took_a_graph(model)
+    assert torch.equal(actual[0], expected[0])
+    torch.testing.assert_close(actual[1:], expected[1:], atol=0.02, rtol=0.02)
+    float8.set_attention(model, None)
+    assert device == "cuda" or not torch.equal(float8.generate(model, **inputs, **options).logits[0], actual[0])

@@ -2,11 +2,12 @@
 #pragma once
 #include "ptx.cuh"
 
-// WGMMA's descriptor of rows of 128 bytes, swizzled as TMA leaves them. Offsets count 16 bytes.
+// WGMMA's descriptor of rows of 128 or 64 bytes, swizzled as TMA leaves them. Offsets count 16 bytes.
 // What changes in a loop belongs in the offset, which then costs one instruction.
+template <int ROW_BYTES = 128>
 inline u64 describe_operand(const void* rows, u32 offset) {
-  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = u64(8 * 128 / 16) << 32;
-  return SWIZZLE_128 | EIGHT_ROWS_APART | ((shared_address(rows) & 0x3ffff) / 16 + offset);
+  constexpr u64 SWIZZLE = u64(ROW_BYTES == 128 ? 1 : 2) << 62, EIGHT_ROWS_APART = u64(8 * ROW_BYTES / 16) << 32;
+  return SWIZZLE | EIGHT_ROWS_APART | ((shared_address(rows) & 0x3ffff) / 16 + offset);
 }
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -21,6 +22,12 @@ template <int COUNT>
 inline void pin(float (&sums)[COUNT]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+template <int COUNT>
+inline void pin(u32 (&words)[COUNT]) {
+#pragma unroll
+  for (u32& word : words) asm volatile("" : "+r"(word)::"memory");
 }
 
 template <int COUNT>
@@ -73,3 +80,19 @@ inline void pin(u64 (&operands)[COUNT]) {
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES " {" NAMES_##N "}, "   \
                "{a, b, c, d}, %2, 1, 1, 1, 0; }"                                              \
                : "+l"(first), "+l"(second), "+l"(right), SUMS_##N)
+
+// In e4m3, with the thread's 16 values of the left operand in `first` and `second`. KEEPS is "0" or "1".
+#define WGMMA_FP8_FROM_REGISTERS(N, KEEPS)                                                        \
+  asm volatile("{ .reg .b32 a, b, c, d;\nmov.b64 {a, b}, %0;\nmov.b64 {c, d}, %1;\n"              \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" NAMES_##N "}, "       \
+               "{a, b, c, d}, %2, " KEEPS ", 1, 1; }"                                             \
+               : "+l"(first), "+l"(second), "+l"(right), SUMS_##N)
+
+// Like WGMMA_FP8 with 128 columns, but in int8 and with int32 sums.
+#define FOUR_INTEGERS(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+#define SIXTEEN_INTEGERS(i) FOUR_INTEGERS(i), FOUR_INTEGERS(i + 4), FOUR_INTEGERS(i + 8), FOUR_INTEGERS(i + 12)
+#define WGMMA_INT8_128                                                                                    \
+  asm volatile("{ .reg .pred keeps;\nsetp.ne.b32 keeps, %2, 0;\n"                                         \
+               "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" NAMES_128 "}, %0, %1, keeps; }"      \
+               : "+l"(left), "+l"(right), "+r"(keeps), SIXTEEN_INTEGERS(0), SIXTEEN_INTEGERS(16),         \
+                 SIXTEEN_INTEGERS(32), SIXTEEN_INTEGERS(48))

@@ -1,0 +1,108 @@
+"""Scaled dot product attention in eight bits: int8 for queries and keys, and fp8 for probabilities and values."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+TILE = 128  # keys whose probabilities share a scale
+ROTATED = 16  # channels that one Hadamard matrix mixes
+_LARGEST_PROBABILITY, _LARGEST_VALUE, _LARGEST_INTEGER = 256.0, 448.0, 127.0
+_SMALLEST_AMAX = 2.0**-100
+_SCORES_AT_A_TIME = 2**22
+
+
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    narrow: torch.dtype = torch.float8_e4m3fn,
+) -> Tensor:
+    """Attends with rounded operands and float32 sums. It never waits for the device.
+
+    Keys that no query sees are padding, and take no part in any scale. A query that sees no key gives zeros.
+
+    Args:
+        query: [batch, heads, queries, size]. Neighbouring heads share a head of the keys and values.
+        mask: [batch or 1, queries or 1, keys], true where a key is seen.
+        is_causal: query i sees keys 0 to i.
+        narrow: the format of probabilities and values. It is float16 on a GPU that has no fast fp8 product.
+    """
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    query_positions, key_positions = (torch.arange(length, device=query.device) for length in (queries, keys))
+    mask = (key_positions >= 0 if mask is None else mask).expand(batch, queries, keys)
+    out, rows_at_a_time = empty_result(query), max(1, _SCORES_AT_A_TIME // keys)
+    for sequence, head in itertools.product(range(batch), range(heads)):
+        if head == 0:
+            is_real = key_positions < queries if is_causal else mask[sequence].any(0)
+        if head % (sharing := heads // key.shape[1]) == 0:
+            key_codes, key_scales = _round_keys(key[sequence, head // sharing], is_real)
+            value_codes, value_scales = _round_values(value[sequence, head // sharing], is_real, narrow)
+        for start in range(0, queries, rows_at_a_time):
+            rows = slice(start, start + rows_at_a_time)
+            query_codes, query_scales = _round_tokens(query[sequence, head, rows].float())
+            scores = query_codes @ key_codes.T * key_scales.T * (query_scales * (scale / ROTATED))
+            is_seen = key_positions <= query_positions[rows, None] if is_causal else mask[sequence, rows]
+            sums, totals = _weigh(scores.masked_fill(~is_seen, -math.inf), value_codes, narrow)
+            out[sequence, head, rows] = (sums * value_scales / totals).masked_fill(totals == 0, 0)
+    return out
+
+
+def result_strides(shape: tuple[int, ...], query_strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Orders heads and tokens as the query does, like torch, so that a model's next reshape copies nothing."""
+    _, heads, queries, size = shape
+    if query_strides[1] < query_strides[2]:
+        return heads * queries * size, size, heads * size, 1
+    return heads * queries * size, queries * size, size, 1
+
+
+def empty_result(query: Tensor) -> Tensor:
+    return query.new_empty_strided(query.shape, result_strides(query.shape, query.stride()))
+
+
+def _round_keys(keys: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes the mean out first. That moves all of a query's scores alike, which the softmax ignores."""
+    keys = keys.float().where(is_real[:, None], 0)
+    return _round_tokens(keys - keys.sum(0) / is_real.sum().clamp(min=1))
+
+
+def _round_tokens(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns int8 codes as floats, and a scale for each token.
+
+    Queries and keys get the same rotation, which spreads outliers over channels and makes scores ROTATED times larger.
+    """
+    for distance in (1, 2, 4, 8):
+        first, second = tokens.unflatten(1, (-1, 2, distance)).unbind(2)
+        tokens = torch.stack([first + second, first - second], dim=2).flatten(1)
+    scaled, scales = _scaled(tokens, 1, _LARGEST_INTEGER)
+    return scaled.round(), scales
+
+
+def _round_values(values: Tensor, is_real: Tensor, narrow: torch.dtype) -> tuple[Tensor, Tensor]:
+    scaled, scales = _scaled(values.float().where(is_real[:, None], 0), 0, _LARGEST_VALUE)
+    return scaled.to(narrow).float(), scales
+
+
+def _scaled(values: Tensor, dim: int, largest: float) -> tuple[Tensor, Tensor]:
+    amax = values.abs().amax(dim, keepdim=True).clamp(min=_SMALLEST_AMAX)
+    amax = amax.where(amax.isfinite(), math.nan)
+    return values * (torch.full_like(amax, largest) / amax), amax / largest
+
+
+def _weigh(scores: Tensor, values: Tensor, narrow: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns the weighted sums of the values, and the totals of the weights.
+
+    Each tile's probabilities are rounded against that tile's own highest. Against the whole row's, the many small ones
+    of a long sequence would all become zero.
+    """
+    keys = scores.shape[1]
+    tiles = torch.nn.functional.pad(scores, (0, -keys % TILE), value=-math.inf).unflatten(1, (-1, TILE))
+    tops = tiles.amax(2, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
+    probabilities, tile_weights = (tiles - tops).exp() * _LARGEST_PROBABILITY, (tops - tops.amax(1, True)).exp()
+    weights = (probabilities.to(narrow).float() * tile_weights).flatten(1)[:, :keys]
+    # In float64, since a user's setting may let a product in float32 round its operands.
+    return (weights.double() @ values.double()).float(), (probabilities * tile_weights).sum((1, 2))[:, None]

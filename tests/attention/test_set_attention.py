@@ -1,0 +1,218 @@
+"""`set_attention` on models of diffusers and transformers."""
+
+import copy
+import pickle
+
+import diffusers
+import pytest
+import torch
+import transformers
+from denoisers import random_lora
+from support import relative_error
+
+import float8
+from float8.kernels.registry import cached_plan
+from float8.kernels.sdpa import SDPA
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """The calls that reach the operation. On a GPU, its kernels take these short ones too."""
+    seen, plan = [], SDPA.plan
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "torch_attention")
+    monkeypatch.setattr(SDPA, "plan", lambda specs: seen.append(specs) or plan(specs))
+    cached_plan.cache_clear()
+    with torch.no_grad():
+        yield seen
+    cached_plan.cache_clear()
+
+
+def wan():
+    model = diffusers.WanTransformer3DModel(
+        num_attention_heads=1, attention_head_dim=64, text_dim=32, freq_dim=32, ffn_dim=64, num_layers=2
+    )
+    inputs = {"hidden_states": torch.randn(1, 16, 2, 16, 16), "encoder_hidden_states": torch.randn(1, 8, 32)}
+    return model, inputs | {"timestep": torch.tensor([5])}
+
+
+def flux():
+    sizes = {"attention_head_dim": 64, "num_attention_heads": 1, "joint_attention_dim": 32, "pooled_projection_dim": 32}
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, axes_dims_rope=(16, 24, 24), **sizes)
+    inputs = {"hidden_states": torch.randn(1, 128, 64), "encoder_hidden_states": torch.randn(1, 8, 32)}
+    inputs |= {"pooled_projections": torch.randn(1, 32), "img_ids": torch.randn(128, 3), "txt_ids": torch.zeros(8, 3)}
+    return model, inputs | {"timestep": torch.tensor([0.5])}
+
+
+def unet():
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [64]}
+    sizes = {"attention_head_dim": 1, "cross_attention_dim": 32, "transformer_layers_per_block": 2}
+    model = diffusers.UNet2DConditionModel(layers_per_block=1, **blocks, **sizes)
+    return model, {"sample": torch.randn(1, 4, 12, 12), "timestep": 5, "encoder_hidden_states": torch.randn(1, 8, 32)}
+
+
+def llama():
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes))
+    return model, {"input_ids": torch.randint(3, 50, (2, 140))}
+
+
+def padded_llama():
+    model, inputs = llama()
+    return model, inputs | {"attention_mask": (torch.arange(140) >= torch.tensor([[0], [30]])).long()}
+
+
+def bert():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=50, num_hidden_layers=2, **sizes))
+    return model, padded_llama()[1]
+
+
+def made(make, device="cpu"):
+    """Returns a model in which two attentions are long enough, and the function that runs any such model."""
+    model, inputs = make()
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    for name, each in inputs.items():
+        if isinstance(each, torch.Tensor):
+            inputs[name] = each.to(device, dtype if each.is_floating_point() else None)
+    return model.eval().to(device, dtype), lambda model: model(**inputs)[0]
+
+
+def attributes(model):
+    return [{name: id(each) for name, each in vars(module).items()} for module in model.modules()]
+
+
+@pytest.mark.parametrize("make", [wan, flux, unet, llama, padded_llama, bert])
+def test_it_changes_every_attention_and_none_undoes_that(make, device, calls):
+    model, run = made(make, device)
+    expected, before = run(model), attributes(model)
+    for _ in range(2):
+        float8.set_attention(model, "fp8")
+    assert 0 < relative_error(run(model), expected) < 0.03
+    assert len(calls) == 2
+    float8.set_attention(model, None)
+    assert attributes(model) == before
+    assert torch.equal(run(model), expected) and len(calls) == 2
+
+
+@pytest.mark.parametrize(("make", "glob"), [(wan, "blocks.0"), (unet, "*.transformer_blocks.1"), (llama, "*layers.0")])
+def test_exclude_replaces_the_earlier_setting(make, glob, calls):
+    model, run = made(make)
+    float8.set_attention(model, "fp8")
+    float8.set_attention(model, "fp8", exclude=[glob])
+    run(model)
+    assert len(calls) == 1
+
+
+def test_a_model_that_shares_the_config_or_the_processors_is_left_alone(calls):
+    model, run = made(llama)
+    other = transformers.LlamaForCausalLM(model.config)
+    float8.set_attention(model, "fp8")
+    run(other)
+    model, run = made(unet)
+    other = copy.deepcopy(model)
+    float8.set_attention(model, "fp8")
+    other.set_attn_processor(model.attn_processors)
+    run(other)
+    assert not calls
+
+
+@pytest.mark.parametrize("make", [wan, llama])
+def test_a_copy_keeps_the_setting_and_a_saved_model_does_not(make, calls, tmp_path):
+    model, run = made(make)
+    expected = run(model)
+    float8.set_attention(model, "fp8")
+    for duplicate in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert torch.equal(run(duplicate), run(model))
+        float8.set_attention(duplicate, None)
+        assert torch.equal(run(duplicate), expected)
+    assert len(calls) == 8
+    model.save_pretrained(tmp_path)
+    assert "float8" not in (tmp_path / "config.json").read_text().replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("make", [wan, unet, padded_llama])
+def test_a_compiled_model_follows_the_setting(make, device, calls):
+    model, run = made(make, device)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for precision, count in ("fp8", 4), (None, 4):
+        float8.set_attention(compiled, precision)
+        assert torch.equal(run(compiled), run(model)) and len(calls) == count
+
+
+def test_a_processor_with_weights_keeps_them_and_its_options(calls):
+    model, _ = made(unet)
+    processor = diffusers.models.attention_processor.IPAdapterAttnProcessor2_0(64, 32)
+    attention = model.mid_block.attentions[0].transformer_blocks[0].attn2
+    attention.set_processor(processor)
+    keys = list(model.state_dict())
+    float8.set_attention(model, "fp8")
+    assert list(model.state_dict()) == keys and isinstance(attention.processor, type(processor))
+    attention.processor.scale = [0.5]
+    float8.set_attention(model, None)
+    assert attention.processor is processor and processor.scale == [0.5]
+
+
+def test_a_pipeline_with_loras_and_offloading(device, calls):
+    model, run = made(wan, device)
+    float8.quantize_(model)
+    vae = diffusers.AutoencoderKL(block_out_channels=[64])
+    vae.register_to_config(scale_factor_temporal=4, scale_factor_spatial=8)
+    pipeline = diffusers.WanPipeline(None, None, vae, diffusers.FlowMatchEulerDiscreteScheduler(), model)
+    lora, before = random_lora(model), attributes(vae)
+    float8.set_loras(model, [(lora, 1.0)])
+    expected = run(model)
+    float8.set_loras(model, [])
+    model.cpu().enable_group_offload(torch.device(device), num_blocks_per_group=1)
+    float8.set_attention(pipeline, "fp8", exclude=["transformer.blocks.0", "blocks.1.attn2"])
+    float8.set_loras(model, [(lora, 1.0)])
+    assert 0 < relative_error(run(model), expected) < 0.03
+    assert len(calls) == 1 and attributes(vae) == before
+
+
+def test_compare_measures_its_cost():
+    reference, inputs = llama()
+    float8.set_attention(model := copy.deepcopy(reference), "fp8")
+    assert 0 < float8.compare(reference, model, [inputs]).kl < 1e-3
+
+
+def test_a_model_that_trains_gets_the_gradients_of_torch(calls):
+    model, run = made(llama)
+    with torch.enable_grad():
+        (expected,) = torch.autograd.grad(run(model).sum(), weight := model.model.layers[0].self_attn.k_proj.weight)
+        float8.set_attention(model, "fp8")
+        assert torch.equal(torch.autograd.grad(run(model).sum(), weight)[0], expected) and not calls
+
+
+def test_another_backend_is_refused_with_advice_that_works(calls):
+    model, run = made(llama)
+    model.set_attn_implementation("eager")
+    with pytest.raises(ValueError, match=r"no attention to change.*set_attn_implementation\('sdpa'\)"):
+        float8.set_attention(model, "fp8")
+    model.set_attn_implementation("sdpa")
+    float8.set_attention(model, "fp8")
+    model.set_attn_implementation("eager")
+    run(model)
+    assert not calls
+
+    model, run = made(unet)
+    model.set_default_attn_processor()
+    with pytest.raises(ValueError, match="no attention to change"):
+        float8.set_attention(model, "fp8")
+
+
+@pytest.mark.parametrize(
+    ("precision", "exclude", "error", "message"),
+    [
+        ("int8", [], ValueError, "must be 'fp8' or None"),
+        ("fp8", "blocks.0", TypeError, "a list of globs"),
+        ("fp8", ["block.0"], ValueError, "'block.0', which covers no attention module, such as 'blocks.1.attn2'"),
+        ("fp8", ["blocks"], ValueError, "leaves no attention"),
+    ],
+)
+def test_a_bad_call_changes_nothing(precision, exclude, error, message):
+    model, _ = made(wan)
+    float8.set_attention(model, "fp8")
+    before = attributes(model)
+    with pytest.raises(error, match=message):
+        float8.set_attention(model, precision, exclude=exclude)
+    assert attributes(model) == before
