@@ -1,12 +1,10 @@
 """`scaled_dot_product_attention`, which leaves to torch whatever its operator cannot take."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from float8 import ops
 from float8.kernels.registry import Explanation
@@ -94,17 +92,3 @@ def _mask_of_all_heads(mask: Tensor, query: Tensor) -> Tensor | None:
         if mask.stride(dim) == 0 and mask.shape[dim] == query.shape[dim]:
             mask = mask.narrow(dim, 0, 1)
     return mask[:, 0] if mask.shape[1] == 1 else None
-
-
-class AttendingInFp8(TorchFunctionMode):
-    """Within it, this thread's calls of torch's attention go to float8's.
-
-    So a library's own code prepares the call, and float8 keeps no copy of it.
-    """
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
-            return scaled_dot_product_attention(*args, **kwargs or {})
-        if func is Tensor.unflatten:  # Dynamo cannot trace this method's body from within a mode.
-            func = torch.unflatten
-        return func(*args, **kwargs or {})

@@ -6,11 +6,11 @@ from typing import Any, Literal
 from torch import nn
 
 from float8._compat._torch import COMPILED_CHILD
-from float8.attention import diffusers, transformers
+from float8.attention import modules, processors
 from float8.model.overrides import covers
 from float8.model.pipelines import is_pipeline, is_worth_quantizing, models_of
 
-_LIBRARIES = diffusers, transformers
+_WAYS = processors, modules
 
 
 def set_attention(model: Any, precision: Literal["fp8"] | None, *, exclude: Iterable[str] = ()) -> None:
@@ -19,7 +19,7 @@ def set_attention(model: Any, precision: Literal["fp8"] | None, *, exclude: Iter
     Each call replaces the one before it. The setting is never saved with the model.
 
     Args:
-        model: a model of diffusers or transformers, or a pipeline, of which it takes the denoisers and ControlNets.
+        model: a module, or a diffusers pipeline, of which it takes the denoisers and ControlNets.
         exclude: globs on the names of modules whose attention stays as it is, such as "blocks.0".
     """
     if precision not in ("fp8", None):
@@ -33,10 +33,10 @@ def set_attention(model: Any, precision: Literal["fp8"] | None, *, exclude: Iter
     chosen = _choose(parts, globs) if precision else {}
     for part in parts.values():
         for module in part.modules():
-            for library in _LIBRARIES:
-                library.turn_off(module)
-    for module, library in chosen.items():
-        library.turn_on(module)
+            for way in _WAYS:
+                way.turn_off(module)
+    for module, way in chosen.items():
+        way.turn_on(module)
 
 
 def _parts_of(model: Any, precision: str | None) -> dict[str, nn.Module]:
@@ -47,12 +47,12 @@ def _parts_of(model: Any, precision: str | None) -> dict[str, nn.Module]:
 
 
 def _choose(parts: dict[str, nn.Module], globs: list[str]) -> dict[nn.Module, Any]:
-    """Returns the modules to change, each with its library."""
+    """Returns the modules to change, each with the way to change it."""
     found, excluded, idle_globs, example = {}, set(), list(globs), ""
     for part_name, part in parts.items():
         for name, module in part.named_modules(remove_duplicate=False):
-            if library := next((each for each in _LIBRARIES if each.can_change(module)), None):
-                found[module], example = library, name
+            if way := next((each for each in _WAYS if each.can_change(module)), None):
+                found[module], example = way, name
                 names = [name, name.replace(f"{COMPILED_CHILD}.", "")]
                 names += [f"{part_name}.{each}" for each in names if part_name]
                 if matching := [glob for glob in globs if any(covers(glob, each) for each in names)]:
@@ -61,11 +61,10 @@ def _choose(parts: dict[str, nn.Module], globs: list[str]) -> dict[nn.Module, An
     if not found:
         raise ValueError(
             "found no attention to change. It has to be torch's scaled_dot_product_attention: for transformers, call "
-            "model.set_attn_implementation('sdpa'), and for diffusers, model.set_attention_backend('native'). In a "
-            "model of your own, call float8.scaled_dot_product_attention"
+            "model.set_attn_implementation('sdpa'), and for diffusers, model.set_attention_backend('native')"
         )
     if idle_globs:
         raise ValueError(f"exclude has {idle_globs[0]!r}, which covers no attention module, such as {example!r}")
     if len(excluded) == len(found):
         raise ValueError("exclude leaves no attention to change. To turn it off, pass None")
-    return {module: library for module, library in found.items() if module not in excluded}
+    return {module: way for module, way in found.items() if module not in excluded}

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import cache_utils, masking_utils
 
 from float8._compat import _torch, _transformers
-from float8.attention.transformers import shared_config
+from float8.attention.modules import turn_off
 from float8.generation.refusals import Unsupported
 
 IMPLEMENTATION = "float8_step"
@@ -141,7 +141,8 @@ def stand_in_for(model: nn.Module) -> nn.Module:
             name: None if child is None else copy_of(child) for name, child in _torch.own_children(module).items()
         }
         duplicate = _torch.copy_with(module, _torch.own_parameters(module), _torch.own_buffers(module), children)
-        if isinstance(config := shared_config(module), transformers.PreTrainedConfig):
+        turn_off(duplicate)  # A step has an attention of its own.
+        if isinstance(config := vars(module).get("config"), transformers.PreTrainedConfig):
             if id(config) not in configs:
                 configs[id(config)] = copy.copy(config)
                 _transformers.prepare_for_decoding(configs[id(config)], IMPLEMENTATION)

@@ -3,12 +3,17 @@
 import copy
 import pickle
 
+import accelerate
 import diffusers
 import pytest
 import torch
 import transformers
 from denoisers import random_lora
+from every_architecture import build
+from language_models import prompts
 from support import relative_error
+from sweeps import sample
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 import float8
 from float8.kernels.registry import cached_plan
@@ -78,7 +83,7 @@ def made(make, device="cpu"):
 
 
 def attributes(model):
-    return [{name: id(each) for name, each in vars(module).items()} for module in model.modules()]
+    return [(type(each), {name: id(value) for name, value in vars(each).items()}) for each in model.modules()]
 
 
 @pytest.mark.parametrize("make", [wan, flux, unet, llama, padded_llama, bert])
@@ -167,6 +172,48 @@ def test_a_pipeline_with_loras_and_offloading(device, calls):
     float8.set_loras(model, [(lora, 1.0)])
     assert 0 < relative_error(run(model), expected) < 0.03
     assert len(calls) == 1 and attributes(vae) == before
+
+
+MASKING_BY_NAME = ["deepseek_v32", "glm_moe_dsa"]
+
+
+@pytest.mark.parametrize("name", [*MASKING_BY_NAME, *sample(sorted(CLASSES), 4)])
+def test_an_architecture_changes_nothing_but_the_function_that_it_calls(name):
+    """Nine tokens get torch's result. The first two models make their masks by the name of their attention."""
+    inputs = prompts()
+    try:
+        expected = (model := build(name, CLASSES[name]))(**inputs).logits
+        float8.set_attention(model, "fp8")
+    except Exception as error:
+        if name not in MASKING_BY_NAME:
+            pytest.skip(f"it has no such attention, or does not run at this size: {error!r:.80}")
+        raise
+    assert torch.equal(model(**inputs).logits, expected)
+
+
+class OwnAttention(torch.nn.Module):
+    def forward(self, x, interrupts=False):
+        if interrupts:
+            raise KeyboardInterrupt
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def test_a_module_of_the_user_and_nothing_after_an_interrupt(calls):
+    model, x = OwnAttention(), torch.randn(1, 1, 128, 64)
+    float8.set_attention(model, "fp8")
+    assert torch.equal(model(x), float8.scaled_dot_product_attention(x, x, x))
+    with pytest.raises(KeyboardInterrupt):
+        model(x, interrupts=True)
+    OwnAttention()(x)
+    assert len(calls) == 2
+
+
+def test_it_reaches_layers_that_accelerate_has_offloaded(device, calls):
+    model, run = made(llama, device)
+    accelerate.cpu_offload(model, torch.device(device))
+    float8.set_attention(model, "fp8")
+    run(model)
+    assert len(calls) == 2
 
 
 def test_compare_measures_its_cost():

@@ -1,15 +1,12 @@
 """Attention in eight bits for diffusers, whose list of backends is closed. So a module's processor gets a stand-in."""
 
 import functools
-import inspect
 from typing import Any
 
 from torch import nn
 
 from float8._compat import _diffusers
-from float8.attention.function import AttendingInFp8
-
-_IS_ON = "_float8_attention"  # an attribute of the attention module
+from float8.attention.redirect import IS_ON, TORCH_ATTENTION, AttendingInFp8, names_in
 
 
 def can_change(module: nn.Module) -> bool:
@@ -18,17 +15,16 @@ def can_change(module: nn.Module) -> bool:
         return False
     if hasattr(processor, _diffusers.ATTENTION_BACKEND):
         return _diffusers.runs_on_torch_attention(processor)
-    code = getattr(inspect.unwrap(type(processor).__call__), "__code__", None)
-    return code is not None and "scaled_dot_product_attention" in code.co_names
+    return TORCH_ATTENTION in names_in(type(processor).__call__)
 
 
 def turn_on(module: Any) -> None:
     module.set_processor(_stand_in_for(module.processor))
-    setattr(module, _IS_ON, True)
+    setattr(module, IS_ON, True)
 
 
 def turn_off(module: Any) -> None:
-    vars(module).pop(_IS_ON, None)
+    vars(module).pop(IS_ON, None)
     if getattr(type(getattr(module, "processor", None)), "__reduce_ex__", None) is _reduce:
         module.set_processor(module.processor.float8_original)
 
@@ -50,7 +46,7 @@ def _subclass_of(base: type) -> type:
     @functools.wraps(base.__call__)  # diffusers passes only the options that it finds in the signature.
     def call(self: Any, attn: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A stand-in may have been handed to another model, or have been put aside and back since it was turned off.
-        if not getattr(attn, _IS_ON, False):
+        if not getattr(attn, IS_ON, False):
             return base.__call__(self, attn, *args, **kwargs)
         with AttendingInFp8():
             return base.__call__(self, attn, *args, **kwargs)
