@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from planning import named
+from planning import matmul_of, named, operands_of
 from products import assert_is_product
 from support import E4M3, E5M2, FNUZ, assert_equal, relative_error, run_python, weight
 from sweeps import sample
@@ -99,6 +99,30 @@ def test_each_kind_of_call_is_proved_once_and_draws_no_random_numbers(monkeypatc
     assert len(planned) == 1 and torch.equal(state, torch.get_rng_state())
     with pytest.warns(UserWarning, match="results are wrong"):
         assert_is_product(F.linear(x, weights[0]), x, weights[0])
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("granularity", ["block", (1, 32)], ids=str)
+def test_activations_with_a_neighbouring_groups_scale_are_found_out(rows, granularity):
+    def failure(shift):
+        def multiply(operands):
+            codes, scale, block = operands.x
+            x = reference.dequantize(codes, scale.roll(shift, 1), block, torch.float32)
+            return [reference.linear(x, *operands.weights[0], None)]
+
+        kernel = replace(named("cuda_mma_gemm"), name=f"shifted by {shift}", plan=lambda p: multiply, tilings=())
+        return proof.failure(MATMUL, kernel, matmul_of(operands_of(torch.randn(rows, 512), w)))
+
+    w = weight(256, 512, granularity=granularity, activations="dynamic")
+    assert failure(0) is None and "results are wrong" in failure(1)
+
+
+@pytest.mark.parametrize("granularity", [(1, 32), (32, 32), (256, 32)], ids=str)
+def test_groups_of_32_are_proved_with_unequal_powers_of_two_and_with_other_scales(granularity):
+    p = matmul_of(operands_of(torch.randn(1, 2048), weight(512, 2048, granularity=granularity)))
+    scale = MATMUL.example(named("cuda_mma_gemm_mxfp8"), p.sample())[0].weights[0].scale
+    is_power = torch.frexp(scale).mantissa == 0.5
+    assert 0.4 < is_power.float().mean() < 0.6 and len(scale[is_power].unique()) > 1
 
 
 def test_a_conversion_is_proved_on_a_sample_of_fixed_size(monkeypatch):

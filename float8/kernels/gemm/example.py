@@ -27,10 +27,12 @@ def random_product(kernel: MatmulKernel, p: Matmul) -> tuple[Operands, list[Tens
     codes = (uniform(0, 120, p.groups, p.n, p.k).char() - 128 * (uniform(0, 2, p.n, p.k) < 1).char()).clamp(min=-127)
     qdata = (codes.mT.contiguous().mT if p.weight.strides[1] != 1 else codes).view(p.weight.dtype)
     scale = uniform(1, 2, *grid_shape(qdata.shape, p.block)) / FORMATS[p.weight.dtype].largest
-    x = (uniform(-1, 1, p.m, p.k) * uniform(1, 2, p.m, 1) / math.sqrt(p.k)).to(p.dtype)
-    if p.block[1] == MX[1]:  # Powers of two may reach other code than the rest of the scales.
-        first_tile = scale[:, : count_blocks(_TILE_ROWS, p.block[0])]
-        first_tile.view(torch.int32).bitwise_and_(0x7F800000)
+    x = uniform(-1, 1, p.m, p.k) * uniform(1, 2, p.m, 1) / math.sqrt(p.k)
+    if p.has_block_scales:  # Otherwise all groups of a row would get nearly one scale, and any would do for another.
+        x /= 1 + torch.arange(p.k, device=device) // p.block[1] % 3 / 2
+    x = x.to(p.dtype)
+    if p.block[1] == MX[1]:
+        _cut_some_to_powers_of_two(scale, p.block[0])
     if kernel.arithmetic.is_mxfp8:  # Such an x loses nothing to its rounding.
         x = (x * 1024).to(torch.float8_e4m3fn).to(p.dtype) / 1024
     bias = uniform(-0.1, 0.1, p.groups, p.n).to(p.dtype) if p.weight.has_bias else None
@@ -56,3 +58,11 @@ def random_product(kernel: MatmulKernel, p: Matmul) -> tuple[Operands, list[Tens
     else:
         operands = Operands(operands.x, (Quantized(qdata[0], scale[0], p.block),), (own(bias, 0),), own(input_scale, 0))
     return operands, [torch.cat(expected).view(p.out_shape)]
+
+
+def _cut_some_to_powers_of_two(scale: Tensor, block_rows: int) -> None:
+    """Makes one tile's scales powers of two, which may reach other code than the rest."""
+    tile_rows = count_blocks(_TILE_ROWS, block_rows)
+    has_other_tiles = scale.shape[1] > tile_rows
+    some = scale[:, :tile_rows] if has_other_tiles else scale[..., : scale.shape[2] // 2]
+    some.view(torch.int32).bitwise_and_(0x7F800000)
