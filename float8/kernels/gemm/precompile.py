@@ -6,17 +6,18 @@ a product takes never depends on what is in it.
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
 import queue
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from float8.kernels.costs import COSTS
 from float8.kernels.gemm.problem import Matmul
 from float8.kernels.registry import Operation
 from float8.kernels.runtime import dry_run
@@ -26,6 +27,7 @@ MOST_THREADS = 8
 # The best tiling changes where x fills a tile, and slowly in between. These are the ends of such stretches.
 _FILLED = (*range(0, 32, 8), *range(32, 256, 16), *range(256, 2048, 64), *range(2048, 8192, 256))
 ROW_COUNTS = [m for filled in _FILLED for m in (filled, filled + 1) if m]
+_KERNELS_FOLDER = Path(__file__).parents[1]
 
 _jobs: queue.PriorityQueue[tuple[int, int, Callable[[], Any]]] = queue.PriorityQueue()
 _arrivals = itertools.count()
@@ -60,9 +62,15 @@ def _rows_that_change_the_code(operation: Operation, p: Matmul) -> list[int]:
             fewest_rows.setdefault((kernel, tiling, tiling and problem.rows_per_group <= tiling.shape[0]), m)
         return json.dumps(list(fewest_rows.values())).encode()
 
-    # An answer that a change of the cost model has outdated only costs a wait for the compiler.
-    choices = [(kernel.name, kernel.tilings) for kernel in operation.kernels if not kernel.disabled_reason()]
-    return json.loads(cached_binary("rows", repr((p, choices, COSTS, p.device.rates, ROW_COUNTS)), search))
+    enabled = [kernel.name for kernel in operation.kernels if not kernel.disabled_reason()]
+    inputs = p, enabled, torch.__version__, _digest_of_code(_KERNELS_FOLDER)
+    return json.loads(cached_binary("rows", repr(inputs), search))
+
+
+@functools.cache
+def _digest_of_code(folder: Path) -> str:
+    """Returns what changes with any refusal, tiling or estimate."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
 def _submit(rows: int, job: Callable[[], Any]) -> None:
