@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 from timing import copies_for, graph_time, print_header, print_row
 
-from float8.contract import report
+from float8.contract import cards, report
 from float8.contract.registry import compiler_pool
 from float8.kernels import casts, costs
 from float8.kernels.experts.mixture import MIXTURE
@@ -47,9 +47,7 @@ MIXTURES = [(128, 8, 2048, 768), (8, 2, 4096, 14336), (64, 6, 2048, 1408), (512,
 PULL = 0.02  # In a fit, moving a constant by a factor of e counts as an error of this much in one time.
 # Capability, multiprocessors, megahertz, bytes a microsecond, and whether it is a GeForce.
 OTHER_CARDS = [
-    (80, 108, 1410, 2.04e6, False),  # A100
-    (86, 82, 1695, 0.94e6, True),  # RTX 3090
-    (89, 128, 2520, 1.01e6, True),  # RTX 4090
+    *(card[1:] for card in cards.CARDS.values()),
     (89, 24, 2460, 0.27e6, True),  # RTX 4060
     (100, 148, 1965, 8e6, False),  # B200
     (120, 170, 2407, 1.79e6, True),  # RTX 5090

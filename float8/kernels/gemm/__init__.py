@@ -43,6 +43,8 @@ class _MatmulOperation(Operation):
         return super().refusal(kernel, p) or (activations.objection_to_fp8(p) if kernel.multiplies_fp8 else None)
 
     def fastest_first(self, kernels: list[MatmulKernel], p: Matmul) -> list[MatmulKernel]:
+        if mma_gemm.MXFP8 in kernels:
+            return sorted(kernels, key=lambda kernel: _microseconds_with_any_scales(kernel, p))
         in_fp8 = [kernel for kernel in kernels if kernel.multiplies_fp8]
         if in_fp8 and p.activations == "auto" and p.rows_per_group >= activations.MANY_ROWS:
             return super().fastest_first(in_fp8, p) + [kernel for kernel in kernels if not kernel.multiplies_fp8]
@@ -63,10 +65,9 @@ class _MatmulOperation(Operation):
         for index, alone in enumerate(p.apart()):
             kernel = self.choose(alone)
             launches[kernel, kernel.sharing_key(alone) if kernel.sharing_key else index].append(index)
-            if kernel.tilings and p.grouping != "ids" and not p.is_transient:
-                precompile.for_other_row_counts(self, replace(alone, batch_shape=(), x_is_fp8=False))
-            elif kernel is _ROUNDED:
-                precompile.for_other_row_counts(self, replace(rounded.in_16_bits(alone), batch_shape=()))
+            if (kernel.tilings or kernel is _ROUNDED) and p.grouping != "ids" and not p.is_transient:
+                tiled = rounded.in_16_bits(alone) if kernel is _ROUNDED else alone
+                precompile.for_other_row_counts(self, replace(tiled, batch_shape=(), x_is_fp8=False))
         functions = [
             (members, self.prepare(kernel, replace(p, weights=tuple(p.weights[i] for i in members))))
             for (kernel, _), members in launches.items()
@@ -75,6 +76,12 @@ class _MatmulOperation(Operation):
 
     def example(self, kernel: MatmulKernel, sample: Matmul) -> tuple[Operands, list[Tensor]]:
         return example.random_product(kernel, sample)
+
+
+def _microseconds_with_any_scales(kernel: MatmulKernel, p: Matmul) -> float:
+    """Planning cannot see whether scales are powers of two. If not, the portable GEMM redoes torch's whole product."""
+    redoing = mma_gemm.MXFP8.microseconds(p) if kernel is scaled_mm_mxfp8.KERNEL else 0
+    return kernel.microseconds(p) + redoing
 
 
 def _multiply_in_turn(functions: list[tuple[list[int], Multiply]], operands: Operands) -> list[Tensor]:

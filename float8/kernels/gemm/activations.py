@@ -18,7 +18,9 @@ from float8.recipe import WHOLE, Quantized, activation_dtype
 # the extra launch is most of its time.
 FEW_ROWS = 16
 _SMALL_PRODUCT_ROWS, _SMALL_PRODUCT, _SMALL_PRODUCT_ON_HOPPER = 128, 2**29, 2**28
-MANY_ROWS = 512  # from here on it quantizes wherever the GPU can, so compiled code may do that ahead of the product
+# From here on it quantizes wherever the GPU can, so compiled code may do that ahead of the product. Groups of 32, which
+# compiled code leaves alone, still follow the estimates.
+MANY_ROWS = 512
 
 
 def objection_to_fp8(p: Matmul) -> str | None:

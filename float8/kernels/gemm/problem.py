@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from float8.kernels.gemm.mxfp8 import MX
 from float8.kernels.kernel import bounded
 from float8.kernels.runtime.device import Device
 from float8.kernels.specs import TensorOrSpec, TensorSpec
@@ -98,6 +99,10 @@ class Matmul:
         """Whether the scale changes along k."""
         return count_blocks(self.k, self.block[1]) > 1
 
+    @property
+    def has_mxfp8_groups(self) -> bool:
+        return self.has_block_scales and self.block[1] == MX[1]
+
     @functools.cached_property
     def active_groups(self) -> float:
         """How many experts have rows, if each row draws one at random."""
@@ -133,7 +138,7 @@ class Matmul:
     def sample(self) -> "Matmul":
         """Returns a small product that runs the same code, once it is given the same tiling."""
         m, n = min(1 << (self.m - 1).bit_length(), _SAMPLE_ROWS), min(self.n, _SAMPLE_COLUMNS + self.n % 16)
-        if self.block[1] == 32:  # The proof needs rows whose scales are powers of two, and a tile of others.
+        if self.block[1] == MX[1]:  # The proof needs rows whose scales are powers of two, and a tile of others.
             n = _SAMPLE_COLUMNS + self.n % 16
         strides, grid = (1, n) if self.weight.strides[1] != 1 else (self.k, 1), grid_shape((n, self.k), self.block)
         weight = self.weight._replace(n=n, strides=strides, scale_strides=(grid[1], 1))

@@ -46,6 +46,7 @@ def every_mode_works(monkeypatch):
 # An A100, an RTX 3090, 4090 and 5090, and a B200.
 GPUS = {80: (108, 1410, 2e6), 86: (82, 1695, 9.4e5, True), 89: (128, 2520, 1e6, True), 120: (170, 2410, 1.8e6, True)}
 GPUS[100] = 148, 1965, 7.7e6
+L40, GB10 = (89, 142, 2520, 8.64e5), (121, 48, 2400, 2.73e5)
 
 
 def product(capability=90, m=1024, n=4096, k=4096, block=(1, 0), weight_dtype=E4M3, weight_is_aligned=True, **changes):
@@ -280,6 +281,49 @@ def test_the_search_for_what_to_compile_ahead_is_kept_on_disk(every_mode_works, 
     assert searched and rows_and_whether_it_searched() == (rows, False)
     monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "sm90_*")
     assert rows_and_whether_it_searched()[0] != rows
+
+
+def test_an_upgrade_of_torch_or_of_float8_searches_again(every_mode_works, monkeypatch, tmp_path):
+    def searches_with(version, code):
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        (tmp_path / "costs.py").write_text(code)
+        precompile._digest_of_code.cache_clear()
+        with mock.patch.object(MATMUL, "ranked", wraps=MATMUL.ranked) as ranked:
+            precompile._rows_that_change_the_code(MATMUL, product(89))
+        return ranked.called
+
+    assert (precompile._KERNELS_FOLDER / "costs.py").exists()
+    monkeypatch.setenv("FLOAT8_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(precompile, "_KERNELS_FOLDER", tmp_path)
+    releases = ("2.11.0", "old"), ("2.11.0", "old"), ("2.13.0", "old"), ("2.13.0", "new")
+    assert [searches_with(*release) for release in releases] == [True, False, True, True]
+
+
+@pytest.mark.parametrize("is_transient", [False, True])
+def test_only_a_lasting_weight_has_kernels_compiled_ahead_for_rounded_rows(every_mode_works, monkeypatch, is_transient):
+    monkeypatch.setattr(precompile, "for_other_row_counts", ask := mock.Mock())
+    p = product(80, m=64, activations="dynamic", is_transient=is_transient)
+    assert MATMUL.choose(p).name == "rounded_matmul"
+    dry_run.needed_by(lambda: MATMUL.prepare_best(p))
+    assert [call.args[1].activations for call in ask.call_args_list] == ([] if is_transient else ["none"])
+
+
+@pytest.mark.parametrize(
+    ("card", "m", "n", "disabled", "kernel"),
+    [
+        (L40, 512, 4096, "", "cuda_mma_gemm_mxfp8"),
+        (L40, 8192, 1024, "", "dequantize_matmul"),
+        (GB10, 511, 4096, "", "cuda_mma_gemm_mxfp8"),
+        (GB10, 8192, 4096, "", "cuda_mma_gemm_mxfp8"),
+        (GB10, 8192, 4096, "cuda_mma_gemm_mxfp8", "scaled_mm_mxfp8"),
+    ],
+)
+def test_groups_of_32_take_what_should_be_fastest_with_any_scales(
+    every_mode_works, monkeypatch, card, m, n, disabled, kernel
+):
+    monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", disabled)
+    p = product(m=m, n=n, block=(1, 32), device=Device(torch.device("cuda", 0), *card))
+    assert MATMUL.choose(p).name == kernel
 
 
 @pytest.mark.parametrize("resident", range(1, 8))

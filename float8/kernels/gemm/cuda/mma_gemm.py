@@ -10,6 +10,7 @@ from torch import Tensor
 from float8.kernels.costs import Work
 from float8.kernels.gemm import kernel
 from float8.kernels.gemm.cuda import matmul
+from float8.kernels.gemm.mxfp8 import MX
 from float8.kernels.gemm.problem import Matmul, Operands
 from float8.kernels.kernel import Arithmetic
 from float8.kernels.runtime.cuda import compiler
@@ -18,12 +19,7 @@ from float8.recipe import count_blocks
 
 CHUNK = 64  # of mma.cuh
 MOST_SHARED_BYTES = 99 * 1024  # all that a block can have on an RTX
-MXFP8_GROUP = CHUNK // 2
 _MOST_STAGES = 6
-
-
-def _has_mxfp8_groups(p: Matmul) -> bool:
-    return p.has_block_scales and p.block[1] == MXFP8_GROUP
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ class Tiling(matmul.Tiling):
 
     def step_scales(self, p: Matmul) -> int:
         """Returns how often the scales change in a step, which mma_stages.cuh calls STEP_SCALES."""
-        return self.k_warps * (2 if self.x_is_fp8 and _has_mxfp8_groups(p) else 1)
+        return self.k_warps * (2 if self.x_is_fp8 and p.has_mxfp8_groups else 1)
 
     def stage_bytes(self, p: Matmul) -> int:
         x_rows, rows, step = self.shape
@@ -99,7 +95,7 @@ class Tiling(matmul.Tiling):
         work = self.mma_work(p, resident, self.mma_warps, self.k_warps, x_bytes=1 if self.x_is_fp8 else 2)
         if self.x_is_fp8:
             work = work._replace(promoted=x_rows * rows * self.step_scales(p))
-            if _has_mxfp8_groups(p):  # Copying a scale takes an instruction, as copying 16 bytes of values does.
+            if p.has_mxfp8_groups:  # Copying a scale takes an instruction, as copying 16 bytes of values does.
                 scales = self.step_scales(p) * (rows // self.scale_rows(p) + x_rows)
                 work = work._replace(copied_bytes=work.copied_bytes + 16 * scales)
             return kernel.with_quantizing(p, work)
@@ -136,7 +132,7 @@ def _mxfp8_refusal(p: Matmul) -> str | None:
         return reason
     if _emulates_fp8(p):
         return "needs mma.sync in fp8, which this GPU emulates"
-    return layout_refusal(p) if _has_mxfp8_groups(p) else f"needs blocks that are {MXFP8_GROUP} wide"
+    return layout_refusal(p) if p.has_mxfp8_groups else f"needs blocks that are {MX[1]} wide"
 
 
 def _emulates_fp8(p: Matmul) -> bool:
@@ -210,8 +206,8 @@ MXFP8 = replace(
     FP8,
     name="cuda_mma_gemm_mxfp8",
     refusal=_mxfp8_refusal,
-    arithmetic=Arithmetic(fp8_run=MXFP8_GROUP),
-    layouts=(kernel.ScaleLayout((1, MXFP8_GROUP)), kernel.ScaleLayout((32, MXFP8_GROUP))),
+    arithmetic=Arithmetic(fp8_run=MX[1]),
+    layouts=(kernel.ScaleLayout(MX), kernel.ScaleLayout((32, MX[1]))),
     proves_itself="always",
 )
 GROUPED_FP8 = replace(FP8, name="cuda_grouped_mma_gemm", groupings=("offsets",))

@@ -58,7 +58,10 @@ struct Multiplier : Sums {
   }
 
   // Beyond 2^-95 and 2^96, a scaled sum might vanish or overflow before x's scale brings it back.
-  static bool is_moderate_power_of_two(u32 bits) { return (bits & 0x7fffff) == 0 & bits - (32 << 23) < (192 << 23); }
+  static bool is_moderate_power_of_two(u32 bits) {
+    const bool has_no_mantissa = (bits & 0x7fffff) == 0, is_moderate = bits - (32 << 23) < (192 << 23);
+    return has_no_mantissa & is_moderate;
+  }
 
   // `scales[w][r]` are those of the lane's two rows, or if IN_TENSOR_CORES both are those that the lane has to give.
   template <bool IN_TENSOR_CORES>
