@@ -73,8 +73,9 @@ class Float8Quantizer(DiffusersQuantizer):
         """diffusers would only log these."""
         if self.stored is not None:
             extra = sorted(self.fp8_names - model.state_dict().keys())
-            problems = [f"it lacks {some(sorted(missing_keys))}"] * bool(missing_keys)
-            problems += [f"the model has no place for the fp8 weights {some(extra)}"] * bool(extra)
+            problems = [f"it lacks {some(sorted(missing_keys))}"] if missing_keys else []
+            if extra:
+                problems.append(f"the model has no place for the fp8 weights {some(extra)}")
             if problems:
                 raise CheckpointError("; ".join(problems), self.stored.folder)
         return missing_keys
