@@ -25,9 +25,9 @@ def casts():
     print_header(f"Casts of {TOKENS} rows", "Cast", "Columns", "µs", "TB/s, of all its passes")
     for columns in 1024, 4096, 14336:
         xs = [randn(TOKENS, columns) for _ in range(copies_for(TOKENS * columns))]
-        factors = 1e-4 * torch.rand(columns, device="cuda")
+        factors, row_scale = (1e-4 * torch.rand(size, device="cuda") for size in (columns, TOKENS))
         kinds = {  # each operation, its calls, and the bytes that it moves for a value
-            "Transpose": (TRANSPOSE, [Transpose(x.to(FP8)) for x in xs], 2),
+            "Transpose": (TRANSPOSE, [Transpose(x.to(FP8), row_scale) for x in xs], 2),
             "Rows": (QUANTIZE_SCALED_ROWS, [QuantizeScaledRows(x, FP8, factors) for x in xs], 3),
             "Columns": (QUANTIZE_COLUMNS, [QuantizeColumns(x, FP8) for x in xs], 5),
             "Rows and columns": (QUANTIZE_COLUMNS, [QuantizeColumns(x, FP8, factors) for x in xs], 6),

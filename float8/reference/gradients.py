@@ -35,9 +35,21 @@ def padded_length(tokens: int) -> int:
     return count_blocks(tokens, SUM_STEP) * SUM_STEP
 
 
-def transpose(qdata: Tensor) -> Tensor:
-    """Returns contiguous data [..., K, N] for data [..., N, K]."""
-    return qdata.view(torch.uint8).mT.clone(memory_format=torch.contiguous_format).view(qdata.dtype)
+def nonzero_bits(dtype: torch.dtype) -> int:
+    """Returns the bits of which any makes a code other than zero. e4m3fnuz has its NaN in place of a negative zero."""
+    return 0xFF if dtype == torch.float8_e4m3fnuz else 0x7F
+
+
+def transpose(qdata: Tensor, row_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """Returns contiguous data [..., K, N] for data [..., N, K], and the factors [..., N] for its rows' scales.
+
+    A row of zeros has the factor zero. Its scale may be anything, often 1, and would crowd out the other rows' factors.
+    """
+    codes = qdata.view(torch.uint8)
+    turned = codes.mT.clone(memory_format=torch.contiguous_format).view(qdata.dtype)
+    if row_scale is None:
+        return turned, None
+    return turned, row_scale.where((codes & nonzero_bits(qdata.dtype)).bool().any(-1), 0)
 
 
 def _quantize_rows(x: Tensor, dtype: torch.dtype, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
@@ -71,7 +83,7 @@ def quantize_columns(
 
 def turn_weight(
     weight: Quantized,
-    transpose: Callable[[Tensor], Tensor] = transpose,
+    transpose: Callable[..., tuple[Tensor, Tensor | None]] = transpose,
     dequantize: Callable[..., Tensor] = dequantize,
     quantize_columns: Callable[..., CastColumns] = quantize_columns,
 ) -> tuple[Quantized, Tensor | None]:
@@ -80,12 +92,13 @@ def turn_weight(
     *stack, outputs, inputs = qdata.shape
     row_blocks, column_blocks = scale.shape[-2:]
     if column_blocks > 1 and (row_blocks == 1 or block_rows % SUM_STEP == 0):
-        return Quantized(transpose(qdata), scale.mT.contiguous(), (block_columns, block_rows)), None
+        return Quantized(transpose(qdata)[0], scale.mT.contiguous(), (block_columns, block_rows)), None
 
     if block_rows != 1:
         scale = scale[..., block_indices(slice(0, outputs), block_rows, scale.device), :]
     if column_blocks == 1:
-        return Quantized(transpose(qdata), scale.new_ones(*stack, 1, 1), (WHOLE, WHOLE)), scale[..., 0].contiguous()
+        turned, factors = transpose(qdata, scale[..., 0].contiguous())
+        return Quantized(turned, scale.new_ones(*stack, 1, 1), (WHOLE, WHOLE)), factors
 
     # Small blocks have scales that change too often along the sum and cannot leave it, so the values are rounded again.
     codes = qdata.view(torch.uint8).flatten(0, -2).view(qdata.dtype)

@@ -24,8 +24,10 @@ from float8 import Recipe, ops
 from float8.compile import linear as fused
 from float8.kernels.gemm import MATMUL, precompile
 from float8.kernels.gradients import QUANTIZE_COLUMNS, QUANTIZE_SCALED_ROWS, TRANSPOSE
+from float8.kernels.gradients.cuda.limits import layout_refusal
 from float8.kernels.gradients.problems import QuantizeColumns, QuantizeScaledRows, Transpose
 from float8.kernels.runtime.device import Device
+from float8.kernels.specs import specs_of
 from float8.reference import gradients as reference
 from float8.tensor.matmul import linear_operands
 
@@ -113,6 +115,27 @@ def test_small_float16_gradients_survive_the_weights_scales(device):
     grad = (1e-4 * torch.randn(8, 64)).to(device).half()
     (grad_x,) = gradients_of(F.linear(x.requires_grad_(), w), x, grad)
     assert_near(grad_x, by_the_reference(grad, x, w)[0])
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_scale_of_a_row_of_zeros_does_not_matter(device, trains):
+    fitted = float8.quantize(1e-4 * torch.randn(64, 64, device=device))
+    qdata, scale = fitted.qdata.clone(), fitted.scale.clone()
+    qdata.view(torch.uint8)[3], qdata.view(torch.uint8)[4] = 0, 0x80
+    scale[3:5] = 1  # as other libraries store it
+    w = in_fp8(float8.Float8Tensor(qdata, scale, fitted.recipe, fitted.dtype), trains)
+    x, grad = torch.randn(8, 64, device=device, requires_grad=True), torch.randn(8, 64)
+    assert is_rounded(gradients_of(F.linear(x, w), x, grad)[0], grad.double() @ exact(w))
+
+
+@pytest.mark.parametrize("stride", [0, 1, 512])
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_single_row_with_any_stride_has_a_contiguous_sample(stride, is_grouped):
+    row = torch.ones(256).as_strided((1, 256), (stride, 1))
+    rest = (row, torch.ones(1).int()) if is_grouped else (row[0],)
+    problem = specs_of(QuantizeScaledRows(row, E4M3, *rest))
+    for each in problem, problem.sample():
+        assert layout_refusal(each.x, each.factors, each.offsets) is None
 
 
 PRODUCTS = {
@@ -430,7 +453,7 @@ def test_a_large_layer_takes_the_packages_own_casts_and_fits_a_cuda_graph(granul
     w = in_fp8(weight(1536, 1024, granularity=granularity, dtype=torch.bfloat16, device="cuda"))
     x, grad = (torch.randn(tokens, size, device="cuda", dtype=torch.bfloat16) for size in (1024, 1536))
     factors = torch.ones(1536, device="cuda")
-    assert TRANSPOSE.explain(Transpose(w.qdata)).kernel == "cuda_transpose"
+    assert TRANSPOSE.explain(Transpose(w.qdata, factors)).kernel == "cuda_transpose"
     assert QUANTIZE_COLUMNS.explain(QuantizeColumns(grad, E4M3, factors)).kernel == "cuda_quantize_columns"
     assert QUANTIZE_SCALED_ROWS.explain(QuantizeScaledRows(grad, E4M3, factors)).kernel == "cuda_quantize_scaled_rows"
 
@@ -478,10 +501,14 @@ def test_every_fp8_weight_of_a_language_model(name, way):
     assert len(errors) >= 4 and 0.02 < min(errors) <= max(errors) < 0.1
 
 
-def test_weights_that_accelerate_replaces_are_refused():
-    model = accelerate.cpu_offload(block(precision=None, trains=False), torch.device("cpu"))
+@pytest.mark.parametrize(("before", "after"), [(None, "fp8"), ("fp8", None)])
+def test_weights_that_accelerate_replaces_keep_their_setting(before, after):
+    model = accelerate.cpu_offload(block(precision=before, trains=False), torch.device("cpu"))
+    float8.set_gradients(model, before)
     with pytest.raises(ValueError, match=r"gate\.weight is offloaded by accelerate"):
-        float8.set_gradients(model, "fp8")
+        float8.set_gradients(model, after)
+    unmoved = block(precision=before, trains=False)
+    assert_equal(step(unmoved, model), step(unmoved))
 
 
 def test_the_operators_fakes():

@@ -47,17 +47,32 @@ class _StackCase(Case):
 
 @dataclass(frozen=True)
 class TransposeCase(_StackCase):
-    def codes(self) -> Tensor:
-        return torch.randint(256, self.shape, generator=self.generator(), dtype=torch.uint8)
+    with_scales: bool = True
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        """Returns codes with rows of zeros of either sign, and with one that is zero but for its end, and scales."""
+        generator = self.generator()
+        codes = torch.randint(256, self.shape, generator=generator, dtype=torch.uint8)
+        codes[..., 1, :], codes[..., 2, :], codes[..., -1, :] = 0, 0x80, 0
+        codes[..., -1, -1] = 1
+        return codes, 1 + torch.rand(self.shape[:-1], generator=generator)
 
     def call(self, memory: Memory) -> Transpose:
-        return Transpose(memory.place(self.codes().view(self.fp8), self.layout, self.zero_rows))
+        codes, scale = self.operands()
+        qdata = memory.place(codes.view(self.fp8), self.layout, self.zero_rows)
+        return Transpose(qdata, memory.place(scale, zero_rows=self.zero_rows) if self.with_scales else None)
 
     def outputs(self, run: Run, call: Transpose) -> Sequence[Tensor]:
-        return [run(call).view(torch.uint8)[..., self.zero_rows :]]
+        turned, factors = run(call)
+        return [each[..., self.zero_rows :] for each in (turned.view(torch.uint8), factors) if each is not None]
 
     def expected(self, arithmetic: Arithmetic) -> list[Expected]:
-        return [Expected("codes", self.codes().double().mT)]
+        codes, scale = self.operands()
+        expected = [Expected("codes", codes.double().mT)]
+        if self.with_scales:
+            is_zero = (codes.view(self.fp8).double() == 0).all(-1)
+            expected.append(Expected("factors", scale.double().masked_fill(is_zero, 0)))
+        return expected
 
 
 @dataclass(frozen=True)
@@ -126,6 +141,7 @@ _CASES = {
         TransposeCase(144, 272),
         TransposeCase(16, 16, fp8=FNUZ),
         TransposeCase(256, 512, layout="padded"),
+        TransposeCase(144, 32, with_scales=False),
         TransposeCase(48, 528, (3,), fp8=E5M2),
         TransposeCase(31, 33, layout="odd"),
         TransposeCase(400, 528, gate=REPEAT),
@@ -164,6 +180,7 @@ _NO_FACTORS = Bug("a weight's scales left out")
 _WRONG_MATRIX = WRONG_EXPERT.where(lambda case: case.stack)
 CONTROLS = [
     patched("cuda_transpose", Bug("two bytes that swap places"), "transpose.cu", "0x7632>(high", "0x6732>(high"),
+    patched("cuda_transpose", Bug("a factor for a row of zeros"), "transpose.cu", "return false", "return true"),
     patched(_ROWS, LOST_NAN, "ptx.cuh", "max.NaN.f32", "max.f32"),
     patched(_ROWS, _NO_FACTORS, "gradient_casts.cuh", "values[i] *= factors[i]", ""),
     patched(_ROWS, WRONG_EXPERT.where(lambda case: case.offsets), "quantize_scaled_rows.cu", "] <= row", "] < row"),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from float8.kernels.specs import TensorOrSpec, TensorSpec
+from float8.kernels.specs import TensorOrSpec, TensorSpec, contiguous_strides
 
 _SAMPLE_ROWS, _SAMPLE_COLUMNS, _SAMPLE_MATRICES = 131, 272, 3
 
@@ -18,9 +18,11 @@ def _small_stack(spec: TensorSpec, rows: int) -> TensorSpec:
 
 class Transpose(NamedTuple):
     qdata: TensorOrSpec  # [N, K] or [E, N, K]
+    row_scale: TensorOrSpec = None  # contiguous float32 [N] or [E, N]
 
     def sample(self) -> "Transpose":
-        return Transpose(_small_stack(self.qdata, 144))
+        qdata = _small_stack(self.qdata, 144)
+        return Transpose(qdata, self.row_scale and self.row_scale.new(*qdata.shape[:-1]))
 
 
 class QuantizeScaledRows(NamedTuple):
@@ -30,11 +32,13 @@ class QuantizeScaledRows(NamedTuple):
     offsets: TensorOrSpec = None  # contiguous int32 [E]
 
     def sample(self) -> "QuantizeScaledRows":
+        # A single row counts as contiguous whatever its stride is, which the sample's rows must not inherit.
+        x = self.x._replace(strides=contiguous_strides(self.x.shape)).sample()
         if self.offsets is None:
-            return self._replace(x=self.x.sample())
+            return self._replace(x=x)
         # Random offsets need not rise. Of two, only the first is read.
-        factors = self.factors._replace(shape=(2, self.x.shape[1]))
-        return QuantizeScaledRows(self.x.sample(), self.dtype, factors, self.offsets.new(2))
+        factors = self.factors.new(2, x.shape[1])._replace(is_aligned=self.factors.is_aligned)
+        return QuantizeScaledRows(x, self.dtype, factors, self.offsets.new(2))
 
 
 class QuantizeColumns(NamedTuple):

@@ -81,13 +81,14 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor, weight_dty
     return result
 
 
-def _transposed(qdata: Tensor) -> Tensor:
-    return qdata.mT if qdata.mT.is_contiguous() else TRANSPOSE(Transpose(qdata))
+def _transposed(qdata: Tensor, row_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    if row_scale is None and qdata.mT.is_contiguous():
+        return qdata.mT, None
+    return TRANSPOSE(Transpose(qdata, row_scale))
 
 
 def _turned(weight: Quantized) -> tuple[Quantized, Tensor | None]:
-    turned, factors = turn_weight(weight, _transposed, casts.dequantize, quantize_columns)
-    return turned, None if factors is None else aligned(factors)
+    return turn_weight(weight, _transposed, casts.dequantize, quantize_columns)
 
 
 def _even_offsets(matrices: Tensor) -> Tensor | None:

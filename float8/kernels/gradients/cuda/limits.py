@@ -1,11 +1,17 @@
-"""What this folder's kernels ask of their tensors."""
+"""What this folder's kernels ask of their tensors, and how they are given them."""
 
 import math
+
+from torch import Tensor
 
 from float8.kernels.specs import TensorSpec, contiguous_strides
 from float8.recipe import count_blocks
 
 _LARGEST_SIZE = 2**30  # rows and columns are counted in 32 bits; offsets have 64
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def count_tiles(spec: TensorSpec, tile: tuple[int, int]) -> int:

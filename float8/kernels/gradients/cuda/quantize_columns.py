@@ -3,9 +3,8 @@
 import math
 
 import torch
-from torch import Tensor
 
-from float8.kernels.gradients.cuda.limits import count_tiles, has_whole_vectors, layout_refusal, size_refusal
+from float8.kernels.gradients.cuda.limits import address, count_tiles, has_whole_vectors, layout_refusal, size_refusal
 from float8.kernels.gradients.problems import QuantizeColumns
 from float8.kernels.kernel import Kernel, Run
 from float8.kernels.runtime.cuda import compiler
@@ -17,10 +16,6 @@ _THREADS, _AMAX_TILE, _CAST_TILE = 256, (128, 256), (SUM_STEP, 128)
 
 def refusal(p: QuantizeColumns) -> str | None:
     return compiler.refusal(p.x.device, p.x.dtype) or size_refusal(p.x) or layout_refusal(p.x, p.factors)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def plan(p: QuantizeColumns) -> Run:
@@ -45,7 +40,7 @@ def plan(p: QuantizeColumns) -> Run:
         result = CastColumns(*(allocate() for allocate in allocators))
         inputs = {
             "x": call.x.data_ptr(),
-            "factors": _address(call.factors),
+            "factors": address(call.factors),
             "column_amax": amax.data_ptr(),
             "row_amax": amax.data_ptr() + amax.itemsize * all_columns,
         }
@@ -54,8 +49,8 @@ def plan(p: QuantizeColumns) -> Run:
             **inputs,
             column_codes=result.columns.data_ptr(),
             column_scale=result.column_scale.data_ptr(),
-            row_codes=_address(result.rows),
-            row_scale=_address(result.row_scale),
+            row_codes=address(result.rows),
+            row_scale=address(result.row_scale),
         )
         cast(arguments)
         return result

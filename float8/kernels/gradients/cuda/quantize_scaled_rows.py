@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from float8.kernels.casts.cuda.quantize import team_size
-from float8.kernels.gradients.cuda.limits import has_whole_vectors, layout_refusal, size_refusal
+from float8.kernels.gradients.cuda.limits import address, has_whole_vectors, layout_refusal, size_refusal
 from float8.kernels.gradients.problems import QuantizeScaledRows
 from float8.kernels.kernel import Kernel, Run
 from float8.kernels.runtime.cuda import compiler
@@ -44,7 +44,7 @@ def plan(p: QuantizeScaledRows) -> Run:
         arguments = pack(
             x=call.x.data_ptr(),
             factors=call.factors.data_ptr(),
-            offsets=call.offsets.data_ptr() if is_grouped else 0,
+            offsets=address(call.offsets),
             codes=qdata.data_ptr(),
             scale=scale.data_ptr(),
         )
