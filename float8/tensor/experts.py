@@ -25,15 +25,22 @@ from float8.tensor.wrapper import FUNCTIONS, OPERATORS, Wrapper, handles
 aten = torch.ops.aten
 
 
-@handles(OPERATORS, aten._grouped_mm.default)
-def _grouped_mm(x: Tensor, w: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def _multiplies_by_experts(x: Tensor, w: Any, offs: Any, bias: Any, out_dtype: Any) -> bool:
+    """Tells whether these arguments of `grouped_mm` ask for a plain product of dense rows with fp8 experts."""
     fits = type(w) is Float8Tensor and w.ndim == 3 and not isinstance(x, Wrapper) and x.dtype == w.dtype
     if not fits or bias is not None or out_dtype not in (None, x.dtype):
+        return False
+    if offs is None:
+        return x.ndim == 3
+    return x.ndim == 2 and x.shape[1] == w.shape[1] and offs.shape == w.shape[:1]
+
+
+@handles(OPERATORS, aten._grouped_mm.default)
+def _grouped_mm(x: Tensor, w: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    if not _multiplies_by_experts(x, w, offs, bias, out_dtype):
         return NotImplemented
     if offs is None:
-        return torch.bmm(x, w) if x.ndim == 3 else NotImplemented
-    if x.ndim != 2 or x.shape[1] != w.shape[1] or offs.shape != w.shape[:1]:
-        return NotImplemented
+        return torch.bmm(x, w)
     (qdata, scale, block), input_scale, options = operands_below_autograd(w.mT)  # type: ignore[arg-type]
     return ops.grouped_linear(x, offs, qdata, scale, input_scale, *block, *options)
 
@@ -51,14 +58,10 @@ def grouped_mm_with_fp8_gradients(
     input: Any, mat2: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
     x, w = input, mat2  # a caller may use torch's names for them
-    if not rounds_gradients(w, x) or w.ndim != 3 or x.dtype != w.dtype:
-        return NotImplemented
-    if bias is not None or out_dtype not in (None, x.dtype):
+    if not (rounds_gradients(w, x) and _multiplies_by_experts(x, w, offs, bias, out_dtype)):
         return NotImplemented
     if offs is None:
-        return torch.bmm(x, w) if x.ndim == 3 else NotImplemented
-    if x.ndim != 2 or x.shape[1] != w.shape[1] or offs.shape != w.shape[:1]:
-        return NotImplemented
+        return torch.bmm(x, w)
     experts = w.mT
     return GroupedWithFp8Gradients.apply(x, experts, offs, *linear_operands(experts))
 

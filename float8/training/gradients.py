@@ -28,24 +28,41 @@ def set_gradients(model: nn.Module, precision: Literal["fp8"] | None) -> None:
         if is_a(module, "FSDPModule"):
             module.reshard()  # type: ignore[operator]  # A gathered weight gets its setting from the shards.
     parameters = {name: each for name, each in model.named_parameters() if type(local_part(each)) is Float8Tensor}
-    if precision is not None:
-        _check_weights(model, parameters)
-    for parameter in parameters.values():
-        local_part(parameter)._set_fp8_gradients(precision is not None)
-
-
-def _check_weights(model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
-    if not parameters:
+    is_on = precision is not None
+    if is_on and not parameters:
         raise ValueError(
             "the model has no fp8 weight that takes part in a product, so set_gradients has nothing to change. "
             "Call float8.quantize_(model) first"
         )
     for name, parameter in parameters.items():
-        sharded_ways = sum(not placement.is_replicate() for placement in getattr(parameter, "placements", ()))
-        if sharded_ways > int(is_managed_by_fsdp(model.get_submodule(name.rpartition(".")[0]))):
-            raise ValueError(f"{name} is split for tensor parallelism, whose products cannot have fp8 gradients")
-        if parameter.is_meta and any(map(_accelerate.offload_hook, model.modules())):
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if is_on and _is_tensor_parallel(owner, parameter):
             raise ValueError(
-                f"{name} is offloaded by accelerate, whose hooks replace it on each pass, so it cannot have fp8 "
-                "gradients. Call set_gradients on the layers that stay on their device"
+                f"{name} is a DTensor outside FSDP, as in tensor parallelism, so it cannot have fp8 gradients"
             )
+        if local_part(parameter)._layout.fp8_gradients != is_on:
+            _refuse_stand_in(model, name, parameter)
+    for parameter in parameters.values():
+        local_part(parameter)._set_fp8_gradients(is_on)
+
+
+def _is_tensor_parallel(owner: nn.Module, parameter: nn.Parameter) -> bool:
+    """Tells whether the parameter is still a DTensor in its products, which then never see the fp8 weight in it."""
+    placements = getattr(parameter, "placements", ())
+    if is_managed_by_fsdp(owner):
+        return sum(not placement.is_replicate() for placement in placements) > 1
+    return bool(placements)
+
+
+def _refuse_stand_in(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """Raises for a parameter that stands in for a weight which is kept elsewhere, and would bring its setting back."""
+    if parameter.is_meta and any(map(_accelerate.offload_hook, model.modules())):
+        raise ValueError(
+            f"{name} is offloaded by accelerate, whose hooks replace it on each pass, so its setting cannot change. "
+            "Call set_gradients on the layers that stay on their device"
+        )
+    if is_managed_by_fsdp(model) and not is_a(model, "FSDPModule") and local_part(parameter) is parameter:
+        raise ValueError(
+            f"{name} is a copy that FSDP has gathered, so its setting would not last. Call reshard() on the module "
+            "that was given to fully_shard first"
+        )

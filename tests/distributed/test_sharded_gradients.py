@@ -7,6 +7,7 @@ from support import assert_equal
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import float8
@@ -43,9 +44,19 @@ def follow_the_setting():
             float8.set_gradients(single, precision)
             assert_equal(gradients(sharded), gradients(single))
 
+    with torch.no_grad():
+        sharded(torch.ones(1, 64))
+    with pytest.raises(ValueError, match=r"weight is a copy that FSDP has gathered"):
+        float8.set_gradients(sharded[2], None)
+    sharded.reshard()
+    for model in sharded, single:
+        float8.set_gradients(model[2], None)
+    assert_equal(gradients(sharded), gradients(single))
+
     split = parallelize_module(layers(False), mesh, {"0": ColwiseParallel()})
-    with pytest.raises(ValueError, match=r"0\.weight is split for tensor parallelism"):
-        float8.set_gradients(split, "fp8")
+    for model in split, distribute_module(layers(False), mesh):
+        with pytest.raises(ValueError, match=r"0\.weight is a DTensor outside FSDP"):
+            float8.set_gradients(model, "fp8")
 
 
 def test_gathered_weights_follow_the_setting(tmp_path_factory):
