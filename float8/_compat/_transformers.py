@@ -38,6 +38,11 @@ class Destination(NamedTuple):
         return self.parameters[0]
 
     @property
+    def converts_whole_layer(self) -> bool:
+        """Whether the converter's pattern names a module, and so also takes any scales that lie beside its weight."""
+        return self.pattern is not None and "weight" not in self.pattern
+
+    @property
     def operations(self) -> list[str]:
         """The classes of the converter's steps, by name."""
         return [type(each).__name__ for each in self.converter.operations] if self.converter else []

@@ -108,14 +108,17 @@ def _without_retied(checkpoint: Checkpoint, model: Any) -> Checkpoint:
 
 def _layers(keys: list[str], model: nn.Module) -> dict[str, list[Layer]]:
     shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
-    found = destinations(keys, model).items()
-    return {key: [_layer(name, model) for name in to.parameters if len(shapes.get(name, ())) > 1] for key, to in found}
+    return {
+        key: [_layer(name, model, to.converts_whole_layer) for name in to.parameters if len(shapes.get(name, ())) > 1]
+        for key, to in destinations(keys, model).items()
+    }
 
 
-def _layer(parameter: str, model: nn.Module) -> Layer:
+def _layer(parameter: str, model: nn.Module, is_converted_whole: bool = False) -> Layer:
     name, _, attribute = parameter.rpartition(".")
     module = model.get_submodule(name)
-    return Layer(name, isinstance(module, nn.Linear) or getattr(module, attribute).ndim == 3)
+    is_stack = getattr(module, attribute).ndim == 3
+    return Layer(name, isinstance(module, nn.Linear) or is_stack, is_converted_whole and not is_stack)
 
 
 def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:

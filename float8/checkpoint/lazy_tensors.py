@@ -76,6 +76,7 @@ class Entry:
 class Layer(NamedTuple):
     name: str
     is_linear: bool  # or a stack of experts
+    is_split_with_scales: bool = False  # transformers splits or joins all of the layer's keys alike
 
 
 @dataclass

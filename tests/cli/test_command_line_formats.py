@@ -5,12 +5,14 @@ import json
 import shlex
 
 import architectures
+import every_architecture
 import pytest
 import served_architectures
 import torch
 from checkpoint_support import FOREIGN, copy_of, raw, tiny
 from denoisers import flux_pipeline
-from support import assert_equal
+from support import assert_equal, relative_error
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import float8
 from float8 import Float8Tensor
@@ -90,6 +92,21 @@ def test_transformers_runs_a_part_of_the_default_output(run):
 def test_it_says_when_only_servers_open_the_output(run):
     served_architectures.build("granite_hybrid").save_pretrained("dense")
     assert "Servers open it, but transformers drops the scales" in run("quantize dense out")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("nomic_bert", ""), ("nomic_bert", "--format fp8 --granularity block"), ("qwen4_exp_text", "")],
+)
+def test_transformers_refuses_what_it_would_dequantize_without_scales(name, arguments, run):
+    """The first splits a fused layer while it loads. The second has a layer whose name ends in "weight"."""
+    model = every_architecture.build(name, MODEL_MAPPING_NAMES[name])
+    model.save_pretrained("dense")
+    run(f"quantize dense out {arguments}")
+    with pytest.raises(ValueError, match=r"drops the scales of \S+ when it dequantizes"):
+        type(model).from_pretrained("out")
+    weights = float8.from_pretrained("out").state_dict()
+    assert all(relative_error(weights[key], each) < 0.04 for key, each in model.state_dict().items() if each.ndim == 2)
 
 
 @pytest.mark.parametrize("name", ["tied_llama", "gpt2"])

@@ -156,14 +156,17 @@ class CompressedTensors(ServingWriter):
             "quant_method": "compressed-tensors",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            **({"dequantize": True} if self._is_run_in_parts() else {}),
+            **({"dequantize": True} if self.may_be_dequantized() else {}),
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": dense + [_each_expert(name) for name in dense if name.endswith(".experts")],
             "kv_cache_scheme": self._cache_scheme(entries),
         }
 
-    def _is_run_in_parts(self) -> bool:
-        """transformers applies scales when the whole model is first called, which `generate` or `encode` may skip."""
+    def may_be_dequantized(self) -> bool:
+        """Tells whether the config has to ask for that.
+
+        Otherwise scales are applied when the whole model is first called, which `generate` or `encode` may skip.
+        """
         config, folder = self.checkpoint.config or {}, self.checkpoint.folder
         is_backbone = any(str(name).endswith("Model") for name in config.get("architectures") or ())
         return config.get("is_encoder_decoder") or is_backbone or bool(folder and (folder / "modules.json").is_file())

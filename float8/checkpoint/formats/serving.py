@@ -70,7 +70,15 @@ class ServingWriter(Writer):
         is_unstacked = (self.checkpoint.config or {}).get("model_type") in self.unstacked_by_transformers
         if ONE_EXPERT.fullmatch(name) and self.checkpoint.layers.get(name) == [] and not is_unstacked:
             return f"has no place for this architecture's experts one by one, such as {name}"
+        # Where it dequantizes, it pairs a weight with its scales by patterns on the word "weight".
+        layers = self.checkpoint.layers.get(name, ()) if self.may_be_dequantized() else ()
+        if any(layer.is_split_with_scales or layer.name.endswith("weight") for layer in layers):
+            return f"drops the scales of {name} when it dequantizes"
         return None
+
+    def may_be_dequantized(self) -> bool:
+        """Tells whether transformers may dequantize the weights while it loads them, as on a CPU."""
+        return True
 
     def names_of(self, key: str) -> list[str]:
         """Returns the names by which a group of the config has to target a weight."""
