@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from float8 import ops, reference
 from float8._compat._torch import local_part, tree_leaves
 from float8.recipe import WHOLE, block_of, grid_shape
-from float8.tensor.base import Float8Tensor, Layout, wrap
+from float8.tensor.base import UNCUT, Float8Tensor, Layout, wrap
 from float8.tensor.copies import blank_like, concatenate
 from float8.tensor.reads import dequantized
 from float8.tensor.sharding import padded, with_block
@@ -51,9 +52,42 @@ def _dense_collective(op: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     targets = [pair for pair in zip(tree_leaves(outputs), tree_leaves(staged), strict=True) if pair[0] is not pair[1]]
     if targets and op.overloadpacket.__name__ != "send":
         _wait_for(result[-1] if isinstance(result, tuple) else result)
+        store = _store_broadcast if op.overloadpacket.__name__ == "broadcast_" else replace_values
         for target, values in targets:
-            replace_values(target, values)  # ranks that held other values get the same bytes
+            store(target, values)
     return result
+
+
+def _store_broadcast(w: Tensor, values: Tensor) -> None:
+    """Keeps the values that the sender keeps, if it has fitted its scales to them, or has only doubled or halved ours.
+
+    The second is how an optimizer that is sharded among replicas hands on a step. New scales would round it again.
+    """
+    if not isinstance(w, Float8Tensor) or w._layout.window != UNCUT:
+        return replace_values(w, values)
+    old_scale = w._scale.clone()
+    replace_values(w, values)
+    if not torch.equal(w.dequantize(values.dtype), values):
+        related = _with_scales_related_to(old_scale, w, values)
+        if torch.equal(related.dequantize(values.dtype), values):
+            w.copy_(related)
+
+
+def _with_scales_related_to(old_scale: Tensor, w: Float8Tensor, values: Tensor) -> Float8Tensor:
+    """Returns the values as w would store them, with scales that are the old ones times powers of two."""
+    fp8, block = w._qdata.dtype, w._block
+
+    def one_matrix(position: int, matrix: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+        # Rounding to 16 bits may have lifted the largest value just beyond its scale.
+        amax = reference.block_amax(matrix, block) * (1 - torch.finfo(torch.bfloat16).eps)
+        scale = reference.refitted_scale(old, amax, fp8)
+        return reference.encode(matrix, scale, block, fp8), scale
+
+    stored = w._oriented(values).reshape(w._qdata.shape)
+    qdata, scale = ops.per_matrix(
+        one_matrix, lambda: (torch.empty_like(w._qdata), old_scale.clone()), stored, old_scale
+    )
+    return wrap(qdata, scale, w._input_scale, w._layout)
 
 
 @handles(OPERATORS, "c10d::scatter_")

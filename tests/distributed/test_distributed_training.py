@@ -34,7 +34,8 @@ def sharded(model, mesh=None, **options):
 def train(model, optimizer, steps, is_own_data=False):
     for step in steps:
         generator = torch.Generator().manual_seed(100 * step + dist.get_rank() * is_own_data)
-        (model(torch.randn(16, 144, generator=generator)).float() - 1).square().mean().backward()
+        x = torch.randn(16, 144, generator=generator).to(next(model.parameters()).dtype)
+        (model(x).float() - 1).square().mean().backward()
         nn.utils.clip_grad_norm_(next(model.parameters()), 0.1)
         optimizer.step()
         optimizer.zero_grad()
@@ -63,6 +64,22 @@ def replicas_stay_equal():
 
 def test_ddp(pools):
     pools[2].run(replicas_stay_equal)
+
+
+def replicas_share_the_optimizer():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    for granularity, dtype in (("row", torch.bfloat16), ("block", torch.float32)):
+        model = nn.parallel.DistributedDataParallel(trainable(granularity).to(dtype))
+        before = whole(model.module[0].weight)
+        train(model, ZeroRedundancyOptimizer(model.parameters(), float8.AdamW, lr=0.01), range(2), is_own_data=True)
+        dist.all_gather_object(replicas := [None, None], list(map(whole, model.parameters())))
+        assert_equal(*replicas)
+        assert not torch.equal(whole(model.module[0].weight), before)
+
+
+def test_replicas_stay_equal_when_one_steps_a_weight_and_broadcasts_it(pools):
+    pools[2].run(replicas_share_the_optimizer)
 
 
 def grid(*names):
