@@ -24,6 +24,7 @@ STATE_BYTES = 3
 REMAINDER_BITS = 6
 _HALF_GAP = 2 ** (REMAINDER_BITS - 1)  # the remainder of a value that the weight holds exactly
 # The most that the first moment may be over the second one's root. Its format holds that with room for rounding.
+# A bound from the betas would be tighter, but would cut steps short after a scheduler has changed them.
 LARGEST_RATIO = 128.0
 
 
@@ -38,7 +39,6 @@ class Coefficients(NamedTuple):
     eps: Tensor  # this and the next include the bias corrections
     step_size: Tensor
     decay: Tensor  # lr * weight_decay
-    largest_ratio: Tensor  # of the first moment to the second one's root, as the betas allow it in exact arithmetic
 
 
 class Minifloat(NamedTuple):
@@ -114,7 +114,7 @@ def _step_matrix(
     weight, grad, *state = matrices
     columns, is_taken = weight.shape[1], numbers.is_taken != 0
     if scale is not None:
-        new_scale = scale_with_room(weight, scale, block, numbers)
+        new_scale = scale_with_room(weight, scale, block, numbers.step_size)
         shrinkages, step_sizes = scale / new_scale, numbers.step_size / new_scale
         scale.copy_(new_scale.where(is_taken, scale))
     for rows in row_chunks(weight):
@@ -139,13 +139,14 @@ def _step_matrix(
             plane[rows] = words >> 8 * index & 0xFF
 
 
-def scale_with_room(qdata: Tensor, scale: Tensor, block: Block, numbers: Coefficients) -> Tensor:
+def scale_with_room(qdata: Tensor, scale: Tensor, block: Block, step_size: Tensor) -> Tensor:
     """Doubles each scale until its block has room for the longest possible step, which rounds nothing again.
 
-    Unlike the step that is really taken, that is known from the weight alone.
+    Unlike the step that is really taken, that is known from the weight alone. The room is cheap: where it decides the
+    scale, e4m3's smallest gap is still hundreds of times shorter than `step_size`.
     """
     amax = block_amax(qdata, block, lambda rows: decode(qdata[rows]).nan_to_num_(0.0, 0.0, 0.0))
-    size, reach = scale.abs(), numbers.step_size.abs() * numbers.largest_ratio
+    size, reach = scale.abs(), step_size.abs() * LARGEST_RATIO
     return torch.maximum(size, refitted_scale(size, amax * size + reach, qdata.dtype)).copysign_(scale)
 
 
@@ -158,7 +159,7 @@ def _step_moments(codes: Tensor, grad: Tensor, numbers: Coefficients, random: Te
     second.clamp_(min=torch.finfo(torch.float32).smallest_normal)  # squares that underflow must not leave a zero
 
     root = second.double().sqrt_().float() if second.is_cpu else second.sqrt()  # a CPU's own may be an ulp off
-    ratio = (first / root.add_(numbers.eps)).clamp_(-numbers.largest_ratio, numbers.largest_ratio)
+    ratio = (first / root.add_(numbers.eps)).clamp_(-LARGEST_RATIO, LARGEST_RATIO)
 
     second_code = _SECOND_MOMENT.round(second, random)
     first_code = _FIRST_MOMENT.round(first.abs().mul_(_power_of_two(-_root_exponent(second_code))), random)

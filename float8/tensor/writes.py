@@ -60,6 +60,10 @@ def refuse_if_read_only(w: Float8Tensor) -> None:
         raise RuntimeError(reason)
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 class _StagingBuffer:
     """The float32 values of a tensor that is being written to, and the way back into its fp8 data."""
 
@@ -137,8 +141,7 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"{op} cannot write to several Float8Tensors at once")
 
     target, packet = targets[0], op.overloadpacket
-    is_expanded = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True))
-    if is_expanded and packet not in (aten.fill_, aten.zero_):
+    if is_expanded(target) and packet not in (aten.fill_, aten.zero_):
         raise RuntimeError(
             f"{op} cannot write to an expanded Float8Tensor, whose elements share memory; clone it first"
         )

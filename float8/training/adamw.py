@@ -70,12 +70,21 @@ class AdamW(torch.optim.Optimizer):
 
     def _step(self) -> None:
         # Whatever raises does so before anything is written.
-        grads, batches, position = {}, [], 0
+        grads, rates, batches, position = {}, [], [], 0
         for group in self.param_groups:
             _check_options(group)
+            if isinstance(lr := group["lr"], Tensor):
+                rates.append(lr.float())  # reading it could wait for the device
+            elif not math.isfinite(lr):
+                raise ValueError(f"lr must be finite, not {lr}")
             by_device = collections.defaultdict(list)
             for parameter in group["params"]:
                 position += 1
+                if parameter in grads:
+                    raise ValueError(
+                        "float8.AdamW was given a parameter twice, which would double its steps. "
+                        "List a tied weight once, as model.parameters() does"
+                    )
                 if parameter.grad is not None:
                     parameter_step.check(parameter)
                     grads[parameter] = parameter_step.local_gradient(parameter)
@@ -84,7 +93,7 @@ class AdamW(torch.optim.Optimizer):
         if not grads:
             return
 
-        is_finite = _are_finite(grads)
+        is_finite = _are_finite([*grads.values(), *rates], list(grads))
         for group, device, members in batches:
             states = [self._state_of(parameter, position, device) for parameter, position in members]
             is_taken, steps = is_finite.to(device), [state["step"] for state in states]
@@ -186,14 +195,14 @@ def _placed_like(parameter: Tensor, state: dict[str, Tensor]) -> dict[str, Tenso
     return {key: value.copy_(state[key]) for key, value in _zero_state(parameter).items()}
 
 
-def _are_finite(grads: dict[Tensor, Tensor]) -> Tensor:
-    """Tells whether the gradients and their squares are finite, on every rank that holds a shard of a parameter."""
+def _are_finite(tensors: list[Tensor], parameters: list[Tensor]) -> Tensor:
+    """Tells whether the tensors and their squares are finite, on every rank that holds a shard of a parameter."""
     by_kind = collections.defaultdict(list)
-    for grad in grads.values():
-        by_kind[grad.device, grad.dtype].append(grad)
+    for tensor in tensors:
+        by_kind[tensor.device, tensor.dtype].append(tensor)
     norms = [torch.stack(_torch.foreach_norm(each, 2, dtype=torch.float32)) for each in by_kind.values()]
     has_fault = (~torch.cat([each.to(norms[0].device) for each in norms]).square().isfinite()).sum()
-    for mesh in dict.fromkeys(each.device_mesh for each in grads if hasattr(each, "device_mesh")):
+    for mesh in dict.fromkeys(each.device_mesh for each in parameters if hasattr(each, "device_mesh")):
         has_fault = has_fault.to(mesh.device_type)
         for group in mesh.get_all_groups():
             torch.distributed.all_reduce(has_fault, torch.distributed.ReduceOp.MAX, group)
@@ -219,6 +228,5 @@ def _coefficients(group: dict[str, Any], counts: Tensor, is_taken: Tensor) -> Se
         eps=root * group["eps"],
         step_size=root / correction(beta1) * lr,
         decay=ones * (lr * group["weight_decay"]),
-        largest_ratio=ones * _largest_ratio(beta1, beta2),
     )
     return torch.stack(coefficients, dim=1).unbind()

@@ -13,6 +13,7 @@ import float8
 from float8 import Float8Tensor, Recipe
 from float8.kernels.adamw import ADAMW
 from float8.kernels.adamw.problem import AdamWStep
+from float8.reference.adamw import Coefficients
 
 
 def fp8(*shape, device="cpu", dtype=torch.float32, granularity="row", stored_as=E4M3):
@@ -181,6 +182,23 @@ def test_a_slice_leaves_the_rest_of_its_blocks_alone():
     assert_equal(values(whole)[20:], before[20:])
 
 
+def test_a_slice_of_zeros_takes_whole_steps_however_its_scale_rounds():
+    for lr in torch.linspace(0.01, 0.2, 30).tolist():
+        zeros = float8.quantize(torch.zeros(8, 16), Recipe("tensor"))
+        assert kept_share(*changes(zeros[:3], [torch.ones(3, 16)], lr=lr)) == pytest.approx(1, abs=0.1)
+
+
+def test_steps_are_not_cut_short_when_the_betas_change():
+    moved = []
+    for adamw in (float8.AdamW, torch.optim.AdamW):
+        parameter, gradients = nn.Parameter(torch.zeros(512)), [[torch.linspace(1, 2, 512)]] * 10
+        train(optimizer := adamw([parameter]), gradients)
+        optimizer.param_groups[0]["betas"] = (0.9, 0.95)
+        train(optimizer, gradients)
+        moved.append(values(parameter))
+    assert kept_share(*moved) == pytest.approx(1, abs=0.02)
+
+
 def test_a_rate_of_zero_changes_no_value():
     parameters = [nn.Parameter(make("cpu")) for make in KINDS.values()]
     before = list(map(values, parameters))
@@ -234,6 +252,15 @@ def test_a_step_with_a_bad_gradient_stores_nothing_in_any_parameter(bad, culprit
     assert_equal(snapshot(optimizer), before)
     train(optimizer, steps[2:])
     assert [int(optimizer.state[each]["step"]) for each in parameters] == [2] * len(parameters)
+
+
+def test_a_step_whose_rate_is_a_tensor_of_nan_stores_nothing(device):
+    optimizer = float8.AdamW(parameters := mixture(device), lr=(lr := torch.tensor(1.0, device=device)))
+    train(optimizer, steps := random_steps(parameters, 1))
+    before = snapshot(optimizer)
+    lr.fill_(torch.nan)
+    train(optimizer, steps)
+    assert_equal(snapshot(optimizer), before)
 
 
 def test_a_gradient_scaler_and_large_float16_gradients():
@@ -330,6 +357,22 @@ def test_parameters_that_it_cannot_step_are_refused_before_anything_is_written()
         assert (first == 1).all()
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("fault", ["twice", "share memory", "finite"])
+def test_a_repeated_parameter_shared_scales_or_a_rate_of_nan_are_refused_before_anything_is_written(fault):
+    first, w = nn.Parameter(torch.ones(4)), fp8(2, 8, 16, granularity="tensor")
+    if fault == "share memory":
+        w = Float8Tensor(w.qdata, w.scale[:1].expand(2, 1, 1), w.recipe)
+    second, before = nn.Parameter(w), values(w)
+    optimizer = float8.AdamW([{"params": [first]}, {"params": [second, second] if fault == "twice" else [second]}])
+    if fault == "finite":
+        optimizer.param_groups[1]["lr"] = torch.nan
+    first.grad, second.grad = torch.ones(4), torch.ones(w.shape, dtype=w.dtype)
+    with pytest.raises(ValueError, match=fault):
+        optimizer.step()
+    assert_equal([values(first), values(second)], [torch.ones(4), before])
+
+
 @pytest.mark.parametrize("kind", ["row", "bfloat16"])
 def test_autograd_notices_a_step(kind):
     w = nn.Parameter(KINDS[kind]("cpu"))
@@ -381,7 +424,7 @@ def test_a_compiled_step_gives_the_same_bytes(fresh_compiler):
 def test_the_kernel_takes_real_weights(granularity, dtype):
     w = weight(2, 300, 14336, granularity=granularity, device="cuda")
     state = tuple(torch.zeros(w.shape, dtype=torch.uint8, device="cuda") for _ in range(3))
-    numbers = torch.zeros(9, device="cuda"), torch.zeros((), dtype=torch.int64, device="cuda")
+    numbers = torch.zeros(len(Coefficients._fields), device="cuda"), torch.zeros((), dtype=torch.int64, device="cuda")
     call = AdamWStep(w.qdata, w.scale, w._block, state[0].to(dtype), state, *numbers)
     assert ADAMW.explain(call).kernel == "cuda_adamw"
 

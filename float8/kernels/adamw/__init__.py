@@ -14,7 +14,7 @@ from float8.recipe import FORMATS, grid_shape
 from float8.reference import adamw
 
 # A step that is long enough to change many of an example's codes and scales.
-_EXAMPLE_COEFFICIENTS = (1.0, 0.9, 0.1, 0.99, 0.01, 1e-8, 0.03, 1e-3, 2.5)
+_EXAMPLE_COEFFICIENTS = (1.0, 0.9, 0.1, 0.99, 0.01, 1e-8, 0.006, 1e-3)
 
 
 class _AdamW(Operation):

@@ -33,7 +33,7 @@ from float8.kernels.adamw.problem import AdamWStep
 from float8.kernels.kernel import Arithmetic, Kernel, Run
 from float8.kernels.registry import Operation
 from float8.recipe import FORMATS, Block, grid_shape
-from float8.reference.adamw import Coefficients
+from float8.reference.adamw import LARGEST_RATIO, Coefficients
 from float8.reference.stochastic import random_bits
 
 _SEED = torch.tensor(0x1234_5678_9ABC_DEF1)
@@ -79,7 +79,7 @@ def _moments(words: Tensor, grad: Tensor, c: Coefficients, noise: Tensor) -> tup
     first = widened(widened(first * c.beta1) + widened(grad * c.gradient_share))
     second = widened(widened(second * c.beta2) + widened(widened(grad * grad) * c.square_share))
     second = second.clamp(min=_SMALLEST_NORMAL)
-    ratio = widened(first / widened(widened(second.sqrt()) + c.eps)).clamp(-c.largest_ratio, c.largest_ratio)
+    ratio = widened(first / widened(widened(second.sqrt()) + c.eps)).clamp(-LARGEST_RATIO, LARGEST_RATIO)
     second_rung = _SECOND.rung(second, noise)
     first_rung = _FIRST.rung(widened(first.abs() / _unit(_SECOND.value(second_rung))), noise).clamp(max=63)
     return ratio, second_rung * 2**13 + (first < 0) * 2**12 + first_rung * 2**6
@@ -87,7 +87,7 @@ def _moments(words: Tensor, grad: Tensor, c: Coefficients, noise: Tensor) -> tup
 
 def _roomy_scale(codes: Tensor, scale: Tensor, block: Block, c: Coefficients, fp8: torch.dtype) -> Tensor:
     scale, sign = scale.abs(), scale.sign()
-    needed = widened(widened(oracle.block_amax(codes, block) * scale) + widened(c.step_size * c.largest_ratio))
+    needed = widened(widened(oracle.block_amax(codes, block) * scale) + widened(c.step_size * LARGEST_RATIO))
     scale = scale.where(scale > _SMALLEST_NORMAL, oracle.fitting_scale(needed, fp8))
     was_fitted = scale == oracle.fitting_scale(needed, fp8)
     while (is_short := (needed > widened(scale * FORMATS[fp8].largest)) & ~was_fitted).any():
@@ -105,7 +105,7 @@ class StepCase(Case):
     is_taken: bool = True
 
     def coefficients(self) -> Tensor:
-        return torch.tensor([self.is_taken, 0.9, 0.1, 0.999, 0.001, self.eps, self.step_size, 1e-4, 7.27])
+        return torch.tensor([self.is_taken, 0.9, 0.1, 0.999, 0.001, self.eps, self.step_size, 1e-4])
 
     def weight(self, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
         """Returns a weight with zeros and subnormals, in which some blocks outgrow their scales and others do not."""

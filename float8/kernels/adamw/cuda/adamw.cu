@@ -118,7 +118,7 @@ inline u32 largest_code(const Arguments& a, const Tile& tile) {
 // reference.adamw.scale_with_room
 template <class Fp8>
 inline float scale_with_room(float scale, u32 largest_code, const Coefficients& c) {
-  const float needed = WeightFormat<Fp8>::widen(largest_code) * scale + fabsf(c.step_size) * c.largest_ratio;
+  const float needed = WeightFormat<Fp8>::widen(largest_code) * scale + fabsf(c.step_size) * LARGEST_RATIO;
   const float tight = scale_for<Fp8>(needed, 0.f, needed);
   if (!(scale > SMALLEST_SCALE && is_finite(needed))) return tight;
   if (needed <= scale * Fp8::LARGEST) return scale;

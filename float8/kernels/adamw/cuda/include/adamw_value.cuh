@@ -3,11 +3,11 @@
 #include "formats.cuh"
 
 struct Coefficients {
-  float is_taken, beta1, gradient_share, beta2, square_share, eps, step_size, decay, largest_ratio;
+  float is_taken, beta1, gradient_share, beta2, square_share, eps, step_size, decay;
 };
 
 constexpr int REMAINDER_BITS = 6, REMAINDER_MASK = 63, HALF_GAP = 32;
-constexpr float SMALLEST_NORMAL = power_of_two(-126);
+constexpr float SMALLEST_NORMAL = power_of_two(-126), LARGEST_RATIO = 128.f;
 
 // A format of magnitudes. With float32's bias in place of its own, its subnormals are float32's too.
 template <int MANTISSA_BITS, int BIAS, u32 LARGEST>
@@ -48,7 +48,7 @@ inline float step_moments(u32& codes, float grad, const Coefficients& c, u32 noi
   const u32 second_code = SecondMoment::round(second, noise);
   const float in_units = fabsf(first) * __uint_as_float((254 - unit_exponent(second_code)) << 23);
   codes = second_code << 7 | u32(first < 0.f) << 6 | FirstMoment::round(in_units, noise);
-  return fminf(fmaxf(first / (sqrtf(second) + c.eps), -c.largest_ratio), c.largest_ratio);
+  return fminf(fmaxf(first / (sqrtf(second) + c.eps), -LARGEST_RATIO), LARGEST_RATIO);
 }
 
 // Replaces a weight's bits and its remainder. `shrinkage` and `update` are in units of the new scale.
