@@ -48,7 +48,9 @@ def sdpa(
             scores = query_codes @ key_codes.T * key_scales.T * (query_scales * (scale / ROTATED))
             is_seen = key_positions <= query_positions[rows, None] if is_causal else mask[sequence, rows]
             sums, totals = _weigh(scores.masked_fill(~is_seen, -math.inf), value_codes, narrow)
-            out[sequence, head, rows] = (sums * value_scales / totals).masked_fill(totals == 0, 0)
+            # Probabilities that were rounded up must not take a mean beyond the largest value, where it could overflow.
+            means = (sums / totals).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
+            out[sequence, head, rows] = (means * value_scales).masked_fill(totals == 0, 0)
     return out
 
 

@@ -118,7 +118,8 @@ class SdpaCase(Case):
         # Float32 gives a probability only to this share, which may tip its rounding either way.
         doubt = 16 * _FLOAT32_ULP * (8 + scores.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True))
         low, high = (_rounded(probabilities * (1 + side * doubt), narrow) for side in (-1, 1))
-        out = ((low + high) / 2 * units @ codes * value_scales).masked_fill(~is_seen.any(1, keepdim=True), 0)
+        means = ((low + high) / 2 * units @ codes).clamp(-448, 448)
+        out = (means * value_scales).masked_fill(~is_seen.any(1, keepdim=True), 0)
 
         share = doubt + _FLOAT32_ULP * (_TILE + 8 * math.ceil(self.keys / _TILE))
         error = ((high - low) / 2 + share * high) * units @ codes.abs() + 2.0**-20

@@ -25,7 +25,7 @@ inline void multiply_integers(u32* sums, uint4 query, u32 key_first, u32 key_sec
 }
 
 inline void multiply_values(float (&sums)[4], const u32* left, u32 value_first, u32 value_second) {
-  if constexpr (IS_FP8) MMA("m16n8k32", "e4m3.e4m3", left[0], left[1], left[2], left[3], value_first, value_second);
+  if constexpr (IS_FP8) multiply_fp8(sums, {left[0], left[1], left[2], left[3]}, value_first, value_second);
   else MMA("m16n8k16", "f16.f16", left[0], left[1], left[2], left[3], value_first, value_second);
 }
 

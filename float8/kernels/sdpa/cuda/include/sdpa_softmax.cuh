@@ -52,6 +52,8 @@ struct Queries {
   static constexpr float HIDDEN = -1.f / 0.f, LOWEST = -3e38f;
   // A tile that lies further below the highest is negligible, and in its unit the sums could overflow.
   static constexpr float DEEPEST = 40.f;
+  static constexpr float HEADROOM = 8.f;  // log2 of what a tile's highest probability is rounded as
+  static constexpr float HUGE_SCORE = power_of_two(14);
 
   float sums[HEAD / 2] = {};
   float scales[2], totals[2] = {}, highest[2] = {LOWEST, LOWEST}, units[2] = {LOWEST, LOWEST};  // the last two in log2
@@ -108,6 +110,7 @@ struct Queries {
         if (!(seen[i / 2 % 2] >> (i / 4 * 2 + i % 2) & 1)) scores[i] = HIDDEN;
     }
 
+    float offsets[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float tops[2] = {scores[2 * half], scores[2 * half + 1]};
@@ -115,16 +118,27 @@ struct Queries {
       for (int i = 2; i < TILE / 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
       float top = fmaxf(tops[0], tops[1]);
       top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2)) * scales[half];
-      highest[half] = fmaxf(highest[half], top);
-      const float unit = fmaxf(top, highest[half] - DEEPEST) - 8.f;
+      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+      const float scaled_top = top * scales[half];
+      highest[half] = fmaxf(highest[half], scaled_top);
+      const float unit = fmaxf(scaled_top, highest[half] - DEEPEST);
       factors[half] = exp2_approximately(units[half] - unit);
       units[half] = unit, totals[half] *= factors[half];
+
+      // The fused multiply-add below does not round a score as the unit was rounded, and among huge scores that gap is
+      // a large exponent. So those are counted from their top.
+      const bool is_huge = fabsf(unit) > HUGE_SCORE;
+      offsets[half] = HEADROOM + (is_huge ? scaled_top - unit : -unit);
+      if (__any_sync(ALL_LANES, is_huge)) {
+        const float origin = is_huge ? fmaxf(top, LOWEST) : 0.f;
+#pragma unroll
+        for (int i = 0; i < TILE / 4; ++i) scores[i / 2 * 4 + 2 * half + i % 2] -= origin;
+      }
     }
 
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i)
-      scores[i] = exp2_approximately(fmaf(scores[i], scales[i / 2 % 2], -units[i / 2 % 2]));
+      scores[i] = exp2_approximately(fmaf(scores[i], scales[i / 2 % 2], offsets[i / 2 % 2]));
     // A tile's own sum comes first, or a long sequence's total would swallow its small terms.
     float added[2] = {};
 #pragma unroll
@@ -165,8 +179,12 @@ struct Queries {
         float results[8];
         DenseEight<FP32>::load<true>(value_scales + channel, 8).widen(results);
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-          results[i] = total == 0.f ? 0.f : sums[channel / 2 + i / 2 * 4 + 2 * half + i % 2] * share * results[i];
+        for (int i = 0; i < 8; ++i) {
+          // Probabilities that were rounded up must not take a mean beyond the largest value, where it could overflow.
+          const float mean = sums[channel / 2 + i / 2 * 4 + 2 * half + i % 2] * share;
+          const float bounded = min_keeping_nan(max_keeping_nan(mean, -E4M3::LARGEST), E4M3::LARGEST);
+          results[i] = total == 0.f ? 0.f : bounded * results[i];
+        }
         store_dense<DENSE, true>(target + channel, query < a.queries, results);
       }
     }
