@@ -53,7 +53,7 @@ def register_quantizer(method: str, quantizer: Any, config: Any) -> None:
 def runs_on_torch_attention(processor: Any) -> bool:
     from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
-    backend = getattr(processor, ATTENTION_BACKEND) or _AttentionBackendRegistry.get_active_backend()[0]
+    backend = getattr(processor, ATTENTION_BACKEND, None) or _AttentionBackendRegistry.get_active_backend()[0]
     return backend in ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
 
 

@@ -160,6 +160,8 @@ def _true_if_missing(probe: Callable[[], Any]) -> Callable[[], Any]:
 
 may_autocast = _true_if_missing(lambda: torch._C._is_any_autocast_enabled())
 may_transform = _true_if_missing(lambda: forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+# Under `torch.compile`, torch 2.11 answers yes to the public `is_exporting`.
+may_export = _true_if_missing(lambda: torch.compiler._is_exporting_flag)
 may_observe_operators = _true_if_missing(
     lambda: (
         torch._C._len_torch_dispatch_stack()

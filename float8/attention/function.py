@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from float8 import ops
+from float8._compat import _torch
 from float8.kernels.registry import Explanation
 from float8.kernels.sdpa import SDPA, TORCH, mismatch
 from float8.reference.sdpa import TILE
@@ -88,7 +89,8 @@ def _mask_of_all_heads(mask: Tensor, query: Tensor) -> Tensor | None:
         return None
     while mask.ndim < 4:
         mask = mask.unsqueeze(0)
-    for dim in (1, 2):
-        if mask.stride(dim) == 0 and mask.shape[dim] == query.shape[dim]:
-            mask = mask.narrow(dim, 0, 1)
+    if not _torch.may_export():  # An exported program does not check strides, and may get any mask later.
+        for dim in (1, 2):
+            if mask.stride(dim) == 0 and mask.shape[dim] == query.shape[dim]:
+                mask = mask.narrow(dim, 0, 1)
     return mask[:, 0] if mask.shape[1] == 1 else None

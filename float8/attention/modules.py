@@ -1,58 +1,68 @@
-"""Attention in eight bits for a module that attends in its own forward, as those of transformers do.
+"""Sends one module's calls of torch's attention to float8's. So its own code prepares them, and float8 copies none.
 
-The module gets a subclass, as under `torch.nn.utils.parametrize`. A new name in transformers' registry would be wrong:
-some models build their masks by that name, and DeepSeek-V3.2 would attend to the wrong keys.
+The module gets a subclass, as under `torch.nn.utils.parametrize`. The libraries' own switches would change the model:
+transformers builds some masks by the name of the attention, and diffusers tells processors apart by their class.
+Hooks run within the subclass's call, so one that intercepts attention, as a guider's does, still sees it first.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from float8._compat import _transformers
-from float8.attention.redirect import IS_ON, TORCH_ATTENTION, AttendingInFp8, names_in
+from float8.attention.function import scaled_dot_product_attention
 
-_BASE = "float8_base"
+_IS_ON = "_float8_attention"  # an attribute of the module
+_BASE = "float8_base"  # an attribute of its subclass
 
 
-def can_change(module: nn.Module) -> bool:
-    """Tells whether the module calls torch's attention, by itself or through transformers' registry."""
-    setting = getattr(vars(module).get("config"), _transformers.ATTENTION_SETTING, None)
-    names = names_in(type(module).forward)
-    if "ALL_ATTENTION_FUNCTIONS" in names:
-        return setting == "sdpa"
-    return TORCH_ATTENTION in names and setting in (None, "sdpa")
+def is_on(module: nn.Module) -> bool:
+    return _IS_ON in vars(module)
 
 
 def turn_on(module: Any) -> None:
     module.__class__ = _subclass_of(module.__class__)
-    setattr(module, IS_ON, True)
+    setattr(module, _IS_ON, True)
 
 
 def turn_off(module: nn.Module) -> None:
-    """Where another library has since put its own subclass on top, ours stays and does nothing."""
-    vars(module).pop(IS_ON, None)
+    """Gives the module its class back. Where another library has since put a subclass on top, ours stays idle."""
+    vars(module).pop(_IS_ON, None)
     if base := vars(type(module)).get(_BASE):
         module.__class__ = base
 
 
-def _new(base: type) -> Any:
-    return object.__new__(_subclass_of(base))
+class _AttendingInFp8(TorchFunctionMode):
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            return scaled_dot_product_attention(*args, **kwargs or {})
+        if func is Tensor.unflatten:  # Dynamo cannot trace this method's body from within a mode.
+            func = torch.unflatten
+        return func(*args, **kwargs or {})
 
 
 @functools.cache
 def _subclass_of(base: Any) -> Any:
     class Subclass(base):
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if not getattr(self, IS_ON, False):
+            if not isinstance(self, Subclass):  # `torch.compile` has kept this method, but the class has gone.
+                return self(*args, **kwargs)
+            if not getattr(self, _IS_ON, False):
                 return super().__call__(*args, **kwargs)
-            with AttendingInFp8():
+            with _AttendingInFp8():
                 return super().__call__(*args, **kwargs)
 
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            return _new, (base,), self.__getstate__()
+            return _new_of_subclass, (base,), self.__getstate__()
 
     # accelerate and FSDP find modules by the name of their class.
     Subclass.__name__ = Subclass.__qualname__ = base.__name__
     setattr(Subclass, _BASE, base)
     return Subclass
+
+
+def _new_of_subclass(base: type) -> Any:
+    return object.__new__(_subclass_of(base))

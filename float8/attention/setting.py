@@ -6,11 +6,10 @@ from typing import Any, Literal
 from torch import nn
 
 from float8._compat._torch import COMPILED_CHILD
-from float8.attention import modules, processors
+from float8.attention.finding import calls_torch_attention
+from float8.attention.modules import is_on, turn_off, turn_on
 from float8.model.overrides import covers
 from float8.model.pipelines import is_pipeline, is_worth_quantizing, models_of
-
-_WAYS = processors, modules
 
 
 def set_attention(model: Any, precision: Literal["fp8"] | None, *, exclude: Iterable[str] = ()) -> None:
@@ -29,42 +28,59 @@ def set_attention(model: Any, precision: Literal["fp8"] | None, *, exclude: Iter
     globs = list(exclude)
     if isinstance(exclude, str) or not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"exclude must be a list of globs, not {exclude!r}")
-    parts = _parts_of(model, precision)
-    chosen = _choose(parts, globs) if precision else {}
-    for part in parts.values():
+    chosen = _choose(_attention_names(model), globs) if precision else []
+    for part in models_of(model).values() if is_pipeline(model) else [model]:
         for module in part.modules():
-            for way in _WAYS:
-                way.turn_off(module)
-    for module, way in chosen.items():
-        way.turn_on(module)
+            turn_off(module)
+    for module in chosen:
+        turn_on(module)
 
 
-def _parts_of(model: Any, precision: str | None) -> dict[str, nn.Module]:
-    if not is_pipeline(model):
-        return {"": model}
-    # Text encoders see too few tokens to gain, whatever their size.
-    return {name: each for name, each in models_of(model).items() if not precision or is_worth_quantizing(name, 0)}
-
-
-def _choose(parts: dict[str, nn.Module], globs: list[str]) -> dict[nn.Module, Any]:
-    """Returns the modules to change, each with the way to change it."""
-    found, excluded, idle_globs, example = {}, set(), list(globs), ""
-    for part_name, part in parts.items():
+def _attention_names(model: Any) -> dict[nn.Module, list[str]]:
+    """Returns the modules that call torch's attention, each with all the names by which a glob may cover it."""
+    parts = {"": model}
+    if is_pipeline(model):  # Text encoders see too few tokens to gain, whatever their size.
+        parts = {f"{name}.": each for name, each in models_of(model).items() if is_worth_quantizing(name, 0)}
+    found: dict[nn.Module, list[str]] = {}
+    for prefix, part in parts.items():
         for name, module in part.named_modules(remove_duplicate=False):
-            if way := next((each for each in _WAYS if each.can_change(module)), None):
-                found[module], example = way, name
-                names = [name, name.replace(f"{COMPILED_CHILD}.", "")]
-                names += [f"{part_name}.{each}" for each in names if part_name]
-                if matching := [glob for glob in globs if any(covers(glob, each) for each in names)]:
-                    excluded.add(module)
-                    idle_globs = [glob for glob in idle_globs if glob not in matching]
-    if not found:
+            if calls_torch_attention(module):
+                uncompiled = ".".join(each for each in name.split(".") if each != COMPILED_CHILD)
+                found.setdefault(module, []).extend([uncompiled, name, prefix + uncompiled, prefix + name])
+    return found
+
+
+def _choose(names: dict[nn.Module, list[str]], globs: list[str]) -> list[nn.Module]:
+    if not names:
         raise ValueError(
             "found no attention to change. It has to be torch's scaled_dot_product_attention: for transformers, call "
             "model.set_attn_implementation('sdpa'), and for diffusers, model.set_attention_backend('native')"
         )
-    if idle_globs:
-        raise ValueError(f"exclude has {idle_globs[0]!r}, which covers no attention module, such as {example!r}")
-    if len(excluded) == len(found):
+    excluded = set()
+    for glob in globs:
+        covered = {module for module in names if any(covers(glob, name) for name in names[module])}
+        if not covered:
+            example = list(names.values())[-1][0]
+            raise ValueError(f"exclude has {glob!r}, which covers no attention module, such as {example!r}")
+        excluded |= covered
+    chosen = [module for module in names if module not in excluded]
+    if not chosen:
         raise ValueError("exclude leaves no attention to change. To turn it off, pass None")
-    return {module: way for module, way in found.items() if module not in excluded}
+    for module in chosen:
+        _check_changeable(module, names, excluded)
+    return chosen
+
+
+def _check_changeable(module: nn.Module, names: dict[nn.Module, list[str]], excluded: set[nn.Module]) -> None:
+    label = names[module][0] or "the model"
+    if any(name.endswith(COMPILED_CHILD) for name in names[module]) and not is_on(module):
+        raise ValueError(
+            f"torch.compile has wrapped {label} itself, and would go on calling it as it is now. "
+            "Call set_attention first, or compile with the module's own compile()"
+        )
+    for inner in module.modules():
+        if inner in excluded:
+            raise ValueError(
+                f"cannot exclude {names[inner][0]} alone, since it runs within {label}, which attends too. "
+                "Call set_attention on the modules that are to change"
+            )

@@ -78,6 +78,18 @@ def test_the_error_does_not_grow_with_the_keys(device):
     assert error(200_000) < 1.15 * error(2000)
 
 
+@pytest.mark.parametrize("scale", [1e4, 1e7, 1e20])
+def test_huge_scores_pick_the_best_key(scale, device):
+    _, key, value = tokens(device)
+    assert relative_error(in_fp8(key, key, value, scale=scale), value) < 0.03
+
+
+def test_the_largest_values_do_not_overflow(device):
+    query, key, value = tokens(device, keys=200, dtype=torch.float16)
+    value.fill_(torch.finfo(torch.float16).max)
+    assert relative_error(in_fp8(query * 3, key, value), value) < 0.01
+
+
 def test_padding_changes_no_real_token(device):
     query, key, value = tokens(device)
     options = {"attn_mask": padding(device)}
@@ -160,9 +172,20 @@ def test_it_compiles_whole_for_any_length(device):
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True)
     for queries, keys in (200, 300), (150, 260):
-        arguments = *tokens(device, queries, keys), padding(device, keys)
+        arguments = *tokens(device, queries, keys), padding(device, keys).expand(2, 2, queries, keys)
         with torch.compiler.set_stance("default" if queries == 200 else "fail_on_recompile"):
             assert torch.equal(compiled(*arguments), attend(*arguments))
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_an_export_with_an_expanded_mask_follows_any_later_mask(heads):
+    class Attention(torch.nn.Module):
+        def forward(self, query, key, value, mask):
+            return in_fp8(query, key, value, mask)
+
+    arguments, mask = tokens(), torch.rand(2, heads, 200, 300) < 0.5
+    program = torch.export.export(Attention(), (*arguments, padding("cpu").expand_as(mask)))
+    assert torch.equal(program.module()(*arguments, mask), in_fp8(*arguments, mask))
 
 
 @pytest.mark.gpu

@@ -55,6 +55,22 @@ def unet():
     return model, {"sample": torch.randn(1, 4, 12, 12), "timestep": 5, "encoder_hidden_states": torch.randn(1, 8, 32)}
 
 
+def mochi():
+    """Its attention modules have no `set_processor`."""
+    sizes = {"pooled_projection_dim": 16, "text_embed_dim": 16, "time_embed_dim": 8}
+    model = diffusers.MochiTransformer3DModel(num_attention_heads=1, attention_head_dim=64, num_layers=2, **sizes)
+    inputs = {"hidden_states": torch.randn(1, 12, 2, 16, 16), "encoder_hidden_states": torch.randn(1, 8, 16)}
+    return model, inputs | {"timestep": torch.tensor([5]), "encoder_attention_mask": torch.ones(1, 8).bool()}
+
+
+def cosmos():
+    """Its processors go through diffusers' dispatcher, but name no backend."""
+    sizes = {"text_embed_dim": 16, "adaln_lora_dim": 8, "max_size": (4, 32, 32), "concat_padding_mask": False}
+    model = diffusers.CosmosTransformer3DModel(num_attention_heads=1, attention_head_dim=64, num_layers=2, **sizes)
+    inputs = {"hidden_states": torch.randn(1, 16, 2, 16, 16), "encoder_hidden_states": torch.randn(1, 8, 16)}
+    return model, inputs | {"timestep": torch.tensor([5])}
+
+
 def llama():
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes))
@@ -86,7 +102,7 @@ def attributes(model):
     return [(type(each), {name: id(value) for name, value in vars(each).items()}) for each in model.modules()]
 
 
-@pytest.mark.parametrize("make", [wan, flux, unet, llama, padded_llama, bert])
+@pytest.mark.parametrize("make", [wan, flux, unet, mochi, cosmos, llama, padded_llama, bert])
 def test_it_changes_every_attention_and_none_undoes_that(make, device, calls):
     model, run = made(make, device)
     expected, before = run(model), attributes(model)
@@ -144,17 +160,28 @@ def test_a_compiled_model_follows_the_setting(make, device, calls):
         assert torch.equal(run(compiled), run(model)) and len(calls) == count
 
 
-def test_a_processor_with_weights_keeps_them_and_its_options(calls):
-    model, _ = made(unet)
-    processor = diffusers.models.attention_processor.IPAdapterAttnProcessor2_0(64, 32)
-    attention = model.mid_block.attentions[0].transformer_blocks[0].attn2
-    attention.set_processor(processor)
-    keys = list(model.state_dict())
+def test_processors_can_be_replaced_afterwards(calls):
+    model, run = made(unet)
     float8.set_attention(model, "fp8")
-    assert list(model.state_dict()) == keys and isinstance(attention.processor, type(processor))
-    attention.processor.scale = [0.5]
-    float8.set_attention(model, None)
-    assert attention.processor is processor and processor.scale == [0.5]
+    model.fuse_qkv_projections()
+    run(model)
+    model.unfuse_qkv_projections()
+    model.set_default_attn_processor()  # These do without torch's attention.
+    run(model)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("is_set_first", [True, False])
+def test_a_guider_still_skips_the_attention_that_it_perturbs(is_set_first, calls):
+    model, run = made(unet)
+    blocks, skipped = "mid_block.attentions.0.transformer_blocks", copy.deepcopy(model)
+    config = diffusers.LayerSkipConfig([0], blocks, skip_attention=False, skip_attention_scores=True, skip_ff=False)
+    float8.set_attention(model, "fp8" if is_set_first else None)
+    for each in model, skipped:
+        diffusers.apply_layer_skip(each, config)
+    if not is_set_first:
+        float8.set_attention(model, "fp8")
+    assert relative_error(run(model), run(skipped)) < 0.01 and len(calls) == 1
 
 
 def test_a_pipeline_with_loras_and_offloading(device, calls):
@@ -206,6 +233,34 @@ def test_a_module_of_the_user_and_nothing_after_an_interrupt(calls):
         model(x, interrupts=True)
     OwnAttention()(x)
     assert len(calls) == 2
+
+
+def test_attention_that_is_compiled_by_itself_has_to_be_set_first(calls):
+    model, x = OwnAttention(), torch.randn(1, 1, 128, 64)
+    with pytest.raises(ValueError, match="Call set_attention first"):
+        float8.set_attention(torch.compile(model, backend="eager"), "fp8")
+    float8.set_attention(model, "fp8")
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for precision in "fp8", None:
+        float8.set_attention(compiled, precision)
+        compiled(x)
+        assert len(calls) == 1
+
+
+def test_a_wrapper_is_not_taken_for_the_attention_within_it():
+    model, _ = made(wan)
+    float8.set_attention(model, "fp8")
+    wrapper = model.blocks[0].attn1 = torch.compile(attention := model.blocks[0].attn1, backend="eager")
+    classes = type(wrapper), type(attention)
+    float8.set_attention(model, "fp8")
+    assert (type(wrapper), type(attention)) == classes
+
+
+def test_attention_within_another_cannot_be_excluded_alone():
+    model = OwnAttention()
+    model.inner = OwnAttention()
+    with pytest.raises(ValueError, match="cannot exclude inner alone"):
+        float8.set_attention(model, "fp8", exclude=["inner"])
 
 
 def test_it_reaches_layers_that_accelerate_has_offloaded(device, calls):
