@@ -37,6 +37,11 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 schema_of, overload_name = operator.attrgetter("_schema"), operator.attrgetter("_overloadname")
 
 
+def is_exporting() -> bool:
+    """Reads the flag where there is one, since torch 2.11's public function also says yes under `torch.compile`."""
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
+
+
 def run_kernel(op: Any, key: DispatchKey, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(key, *args, **kwargs)
 
@@ -160,8 +165,6 @@ def _true_if_missing(probe: Callable[[], Any]) -> Callable[[], Any]:
 
 may_autocast = _true_if_missing(lambda: torch._C._is_any_autocast_enabled())
 may_transform = _true_if_missing(lambda: forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
-# Under `torch.compile`, torch 2.11 answers yes to the public `is_exporting`.
-may_export = _true_if_missing(lambda: torch.compiler._is_exporting_flag)
 may_observe_operators = _true_if_missing(
     lambda: (
         torch._C._len_torch_dispatch_stack()

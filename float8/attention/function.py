@@ -89,7 +89,7 @@ def _mask_of_all_heads(mask: Tensor, query: Tensor) -> Tensor | None:
         return None
     while mask.ndim < 4:
         mask = mask.unsqueeze(0)
-    if not _torch.may_export():  # An exported program does not check strides, and may get any mask later.
+    if not _torch.is_exporting():  # An exported program does not check strides, and may get any mask later.
         for dim in (1, 2):
             if mask.stride(dim) == 0 and mask.shape[dim] == query.shape[dim]:
                 mask = mask.narrow(dim, 0, 1)
