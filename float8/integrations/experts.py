@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.integrations import moe
 
 from float8 import ops
-from float8._compat._torch import may_transform
+from float8._compat._torch import is_exporting, may_transform
 from float8._compat._transformers import DEFAULT_GATE, GATE
 from float8.tensor import Float8Tensor
 from float8.tensor.experts import grouped_mm_with_fp8_gradients, repeat_mixture
@@ -44,7 +44,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
     tensors = hidden_states, top_k_weights, up, down, *biases
     needs_gradient = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-    if needs_gradient or may_transform() or _is_exporting():
+    if needs_gradient or may_transform() or is_exporting():
         return _transformers_own(module, hidden_states, top_k_index, top_k_weights)
 
     x = hidden_states.to(dtype := up.dtype)
@@ -62,15 +62,6 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
 def _transformers_own(*arguments: Any) -> Tensor:
     return moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"](*arguments)
-
-
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Tells whether this is an export.
-
-    It asks outside the trace, where torch 2.11 also says yes for `torch.compile`.
-    """
-    return torch.compiler.is_exporting()
 
 
 def _has_default_gate(module: Any) -> bool:

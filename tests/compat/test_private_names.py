@@ -24,7 +24,13 @@ IMPLEMENTED = {
     "_dequantize": "transformers.quantizers",
 }
 # Only some releases or builds have these, and float8 does without them.
-OPTIONAL = {"_commit_hash", "_set_storage_data_ptr_access_error_msg", "_cuda_getDevice", "_cuda_getCurrentRawStream"}
+OPTIONAL = {
+    "_commit_hash",
+    "_is_exporting_flag",
+    "_set_storage_data_ptr_access_error_msg",
+    "_cuda_getDevice",
+    "_cuda_getCurrentRawStream",
+}
 
 
 def nodes_of(path):
