@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     device, subjects = _device(arguments.device), registry.subjects(arguments.every_tiling, arguments.large)
     names = [subject.name for subject in subjects]
     if unknown := [name for name in arguments.only if name not in names]:
-        raise ValueError(f"no kernel is called {unknown[0]}; they are {', '.join(names)}")
+        raise ValueError(f"no kernel is called {unknown[0]}; they are {', '.join(sorted(names))}")
     subjects = [subject for subject in subjects if subject.name in (arguments.only or names)]
     heading = _versions(device)
     if card := cards.CARDS.get(arguments.card):

@@ -150,7 +150,7 @@ def test_a_kernel_cannot_pass_by_refusing_a_gate():
         (["--device", "abacus"], "cannot use the device 'abacus'"),
         (["--device", "cuda:99"], "cannot use the device 'cuda:99'"),
         (["--device", "meta"], "cannot use the device 'meta'"),
-        (["--only", "gemm"], "no kernel is called gemm; they are cuda_quantize, "),
+        (["--only", "gemm"], "no kernel is called gemm; they are cpu_avx2_decode, "),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):
