@@ -304,4 +304,4 @@ if __name__ == "__main__":
     command, path = sys.argv[1], Path(sys.argv[2])
     if command == "measure":
         path.write_text(json.dumps(measure()))
-    {"fit": fit, "prune": prune}.get(command, judge)(*read(path.read_text()))
+    {"fit": fit, "prune": prune}.get(command, judge)(*read(path.read_text("utf-8")))
