@@ -225,11 +225,13 @@ def replace_parameter(owners: list[Owner], value: Tensor, requires_grad: bool) -
     _note_if_frozen(owners, value)
     # A swap also reaches references from outside the model, but torch refuses one while a view, an autograd graph or
     # compiled code refers to the parameter.
-    if _torch.use_count(old) == 1 and not weakref.getweakrefs(old):
+    can_swap = _torch.use_count(old) == 1 and not weakref.getweakrefs(old)
+    for owner in owners:  # Even before a swap: compiled code checks a parameter only if its module's table has changed.
+        own_parameters(owner.module)[owner.attribute] = new
+    if can_swap:
         torch.utils.swap_tensors(old, new)
-    else:
         for owner in owners:
-            own_parameters(owner.module)[owner.attribute] = new
+            own_parameters(owner.module)[owner.attribute] = old
 
 
 def _note_if_frozen(owners: list[Owner], value: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Compiled graphs take a weight's data and scales as plain tensors, and still follow every change to the weight."""
 
 import copy
+import gc
 import pickle
 import sys
 
@@ -236,3 +237,14 @@ def test_the_memory_footprint_is_the_fp8_size():
     model = transformers.LlamaForCausalLM(config)
     report = float8.quantize_(model)
     assert model.get_memory_footprint(return_buffers=False) == pytest.approx(report.bytes_after, rel=0.02)
+
+
+def test_a_compiled_model_that_has_run_notices_quantizing_and_its_undoing():
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(64, 64))), torch.randn(4, 64)
+    compiled = torch.compile(lambda module, x: module(x), fullgraph=True)
+    with torch.no_grad():
+        for change in nn.Module.eval, float8.quantize_, float8.dequantize_:
+            gc.collect()  # The compiler's own references would keep the parameters from changing in place.
+            change(model)
+            for _ in range(2):
+                assert_equal(compiled(model, x), model(x))
