@@ -3,6 +3,7 @@
 from float8.tensor import (  # noqa: F401
     as_strided,
     assignment,
+    buckets,
     collectives,
     conv_weights,
     copies,

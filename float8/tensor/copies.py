@@ -16,6 +16,7 @@ from float8._compat._torch import DisableTorchFunctionSubclass, may_observe_oper
 from float8.recipe import DENSE_DTYPES, FORMATS, WHOLE
 from float8.reference import SMALLEST_SCALE
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
+from float8.tensor.buckets import bucket_of
 from float8.tensor.scratch import is_scratch
 from float8.tensor.strides import strides_of_copy
 from float8.tensor.views import from_end, handles_fp8, stored_dim
@@ -164,7 +165,10 @@ def _gather_dense(w: Float8Tensor, dim: int, index: Tensor) -> Tensor:
 
 @handles(OPERATORS, aten.cat.default)
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
-    return NotImplemented if is_scratch() else concatenate(tensors, dim)
+    if is_scratch():
+        return NotImplemented
+    bucket = bucket_of(tensors) if dim == 0 else None
+    return concatenate(tensors, dim) if bucket is None else bucket
 
 
 def concatenate(tensors: Sequence[Any], dim: int = 0) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from float8._compat import _torch
 from float8.tensor.base import Float8Tensor
+from float8.tensor.scratch import RUNNING_FUNCTION
 from float8.tensor.strides import Strides, on_meta
 from float8.tensor.wrapper import DEFAULTS, FINGERPRINT, Wrapper, handles, is_tracing, make_wrapper
 
@@ -28,6 +29,7 @@ class ViewOp(NamedTuple):
 class DenseView(Wrapper):
     _source: Float8Tensor
     _steps: tuple[ViewOp, ...]
+    _is_for_bucket = False  # whether torch's C++ has flattened the source, as for DDP, and this still shows all of it
 
     def __new__(
         cls, source: Float8Tensor, steps: tuple[ViewOp, ...], shape: Any, strides: Strides, dtype: torch.dtype
@@ -90,6 +92,10 @@ def dense_view(op: Any, tensor: Float8Tensor | DenseView, *args: Any, **kwargs: 
 
     def view(result: Tensor, output: int | None) -> DenseView:
         step = ViewOp(op.overloadpacket.__name__, _torch.overload_name(op), frozen_args, tuple(kwargs.items()), output)
-        return DenseView(source, (*steps, step), result.shape, result.stride(), result.dtype)
+        made = DenseView(source, (*steps, step), result.shape, result.stride(), result.dtype)
+        if op in (aten.view.default, aten.slice.Tensor) and not is_tracing() and result.numel() == tensor.numel():
+            is_flattened_by_torch = result.ndim == 1 and RUNNING_FUNCTION.get() is None
+            made._is_for_bucket = tensor._is_for_bucket if isinstance(tensor, DenseView) else is_flattened_by_torch
+        return made
 
     return view(shapes, None) if isinstance(shapes, Tensor) else [view(part, i) for i, part in enumerate(shapes)]

@@ -100,12 +100,12 @@ def _store_requantized(w: Float8Tensor, blocks: Tensor, copied_dtype: torch.dtyp
     _store(w, *requantize(blocks, w._qdata, w._scale, *block, copied_dtype, covers_all, seed))
 
 
-def _has_same_bytes(inner: Tensor, part: Tensor) -> bool:
+def has_same_bytes(inner: Tensor, part: Tensor) -> bool:
     return torch.equal(as_words(inner), as_words(part).to(inner.device))
 
 
 def _store(w: Float8Tensor, *parts: Tensor, non_blocking: bool = False) -> None:
-    if read_only_reason(w) and all(map(_has_same_bytes, w._inner_tensors(), parts)):
+    if read_only_reason(w) and all(map(has_same_bytes, w._inner_tensors(), parts)):
         return  # DDP copies a weight's own values back
     refuse_if_read_only(w)
     for inner, part in zip(w._inner_tensors(), parts, strict=False):
@@ -232,6 +232,8 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return w
     if source.shape != w.shape:
         return NotImplemented
+    if isinstance(source, DenseView) and source._is_for_bucket and source._source.shape == w.shape:
+        return copy_to_replica(w, source._source)
     if has_same_storage(w, source):
         _store(w, *source._without_window()._inner_tensors(), non_blocking=non_blocking)  # type: ignore[attr-defined]
         return w
@@ -245,6 +247,16 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if isinstance(source, Float8Tensor) and source._input_scale is not None and w._input_scale is not None:
         w._input_scale.copy_(source._input_scale)
     return w
+
+
+def copy_to_replica(w: Float8Tensor, source: Float8Tensor) -> Tensor:
+    """Copies a weight that another rank has sent, which must not be rounded."""
+    if w._layout.window != UNCUT and not torch.equal(w.scale, source.scale):
+        raise RuntimeError(
+            "a slice of a Float8Tensor shares its scales with the rest of that tensor, so it cannot take another "
+            "rank's; make the parameter from its clone()"
+        )
+    return w.copy_(source)
 
 
 def has_same_storage(w: Tensor, source: Tensor) -> bool:

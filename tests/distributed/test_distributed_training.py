@@ -1,12 +1,13 @@
 """`float8.AdamW` on several ranks: replicas, shards, and checkpoints of both weights and state."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import assert_equal, kept_share, relative_error, weight
+from support import assert_equal, assert_same_storage, kept_share, relative_error, weight
 from test_distributed import Product, line, mlp, quantized, tensor_parallel
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -64,6 +65,117 @@ def replicas_stay_equal():
 
 def test_ddp(pools):
     pools[2].run(replicas_stay_equal)
+
+
+def trained_weights(seed, dtype, device="cpu"):
+    """Returns weights of each kind, whose scales are not those that quantizing their values would give."""
+    torch.manual_seed(seed)
+
+    def trained(*shape, **recipe):
+        input_scale = torch.rand(()) + 1 if recipe.get("activations") == "static" else None
+        fresh = float8.quantize(torch.randn(shape), Recipe(recipe.get("granularity", "row")))
+        halved = (fresh.qdata.float() / 2).to(fresh.qdata.dtype)
+        return Float8Tensor(halved, fresh.scale * 1.37, Recipe(**recipe), dtype, input_scale).to(device)
+
+    return [
+        trained(8, 16),
+        trained(8, 16, granularity="tensor", activations="static"),
+        trained(3, 20, 24, granularity=(8, 16)),
+        trained(8, 16).T,
+        trained(8, 36).view(8, 4, 3, 3),
+        trained(8, 36).view(8, 4, 3, 3).to(memory_format=torch.channels_last),
+    ]
+
+
+def replica(*weights):
+    return nn.ParameterList([*weights, torch.randn(5, dtype=weights[0].dtype, device=weights[0].device)])
+
+
+def assert_holds(weights, expected):
+    for w, wanted in zip(weights, expected, strict=True):
+        assert_same_storage(w.detach(), wanted)
+        assert w.input_scale == wanted.input_scale
+
+
+def replicas_start_from_the_first_rank(dtype, device):
+    expected = trained_weights(0, dtype, device)
+    model = replica(*trained_weights(dist.get_rank(), dtype, device))
+    nn.parallel.DistributedDataParallel(model)
+    assert_holds(list(model)[:-1], expected)
+    dist.all_gather_object(dense := [None] * dist.get_world_size(), model[-1].detach().cpu())
+    assert_equal(dense[-1], dense[0])
+
+    for alone, wanted in zip(trained_weights(dist.get_rank(), dtype, device), expected, strict=True):
+        nn.parallel.DistributedDataParallel(model := nn.ParameterList([alone]))
+        assert_holds(model, [wanted])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("pool", "where"),
+    [(2, "cpu"), pytest.param(2, "cuda", marks=pytest.mark.gpu), pytest.param("nccl", "cuda", marks=pytest.mark.gpu)],
+)
+def test_ddp_gives_every_replica_the_bytes_and_scales_of_the_first(pools, pool, where, dtype):
+    pools[pool].run(replicas_start_from_the_first_rank, dtype, where)
+
+
+def buffers_follow_the_first_rank():
+    model = nn.Linear(4, 4)
+    for index, w in enumerate(trained_weights(0, torch.float32)):
+        model.register_buffer(f"buffer{index}", w)
+    model = nn.parallel.DistributedDataParallel(model)
+    for buffer, w in zip(model.buffers(), trained_weights(1 + dist.get_rank(), torch.float32), strict=True):
+        buffer.copy_(w)
+    with torch.inference_mode():
+        model(torch.ones(4))
+    assert_holds(model.buffers(), trained_weights(1, torch.float32))
+
+
+def test_ddp_broadcasts_fp8_buffers_in_inference_mode(pools):
+    pools[2].run(buffers_follow_the_first_rank)
+
+
+def replicas_have_other_blocks():
+    w = weight(192, 192, granularity=[(96, 96), "block"][dist.get_rank()])
+    for model in (replica(w.clone()), nn.ParameterList([w.clone()])):
+        with pytest.raises(RuntimeError, match="same recipe on every rank"):
+            nn.parallel.DistributedDataParallel(model)
+        assert_holds([model[0]], [w])
+
+
+def test_ddp_raises_on_every_rank_if_recipes_differ(pools):
+    pools[2].run(replicas_have_other_blocks)
+
+
+def replicas_are_slices_through_blocks():
+    for index in (slice(2, 6), (slice(None), slice(4))):
+        for build in (replica, lambda w: nn.ParameterList([w])):
+            w = weight(8, 16, granularity="tensor")
+            before = w.clone()
+            nn.parallel.DistributedDataParallel(build(w[index]))
+            assert_same_storage(w, before)
+
+    # Only the receiver raises, so this leaves out what DDP does after its broadcast.
+    w = trained_weights(dist.get_rank(), torch.float32)[0]
+    with pytest.raises(RuntimeError, match="clone") if dist.get_rank() else contextlib.nullcontext():
+        dist._broadcast_coalesced(dist.group.WORLD, [w[:, :4], torch.ones(3)], 2**20)
+    assert_holds([w], trained_weights(dist.get_rank(), torch.float32)[:1])
+
+
+def test_ddp_refuses_a_slice_that_would_need_other_scales(pools):
+    pools[2].run(replicas_are_slices_through_blocks)
+
+
+def dense_tensors_receive_flattened_weights():
+    first, second = weight(8, 16), weight(4, 16)
+    for flat in (first.view(-1), torch.cat([first.view(-1), second.flatten()])):
+        received = torch.zeros(flat.shape, dtype=flat.dtype)
+        dist.broadcast(flat if dist.get_rank() == 0 else received, 0)
+        assert dist.get_rank() == 0 or torch.equal(received, flat)
+
+
+def test_a_program_that_flattens_weights_itself_broadcasts_dense_values(pools):
+    pools[2].run(dense_tensors_receive_flattened_weights)
 
 
 def replicas_share_the_optimizer():
