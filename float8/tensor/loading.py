@@ -12,8 +12,13 @@ from torch import Tensor, nn
 
 from float8._compat import _torch
 from float8._compat._torch import own_buffers, own_parameters
+from float8.recipe import count_blocks
 from float8.tensor.base import Float8Tensor
-from float8.tensor.writes import has_same_storage
+from float8.tensor.writes import has_same_bytes, has_same_storage
+
+# Bare scales do not say how large their blocks are. Every size has neighbours that give the same grid, so only these
+# are considered. Powers of two never share a grid with each other.
+_USUAL_BLOCK_SIDES = sorted({*range(16, 129, 16), *(2**power for power in range(16))})
 
 
 def _is_fp8(tensor: Any) -> bool:
@@ -28,6 +33,19 @@ def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
     """Returns what `target` is to hold once `value` is loaded into it, in memory of its own."""
     with torch.no_grad():
         return torch.empty_like(target).copy_(value)  # an fp8 blank holds zeros, of which nothing is an update
+
+
+def _require_known_blocks(key: str, target: Float8Tensor) -> None:
+    """Raises if scales of the target's shape could belong to other blocks than the target's."""
+    for size, side, direction in zip(target._qdata.shape[-2:], target._block, ("high", "wide"), strict=True):
+        count = count_blocks(size, side)
+        others = [other for other in _USUAL_BLOCK_SIDES if other != side and count_blocks(size, other) == count]
+        if count > 1 and others:
+            raise ValueError(
+                f"{key}_scale does not say whether its blocks are {side} {direction}, as the model's are, or "
+                f"{others[0]}. Read the checkpoint with float8.load_(model, path), which knows its recipe. To resume "
+                "a Trainer, do that before you make the optimizer"
+            )
 
 
 def _join_scales(state_dict: dict[str, Any], key: str, target: Float8Tensor) -> None:
@@ -46,6 +64,8 @@ def _join_scales(state_dict: dict[str, Any], key: str, target: Float8Tensor) -> 
     qdata, scale, *input_scale = (state_dict.pop(name) for name in keys)
     if not all((each.isfinite() & (each >= 0)).all() for each in (scale, *input_scale)):
         raise ValueError(f"{key} has a scale that is negative or not finite")
+    if target.is_meta or not all(map(has_same_bytes, own, (qdata, scale))):
+        _require_known_blocks(key, target)
     joined = Float8Tensor(qdata, scale, target.recipe, target.dtype, *input_scale)
     state_dict[key] = joined._with(transposed=target._layout.transposed)
 

@@ -19,10 +19,12 @@ def assert_same_weights(actual, expected):
         (assert_same_storage if isinstance(other, Float8Tensor) else assert_equal)(one, other)
 
 
-def trainer(name, method, folder):
+def trainer(name, method, folder, granularity="row", checkpoint=None):
     torch.manual_seed(0)
     model = build(name)
-    float8.quantize_(model)
+    float8.quantize_(model, Recipe(granularity))
+    if checkpoint:
+        float8.load_(model, checkpoint)
     if method == "lora":
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     else:
@@ -52,6 +54,16 @@ def test_trainer_trains_and_resumes(tmp_path, name, method):
     assert_same_weights(resumed.model, unbroken.model)
     if method == "full":
         assert_same_weights(float8.from_pretrained(tmp_path / "resumed/checkpoint-4"), unbroken.model)
+
+
+def test_trainer_resumes_with_other_blocks_only_once_load_has_read_the_recipe(tmp_path):
+    unbroken, checkpoint = trainer("llama", "full", tmp_path / "a", (32, 32)), str(tmp_path / "a/checkpoint-2")
+    unbroken.train()
+    with pytest.raises(ValueError, match="does not say whether its blocks are 33"):
+        trainer("llama", "full", tmp_path / "b", (33, 33)).train(resume_from_checkpoint=checkpoint)
+    resumed = trainer("llama", "full", tmp_path / "b", (33, 33), checkpoint)
+    resumed.train(resume_from_checkpoint=checkpoint)
+    assert_same_weights(resumed.model, unbroken.model)
 
 
 def test_weights_that_transformers_splits_from_a_fused_one_train_apart(tmp_path):
@@ -106,3 +118,40 @@ def test_load_state_dict_takes_data_and_scales_only_as_the_weight_stores_them():
     layer.load_state_dict(parts)
     assert_same_storage(layer.weight.detach(), source)
     assert layer.weight.input_scale == source.input_scale
+
+
+def layer_with_blocks(shape, granularity):
+    layer = nn.Linear(shape[1], shape[0], bias=False)
+    float8.quantize_(layer, Recipe(granularity))
+    return layer
+
+
+def bare_parts(layer):
+    return {"weight": layer.weight.qdata, "weight_scale": layer.weight.scale}
+
+
+@pytest.mark.parametrize(
+    ("shape", "stored", "own"),
+    [((192, 256), (96, 128), "block"), ((256, 160), (128, 96), "block"), ((192, 192), "block", (96, 96))],
+)
+def test_bare_scales_that_fit_other_blocks_too_load_only_once_the_file_has_given_its_recipe(
+    tmp_path, shape, stored, own
+):
+    source, layer = layer_with_blocks(shape, stored), layer_with_blocks(shape, own)
+    before = layer.weight.detach().clone()
+    assert source.weight.scale.shape == before.scale.shape
+    with pytest.raises(ValueError, match=r"weight_scale does not say whether its blocks.*float8\.load_"):
+        layer.load_state_dict(bare_parts(source), strict=False)
+    assert_same_storage(layer.weight.detach(), before)
+
+    float8.save(source, tmp_path / "layer.safetensors")
+    float8.load_(layer, tmp_path / "layer.safetensors")
+    layer.load_state_dict(bare_parts(source))
+    assert_equal(layer.weight.dequantize(), source.weight.dequantize())
+
+
+@pytest.mark.parametrize(("shape", "granularity"), [((256, 576), "block"), ((64, 128), "block"), ((48, 96), (1, 32))])
+def test_bare_scales_that_fit_only_the_usual_blocks_load(shape, granularity):
+    source, layer = layer_with_blocks(shape, granularity), layer_with_blocks(shape, granularity)
+    layer.load_state_dict(bare_parts(source))
+    assert_same_storage(layer.weight.detach(), source.weight.detach())
