@@ -1,4 +1,4 @@
-"""`ops.linear` with no gradient, in the forms that Inductor can make the most of. All give the same bytes."""
+"""`ops.linear` outside autograd, in the forms that Inductor can make the most of. All give the same bytes."""
 
 import math
 
@@ -23,8 +23,10 @@ def linear(
     x: Tensor, weight: Quantized, bias: Tensor | None, input_scale: Tensor | None, options: MatmulOptions
 ) -> Tensor:
     qdata, scale, block = weight
-    if _quantizes_first(x, weight, options):  # Inductor then fuses that into whatever makes x
-        return ops.quantized_linear(*quantize_rows(x), qdata, scale, bias, block[0], options.fast_accumulation)
+    if _quantizes_first(x, weight, options):
+        # Inductor fuses plain ops into whatever makes x. But if the backward pass needs x too, it then stores x twice.
+        quantize = ops.quantize_rows if x.requires_grad else quantize_rows
+        return ops.quantized_linear(*quantize(x), qdata, scale, bias, block[0], options.fast_accumulation)
     if _may_share_a_launch(x, options):
         return ops.sibling_linears(x, [qdata], [scale], [bias], *block, *options, FINGERPRINT)[0]
     return ops.linear(x, qdata, scale, bias, input_scale, *block, *options)

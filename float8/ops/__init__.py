@@ -18,4 +18,4 @@ from float8.ops.casts import (
 from float8.ops.gradients import grouped_input_gradient, grouped_weight_gradient, linear_gradients, quantize_columns
 from float8.ops.library import operator, per_matrix
 from float8.ops.mixtures import mixture_of_experts, sort_rows, weighted_sum
-from float8.ops.products import grouped_linear, linear, quantized_linear, sibling_linears
+from float8.ops.products import grouped_linear, linear, quantize_rows, quantized_linear, sibling_linears

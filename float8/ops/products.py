@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from float8._compat import _torch
+from float8.kernels import casts
 from float8.kernels.experts.problems import Experts
 from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.problem import MatmulOptions, Operands
@@ -96,6 +97,17 @@ def grouped_linear(
     experts = Experts(Quantized(qdata, scale, (rows, columns)), contiguous(bias), input_scale)
     operands = experts.operands(aligned(x), offsets=offsets.to(x.device, torch.int32).contiguous())
     return MATMUL(operands._replace(options=MatmulOptions(activations, fast_accumulation, activation_cap)))[0]
+
+
+def _fake_quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+
+
+@operator("_quantize_rows(Tensor x) -> (Tensor, Tensor)", _fake_quantize_rows)
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns x as `quantized_linear` takes it."""
+    qdata, scale = casts.quantize(aligned(x).view(-1, x.shape[-1]), (1, WHOLE), torch.float8_e4m3fn)
+    return qdata.view(x.shape), scale.view(*x.shape[:-1], 1)
 
 
 @operator(

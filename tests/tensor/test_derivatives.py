@@ -130,6 +130,7 @@ def operators():
         "_grouped_experts": lambda x: by_offsets(ones, offsets, stack, x[:2], False),
         "_sort_rows": lambda x: ops.sort_rows(x, ids, 2)[0],
         "_weighted_sum": lambda x: ops.weighted_sum(x, ones[:, :1], ids),
+        "_quantize_rows": lambda x: ops.quantize_rows(x)[1],
         "_quantized_linear": lambda x: ops.quantized_linear(w.qdata, x[:, :1], *parts, None, 1, False),
         "_sibling_linears": lambda x: ops.sibling_linears(ones, [w.qdata], [w.scale], [x[0]], *recipe, "")[0],
         "quantize": lambda x: ops.quantize(x, E4M3, 1, 0, None, None, None, None)[1],

@@ -124,7 +124,7 @@ def test_the_scale_of_a_row_of_zeros_does_not_matter(device, trains):
     qdata.view(torch.uint8)[3], qdata.view(torch.uint8)[4] = 0, 0x80
     scale[3:5] = 1  # as other libraries store it
     w = in_fp8(float8.Float8Tensor(qdata, scale, fitted.recipe, fitted.dtype), trains)
-    x, grad = torch.randn(8, 64, device=device, requires_grad=True), torch.randn(8, 64)
+    x, grad = torch.randn(8, 64, device=device, requires_grad=True), torch.randn(8, 64, device=device)
     assert is_rounded(gradients_of(F.linear(x, w), x, grad)[0], grad.double() @ exact(w))
 
 
@@ -428,12 +428,13 @@ def test_compiled_siblings_share_their_cast_and_a_checkpoint_recomputes_it():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_hoppers_compiled_forward_pass_keeps_its_fused_quantization(monkeypatch):
+def test_hoppers_compiled_siblings_quantize_their_rows_once(monkeypatch):
     monkeypatch.setattr(fused, "describe", lambda device: Device(device, 90, 132))
     model, backend = block(dtype=torch.bfloat16, recipe=Recipe(activations="dynamic")), AotEagerAndRecordGraphs()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     assert max(map(relative_error, step(model, compiled, 600), step(model, tokens=600))) < 0.05
     assert backend.fw_graphs[0].code.count("_quantized_linear.default") == 3
+    assert backend.fw_graphs[0].code.count("_quantize_rows.default") == 2
 
 
 def test_a_new_number_of_tokens_compiles_nothing_in_the_background(monkeypatch):
