@@ -41,13 +41,15 @@ class Operation:
         if card := _played_card.get():
             specs = moved_to(card, specs)
         if dry_run.is_on():
-            return self.prepare(self.ranked(problem := self.describe(specs))[0], problem)
+            return self.prepare(self.choose(problem := self.describe(specs)), problem)
         if proof.postponed and not torch.cuda.is_current_stream_capturing():
             proof.postponed.clear()
             cached_plan.cache_clear()
         return cached_plan(self, specs)
 
     def choose(self, problem: Any) -> Any:
+        if dry_run.is_on():  # Its launches cannot run, so any proof would fail.
+            return self.ranked(problem)[0]
         _warn_of_idle_globs(*disabling_globs())
         for kernel in self.kernels:
             proof.warn_of_fault(kernel, self.refusal(kernel, problem))

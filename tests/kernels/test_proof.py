@@ -23,7 +23,8 @@ from float8.kernels import casts, proof
 from float8.kernels.gemm import MATMUL, fallback
 from float8.kernels.kernel import torch_kernel
 from float8.kernels.registry import OPERATIONS, cached_plan
-from float8.kernels.runtime.device import describe
+from float8.kernels.runtime import dry_run
+from float8.kernels.runtime.device import Device, describe
 from float8.kernels.specs import TensorSpec, specs_of
 
 
@@ -207,7 +208,8 @@ def test_the_proof_of_any_operation_passes_right_results_and_fails_wrong_ones(op
         problem = operation.describe(specs_of(case.call(Memory(where)), describe(where)))
         for kernel in operation.ranked(problem):
             right = replace(kernel, name=f"right {kernel.name}", proves_itself="always")
-            if not kernel.trial(problem):
+            is_unrounded = kernel.name == "torch_attention"  # It is never proved, and the reference is not its result.
+            if not (is_unrounded or kernel.trial(problem)):
                 assert proof.failure(operation, right, problem) is None, (kernel.name, str(case))
                 assert "results are wrong" in proof.failure(
                     operation, replace(right, name=f"wrong {kernel.name}", plan=negated), problem
@@ -243,3 +245,11 @@ def test_float16_without_a_bias_through_torchs_cutlass_kernel(tmp_path):
         print(float8.explain(x, w).kernel, f"{{error:.2f}}")
     """
     assert run_python(program, FLOAT8_DISABLED_KERNELS="sm90_*,cuda_mma*") == "scaled_mm_row 0.04"
+
+
+def test_a_dry_run_proves_nothing():
+    card = Device(torch.device("cuda", 0), 86, 82)
+    problem = matmul_of(operands_of(torch.ones(1, 64).bfloat16(), weight(48, 64, dtype=torch.bfloat16)), card)
+    proof.verdicts.clear()
+    (launch,) = dry_run.needed_by(lambda: MATMUL.prepare(MATMUL.choose(problem), problem))
+    assert launch.variant.name == "decode" and not proof.verdicts

@@ -13,7 +13,6 @@ from float8.kernels.gemm.mxfp8 import MX
 from float8.kernels.gemm.problem import Matmul, Multiply
 from float8.kernels.kernel import Arithmetic
 from float8.kernels.registry import Operation
-from float8.kernels.runtime import dry_run
 from float8.kernels.runtime.cuda import compiler
 
 
@@ -41,10 +40,8 @@ def before_another(matmul: Callable[[], Operation]) -> MatmulKernel:
         return costs.streaming(p.device, 6 * p.m * p.k, launches=2) + fastest(p).microseconds(in_16_bits(p))
 
     def plan(p: Matmul) -> Multiply:
-        kernel = fastest(p) if dry_run.is_on() else matmul().choose(in_16_bits(p))
+        kernel = matmul().choose(in_16_bits(p))
         return activations.as_fp8(p, activations.widened(p, matmul().prepare(kernel, in_16_bits(p))))
 
     arithmetic = Arithmetic(rounds_x_first=True)
-    return MatmulKernel(
-        "rounded_matmul", refusal, plan, arithmetic=arithmetic, proves_itself="always", estimate=microseconds
-    )
+    return MatmulKernel("rounded_matmul", refusal, plan, arithmetic=arithmetic, estimate=microseconds)
