@@ -35,10 +35,7 @@ inline void round_block(const u16* dense, const float* means, u8* codes, u16* sc
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] -= means[column + i];
     }
-    float amax = amax_of(values);
-#pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2)
-      amax = max_keeping_nan(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
+    const float amax = max_over_lanes<LANES>(amax_of(values));
     const u16 scale = BF16::narrow(scale_for<FP8>(amax, 0.f, amax));
     Divisor(BF16::widen(scale), amax).divide(values);
     store_codes<true>(codes + token * HEAD + column, 8, encode_eight_nearest<FP8>(values));

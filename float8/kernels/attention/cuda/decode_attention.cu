@@ -36,6 +36,21 @@ struct Softmax {
 template <class Vector>
 inline Vector load(const void* address) { return *static_cast<const Vector*>(address); }
 
+// Codes are read once. A warp's load takes half of each line, so L2 is asked for the other half too.
+inline uint4 stream_sixteen_codes(const u8* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+inline uint2 stream_eight_codes(const u8* address) {
+  uint2 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
+  return v;
+}
+
 // Or ptxas moves each load down to its use, which saves registers but leaves few bytes in flight.
 inline void keep_loads_above() { __syncwarp(); }
 
@@ -164,7 +179,7 @@ inline void attend_rounded(Softmax& softmax, const Arguments& a, u32 queries, i6
   for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
     for (int i = 0; i < 2 * CHUNKS; ++i)
-      keys[tile][i % 2][i / 2] = load<uint4>(key_rows + score_token(tile, i % 2) * HEAD + i / 2 * CHUNK);
+      keys[tile][i % 2][i / 2] = stream_sixteen_codes(key_rows + score_token(tile, i % 2) * HEAD + i / 2 * CHUNK);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       key_scales[tile][i] = a.key_scales[first + score_token(tile, i)];
@@ -175,7 +190,7 @@ inline void attend_rounded(Softmax& softmax, const Arguments& a, u32 queries, i6
   for (int tile = 0; tile < TILES; ++tile) {
 #pragma unroll
     for (int i = 0; i < 4 * CHUNKS; ++i)
-      values[tile][i % 4][i / 4] = load<uint2>(value_rows + value_token(tile, i % 4) * HEAD + i / 4 * CHUNK);
+      values[tile][i % 4][i / 4] = stream_eight_codes(value_rows + value_token(tile, i % 4) * HEAD + i / 4 * CHUNK);
   }
   keep_loads_above();
 

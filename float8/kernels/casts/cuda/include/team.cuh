@@ -7,9 +7,7 @@
 constexpr int THREADS = TEAM > 128 ? TEAM : 128;
 
 inline float team_max(float value) {
-#pragma unroll
-  for (int distance = 1; distance < min(TEAM, 32); distance *= 2)
-    value = max_keeping_nan(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  value = max_over_lanes<(TEAM < 32 ? TEAM : 32)>(value);
   if constexpr (TEAM > 32) {
     __shared__ float warp_max[THREADS / 32];
     if (threadIdx.x % 32 == 0) warp_max[threadIdx.x / 32] = value;

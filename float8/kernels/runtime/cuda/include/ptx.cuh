@@ -117,6 +117,15 @@ inline float max_keeping_nan(float a, float b) {
   return larger;
 }
 
+// Of each LANES neighbouring lanes, all get the result.
+template <int LANES>
+inline float max_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2)
+    value = max_keeping_nan(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
 inline float min_keeping_nan(float a, float b) {
   float smaller;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
