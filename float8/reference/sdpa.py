@@ -10,6 +10,7 @@ TILE = 128  # keys whose probabilities share a scale
 ROTATED = 16  # channels that one Hadamard matrix mixes
 _LARGEST_PROBABILITY, _LARGEST_VALUE, _LARGEST_INTEGER = 256.0, 448.0, 127.0
 _SMALLEST_AMAX = 2.0**-100
+_MOST_FINER_BITS = 9
 _SCORES_AT_A_TIME = 2**22
 
 
@@ -44,11 +45,11 @@ def sdpa(
             value_codes, value_scales = _round_values(value[sequence, head // sharing], is_real, narrow)
         for start in range(0, queries, rows_at_a_time):
             rows = slice(start, start + rows_at_a_time)
-            query_codes, query_scales = _round_tokens(query[sequence, head, rows].float())
-            scores = query_codes @ key_codes.T * key_scales.T * (query_scales * (scale / ROTATED))
+            scaled_queries, query_scales = _scaled(_rotated(query[sequence, head, rows].float()), 1, _LARGEST_INTEGER)
+            scores = scaled_queries.round() @ key_codes.T * (key_scales * (query_scales * (scale / ROTATED)))
             is_seen = key_positions <= query_positions[rows, None] if is_causal else mask[sequence, rows]
             sums, totals = _weigh(scores.masked_fill(~is_seen, -math.inf), value_codes, narrow)
-            # Probabilities that were rounded up must not take a mean beyond the largest value, where it could overflow.
+            # The sums' own error must not take a mean beyond the largest value, where it could overflow.
             means = (sums / totals).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
             out[sequence, head, rows] = (means * value_scales).masked_fill(totals == 0, 0)
     return out
@@ -67,21 +68,34 @@ def empty_result(query: Tensor) -> Tensor:
 
 
 def _round_keys(keys: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes the mean out first. That moves all of a query's scores alike, which the softmax ignores."""
-    keys = keys.float().where(is_real[:, None], 0)
-    return _round_tokens(keys - keys.sum(0) / is_real.sum().clamp(min=1))
+    """Returns int8 codes as floats, and each key's scale.
 
-
-def _round_tokens(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns int8 codes as floats, and a scale for each token.
-
-    Queries and keys get the same rotation, which spreads outliers over channels and makes scores ROTATED times larger.
+    The mean is taken out first. That moves all of a query's scores alike, which the softmax ignores. A tile has four
+    scales, with which its pairs of keys take turns. So all the scores that one thread of a GPU holds have the same.
     """
+    (count, size), keys = keys.shape, keys.float().where(is_real[:, None], 0)
+    centred = (keys - keys.sum(0) / is_real.sum().clamp(min=1)).where(is_real[:, None], 0)
+    pairs = torch.nn.functional.pad(_rotated(centred), (0, 0, 0, -count % TILE)).view(-1, TILE // 8, 4, 2, size)
+    scaled, scales = _scaled(pairs, (1, 3, 4), _LARGEST_INTEGER)
+    gains = 1 << _finer_bits(pairs.abs().amax(4, keepdim=True), _amax(pairs, (1, 3, 4)))
+    return (scaled * gains).round().view(-1, size)[:count], (scales / gains).flatten()[:count]
+
+
+def _finer_bits(own_amax: Tensor, shared_amax: Tensor) -> Tensor:
+    """Returns how often a key is doubled, so that an outlier which shares its scale does not round it away.
+
+    Within a factor of four it is left alone, since the kernels are faster on tiles that have no doubled key.
+    """
+    doublings = (shared_amax.view(torch.int32) - own_amax.view(torch.int32)) >> 23
+    return doublings.clamp(max=_MOST_FINER_BITS).where((own_amax > 0) & (doublings >= 2), 0)
+
+
+def _rotated(tokens: Tensor) -> Tensor:
+    """Spreads outliers over channels. Done to both queries and keys, it only makes scores ROTATED times larger."""
     for distance in (1, 2, 4, 8):
         first, second = tokens.unflatten(1, (-1, 2, distance)).unbind(2)
         tokens = torch.stack([first + second, first - second], dim=2).flatten(1)
-    scaled, scales = _scaled(tokens, 1, _LARGEST_INTEGER)
-    return scaled.round(), scales
+    return tokens
 
 
 def _round_values(values: Tensor, is_real: Tensor, narrow: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -89,9 +103,13 @@ def _round_values(values: Tensor, is_real: Tensor, narrow: torch.dtype) -> tuple
     return scaled.to(narrow).float(), scales
 
 
-def _scaled(values: Tensor, dim: int, largest: float) -> tuple[Tensor, Tensor]:
+def _amax(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     amax = values.abs().amax(dim, keepdim=True).clamp(min=_SMALLEST_AMAX)
-    amax = amax.where(amax.isfinite(), math.nan)
+    return amax.where(amax.isfinite(), math.nan)
+
+
+def _scaled(values: Tensor, dim: int | tuple[int, ...], largest: float) -> tuple[Tensor, Tensor]:
+    amax = _amax(values, dim)
     return values * (torch.full_like(amax, largest) / amax), amax / largest
 
 
@@ -107,4 +125,4 @@ def _weigh(scores: Tensor, values: Tensor, narrow: torch.dtype) -> tuple[Tensor,
     probabilities, tile_weights = (tiles - tops).exp() * _LARGEST_PROBABILITY, (tops - tops.amax(1, True)).exp()
     weights = (probabilities.to(narrow).float() * tile_weights).flatten(1)[:, :keys]
     # In float64, since a user's setting may let a product in float32 round its operands.
-    return (weights.double() @ values.double()).float(), (probabilities * tile_weights).sum((1, 2))[:, None]
+    return (weights.double() @ values.double()).float(), weights.sum(1, keepdim=True)

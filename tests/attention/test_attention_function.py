@@ -70,6 +70,19 @@ def test_offsets_and_outliers_in_the_keys_cost_little(device):
     assert relative_error(in_fp8(*arguments), in_torch(*(each.float() for each in arguments))) < 0.016
 
 
+@pytest.mark.parametrize("outlier", [10, 100])
+def test_a_huge_key_does_not_spoil_those_that_share_its_scale(outlier, device):
+    query, key, value = tokens(device, 2048, 2048, heads=1, key_heads=1, batch=1, size=128)
+    key[:, :, 127] *= outlier
+    expected = in_torch(2 * query.float(), key.float(), value.float(), is_causal=True)
+    assert relative_error(in_fp8(2 * query, key, value, is_causal=True)[:, :, :127], expected[:, :, :127]) < 0.04
+
+
+def test_scores_that_overflow_give_nan(device):
+    _, key, value = tokens(device)
+    assert in_fp8(1e19 * key, 1e19 * key, value).isnan().all()
+
+
 def test_the_error_does_not_grow_with_the_keys(device):
     def error(keys):
         arguments = tokens(device, 128, keys, heads=1, key_heads=1, batch=1)

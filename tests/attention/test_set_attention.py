@@ -13,6 +13,7 @@ from every_architecture import build
 from language_models import prompts
 from support import relative_error
 from sweeps import sample
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 import float8
@@ -27,7 +28,8 @@ def calls(monkeypatch):
     monkeypatch.setenv("FLOAT8_DISABLED_KERNELS", "torch_attention")
     monkeypatch.setattr(SDPA, "plan", lambda specs: seen.append(specs) or plan(specs))
     cached_plan.cache_clear()
-    with torch.no_grad():
+    # cuDNN's attention alone does not give zeros for a query that sees no key.
+    with torch.no_grad(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         yield seen
     cached_plan.cache_clear()
 

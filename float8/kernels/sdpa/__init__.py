@@ -9,8 +9,10 @@ from float8.kernels import proof
 from float8.kernels.kernel import Kernel, torch_kernel
 from float8.kernels.registry import Operation
 from float8.kernels.sdpa import cuda
-from float8.kernels.sdpa.problem import Sdpa, product_microseconds
+from float8.kernels.sdpa.problem import Sdpa, microseconds
 from float8.reference import sdpa as reference
+
+_TORCH_BLOCK_QUERIES, _TORCH_BLOCK_CYCLES = 128, 4500  # as cuDNN's times on an H200 suggest
 
 
 def mismatch(query: Any, key: Any, value: Any, mask: Any, is_causal: bool) -> str | None:
@@ -71,7 +73,10 @@ def _torch_refusal(p: Sdpa) -> str | None:
 
 
 def _torch_microseconds(p: Sdpa) -> float:
-    return 2 * product_microseconds(p, p.query.device.rates.library) if p.query.device.capability else 0.0
+    if not p.query.device.capability:
+        return 0.0
+    rate = p.query.device.rates.library
+    return microseconds(p, (rate, rate), _TORCH_BLOCK_QUERIES, _TORCH_BLOCK_CYCLES)
 
 
 TORCH = Kernel(

@@ -37,6 +37,8 @@ class SdpaCase(Case):
     sharing: int = 1  # query heads for each head of the keys
     hiding: str = ""  # "causal", "padding" of keys, "shared" for one such row, or "any" for a row for each query
     has_sink: bool = False  # whether the first key's probability dwarfs each of the others
+    query_spread: float = 2.0
+    outlier: float = 1.0  # how many times larger every 150th key is
 
     def arguments(self) -> Sdpa:
         generator = self.generator()
@@ -44,8 +46,9 @@ class SdpaCase(Case):
         def normal(heads: int, tokens: int) -> Tensor:
             return torch.randn(self.batch, heads, tokens, self.size, generator=generator)
 
-        query = normal(self.key_heads * self.sharing, self.queries) * 2
+        query = normal(self.key_heads * self.sharing, self.queries) * self.query_spread
         key = normal(self.key_heads, self.keys) * powers_of_two(-1, 0, (self.keys, 1), generator)
+        key[:, :, 100::150] *= self.outlier
         key += 4 * normal(self.key_heads, 1)
         value = normal(self.key_heads, self.keys) * powers_of_two(-4, 4, (self.size,), generator)
         if self.gate == SUMS:  # All weights are equal and all values positive, so a short sum stops growing.
@@ -106,19 +109,23 @@ class SdpaCase(Case):
         """Returns one head's result, and its bound before the last rounding."""
         narrow, is_real = cuda.narrow_format(arithmetic), is_seen.any(0)[:, None]
         key, value = key.where(is_real, 0), value.where(is_real, 0)
-        centred = widened(key - widened(key.sum(0) / is_real.sum().clamp(min=1)))
-        scores = (_in_int8(query) @ _in_int8(centred).T * scale / 16).masked_fill(~is_seen, -math.inf)
-        scaled, value_scales = _scaled(value, 0, 448)
+        centred = widened(key - widened(key.sum(0) / is_real.sum().clamp(min=1))).where(is_real, 0)
+        key_groups = torch.arange(self.keys) // _TILE * 4 + torch.arange(self.keys) // 2 % 4
+        scores = (
+            _in_int8(query, torch.arange(self.queries)) @ _in_int8(centred, key_groups).T * scale / 16
+        ).masked_fill(~is_seen, -math.inf)
+        scaled, value_scales = _scaled(value, value.abs().amax(0, keepdim=True), 448)
         codes = _rounded(scaled, narrow)
 
         tops = torch.cat([tile.amax(1, keepdim=True).expand_as(tile) for tile in scores.split(_TILE, 1)], dim=1)
         tops = tops.clamp(min=-1e300)
         probabilities, units = 256 * (scores - tops).exp(), (tops - tops.amax(1, keepdim=True)).exp()
-        units /= (probabilities * units).sum(1, keepdim=True).clamp(min=1e-300)
         # Float32 gives a probability only to this share, which may tip its rounding either way.
         doubt = 16 * _FLOAT32_ULP * (8 + scores.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True))
         low, high = (_rounded(probabilities * (1 + side * doubt), narrow) for side in (-1, 1))
-        means = ((low + high) / 2 * units @ codes).clamp(-448, 448)
+        units /= ((low + high) / 2 * units).sum(1, keepdim=True).clamp(min=1e-300)
+        codes = torch.nn.functional.pad(codes, (0, 1), value=1)  # The total is one more channel's sum.
+        means = ((low + high) / 2 * units @ codes)[:, :-1].clamp(-448, 448)
         out = (means * value_scales).masked_fill(~is_seen.any(1, keepdim=True), 0)
 
         share = doubt + _FLOAT32_ULP * (_TILE + 8 * math.ceil(self.keys / _TILE))
@@ -127,7 +134,8 @@ class SdpaCase(Case):
             smallest = torch.finfo(E4M3).smallest_normal
             operands = Operand(high, units, smallest), Operand(codes.T, torch.ones_like(codes.T), smallest)
             error += oracle.fp8_core_error(*operands, arithmetic.fp8_run)
-        return out, error * value_scales
+        of_sums, of_total = error[:, :-1], error[:, -1:]
+        return out, (of_sums + means.abs() * of_total) / (1 - of_total) * value_scales
 
 
 @dataclass(frozen=True)
@@ -144,18 +152,22 @@ class UnroundedCase(SdpaCase):
         return probabilities @ value, torch.finfo(self.dtype).eps * probabilities @ value.abs()
 
 
-def _scaled(values: Tensor, dim: int, largest: int) -> tuple[Tensor, Tensor]:
+def _scaled(values: Tensor, amax: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     """Each `widened` is one rounding to float32."""
-    amax = values.abs().amax(dim, keepdim=True).clamp(min=2.0**-100)
+    amax = amax.clamp(min=2.0**-100)
     amax = amax.where(amax.isfinite(), math.nan)
     return widened(values * widened(largest / amax)), amax / largest
 
 
-def _in_int8(tokens: Tensor) -> Tensor:
+def _in_int8(tokens: Tensor, groups: Tensor) -> Tensor:
+    """The tokens of a group share a scale, which those far below the largest divide by a power of two."""
     channels = torch.arange(tokens.shape[1])
     for bit in (1, 2, 4, 8):
         tokens = widened(tokens[:, channels ^ bit] + tokens * torch.where(channels & bit > 0, -1, 1))
-    scaled, scales = _scaled(tokens, 1, 127)
+    own = tokens.abs().amax(1)
+    shared = tokens.new_zeros(len(tokens) + 3).scatter_reduce(0, groups, own, "amax")[groups]
+    gains = 2 ** (shared / own).log2().floor().clamp(max=9)
+    scaled, scales = _scaled(tokens, (shared / gains.where(gains >= 4, 1))[:, None], 127)
     return scaled.round() * scales
 
 
@@ -169,6 +181,9 @@ _CASES = [
     SdpaCase(70, 2200, 64, dtype=FP16, layout="odd"),
     *(SdpaCase(queries, keys, hiding="causal") for queries, keys in ((390, 390), (140, 400), (400, 140))),
     SdpaCase(800, 800, 64, sharing=2, hiding="causal", dtype=FP16, layout="tokens_first"),
+    SdpaCase(140, 140, hiding="causal", query_spread=2.0**-30),
+    SdpaCase(300, 300, hiding="causal", outlier=50),
+    SdpaCase(40, 700, 64, query_spread=2.0**-10, outlier=4000),
     SdpaCase(70, 421, batch=3, key_heads=2, hiding="padding"),
     SdpaCase(33, 260, 64, batch=2, hiding="shared", layout="tokens_first"),
     SdpaCase(201, 391, batch=3, sharing=2, hiding="any", dtype=FP16),
@@ -186,22 +201,31 @@ _OF_TORCH = [
 
 _SOFTMAX = "sdpa_softmax.cuh"
 _FUTURE_KEY = Bug("a key from the future").where(lambda case: case.hiding == "causal")
+_FAINT_HIDING = Bug("hidden keys among tiny scores").where(lambda case: case.hiding and case.query_spread < 1)
+_COARSE_KEYS = Bug("keys that an outlier rounds away").where(lambda case: case.outlier > 1)
 _SCALED_PADDING = Bug("padding in a scale").where(lambda case: case.hiding == "padding")
 _KEPT_MEAN = Bug("keys that keep their mean").where(lambda case: case.keys > 1)
 _LOST_TAIL = Bug("one scale for a whole row's probabilities").where(lambda case: case.has_sink)
 _BUGS = [
     (LOW_PRECISION, _SOFTMAX, "sums[first + i], factors", ROUNDED_IN_CUDA("sums[first + i]") + ", factors"),
     (LOST_NAN, "sdpa_tile.cuh", "power_of_two(-100)) : not_a_number()", "power_of_two(-100)) : 1.f"),
-    (NEIGHBOUR.where(lambda case: case.keys > 1), "round_keys_and_values.cu", "place_of_key(key)", "key"),
+    (
+        NEIGHBOUR.where(lambda case: case.keys > 1),
+        "round_keys_and_values.cu",
+        "key_scales[own_scale()]",
+        "key_scales[own_scale() ^ 1]",
+    ),
     (DROPPED_TAIL.where(lambda case: case.keys == 131), _SOFTMAX, "max(end % 8 - 2 * lane, 0)", "0"),
-    (_FUTURE_KEY, _SOFTMAX, "query + 1) : a.keys) - tile", "query + 2) : a.keys) - tile"),
+    (_FUTURE_KEY, _SOFTMAX, "first_query + row + 1", "first_query + row + 2"),
+    (_FAINT_HIDING, _SOFTMAX, "shift = max(0,", "shift = 0 * max(0,"),
+    (_COARSE_KEYS, "round_keys_and_values.cu", "doublings >= 2", "false"),
     (_SCALED_PADDING, "sdpa_rounding.cuh", "!a.is_real ||", "true ||"),
-    (_KEPT_MEAN, "round_keys_and_values.cu", "centred[i] -= means[first_channel + i]", ""),
+    (_KEPT_MEAN, "round_keys_and_values.cu", "-= means[", "-= 0.f * means["),
 ]
 CONTROLS = [patched(kernel.name, *bug) for kernel in cuda.KERNELS for bug in _BUGS]
 # Float16 has the range to do without a scale for each tile.
 CONTROLS += [
-    patched(kernel.name, _LOST_TAIL, _SOFTMAX, "DEEPEST = 40.f", "DEEPEST = 0.f")
+    patched(kernel.name, _LOST_TAIL, _SOFTMAX, "DEEPEST = 56.f", "DEEPEST = 0.f")
     for kernel in cuda.KERNELS
     if kernel.arithmetic.fp8_run
 ]

@@ -1,5 +1,6 @@
 """The call of attention in eight bits, and what it costs."""
 
+import math
 from typing import Any, NamedTuple
 
 from float8.kernels.specs import TensorOrSpec
@@ -32,9 +33,15 @@ def real_keys(p: Any) -> int:
     return min(p.key.shape[2], p.query.shape[2]) if p.is_causal else p.key.shape[2]
 
 
-def product_microseconds(p: Sdpa, rate: float, block_queries: int = 1) -> float:
-    """Estimates one of the two products, at so many multiply-adds for each cycle and multiprocessor."""
+def microseconds(p: Sdpa, rates: tuple[float, float], block_queries: int, block_cycles: float) -> float:
+    """Estimates the two products, at so many multiply-adds for each cycle and multiprocessor.
+
+    Each block of queries also takes `block_cycles` to start and to store its results.
+    """
     (batch, heads, queries, size), keys, device = p.query.shape, real_keys(p), p.query.device
-    waves = count_blocks(batch * heads * count_blocks(queries, block_queries), device.multiprocessors)
-    seen = keys - keys**2 / (2 * queries) + block_queries / 2 if p.is_causal else count_blocks(keys, TILE) * TILE
-    return waves * block_queries * seen * size / rate / device.megahertz
+    waves = batch * heads * count_blocks(queries, block_queries) / device.multiprocessors
+    if p.is_causal:  # Short blocks fill the last wave.
+        waves, seen = max(1, waves), keys - keys**2 / (2 * queries) + block_queries / 2
+    else:
+        waves, seen = math.ceil(waves), count_blocks(keys, TILE) * TILE
+    return waves * (block_cycles + sum(block_queries * seen * size / rate for rate in rates)) / device.megahertz

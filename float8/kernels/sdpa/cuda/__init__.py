@@ -11,7 +11,7 @@ from float8.kernels.kernel import Arithmetic, Kernel, Run
 from float8.kernels.runtime.cuda import compiler
 from float8.kernels.runtime.cuda.launch import Launch, allocator
 from float8.kernels.runtime.device import Rates
-from float8.kernels.sdpa.problem import Sdpa, product_microseconds, real_keys
+from float8.kernels.sdpa.problem import Sdpa, microseconds, real_keys
 from float8.kernels.specs import TensorSpec
 from float8.recipe import count_blocks
 from float8.reference.sdpa import ROTATED, TILE, result_strides
@@ -20,8 +20,11 @@ HEAD_SIZES = (64, 128)
 _LOG2_E = 1.4426950408889634
 _MOST_TOKENS = 2**24  # Float32 counts so many exactly.
 _STATISTICS_SPLITS, _STATISTICS_THREADS = 16, 256  # of key_value_statistics.cu
+_KEY_SCALES_BYTES = 256  # with their shifts, and the padding at the end of a Tile
 _MASK_ROWS = 32  # for each block of pack_mask.cu
-_LAUNCHES_MICROSECONDS = 15
+_LAUNCHES_MICROSECONDS = 10
+_BLOCK_CYCLES = 14000  # to round its queries and to store its results, as measured on an H200
+_CACHED_BYTES = 18 * 10**6  # of tiles that running blocks read, which L2 should hold
 
 
 def narrow_format(arithmetic: Arithmetic) -> torch.dtype:
@@ -55,7 +58,7 @@ def _refusal(design: _Design, p: Sdpa) -> str | None:
 
 def _microseconds(design: _Design, p: Sdpa) -> float:
     device = p.query.device
-    products = sum(product_microseconds(p, rate, design.block_queries) for rate in design.rates(device.rates))
+    products = microseconds(p, design.rates(device.rates), design.block_queries, _BLOCK_CYCLES)
     rounding_bytes = p.key.numel() * (4 * p.key.dtype.itemsize + 1 + design.narrow.itemsize)  # two reads and a write
     return products + rounding_bytes / device.bandwidth + _LAUNCHES_MICROSECONDS
 
@@ -84,7 +87,13 @@ def _variant(name: str, p: Sdpa, narrow: torch.dtype, **macros: int) -> compiler
 
 
 def _tile_bytes(p: Sdpa, narrow: torch.dtype) -> int:
-    return TILE * (p.query.shape[3] * (1 + narrow.itemsize) + 4)
+    return TILE * p.query.shape[3] * (1 + narrow.itemsize) + _KEY_SCALES_BYTES
+
+
+def _heads_at_a_time(p: Sdpa, narrow: torch.dtype) -> int:
+    """Returns how many query heads' blocks take turns. Only under causality is there a long one to start early."""
+    head_bytes = count_blocks(real_keys(p), TILE) * _tile_bytes(p, narrow)
+    return max(1, _CACHED_BYTES // head_bytes) * (p.query.shape[1] // p.key.shape[1]) if p.is_causal else 1
 
 
 def _plan_rounding(p: Sdpa, narrow: torch.dtype) -> Callable[[Sdpa], tuple[Tensor, Tensor]]:
@@ -151,6 +160,7 @@ def _plan(design: _Design, p: Sdpa) -> Run:
         key_heads=p.key.shape[1],
         mask_batch=mask_batch,
         mask_rows=mask_rows,
+        heads_at_a_time=_heads_at_a_time(p, design.narrow),
         scale=p.scale * _LOG2_E / ROTATED,
     )
 
@@ -171,7 +181,6 @@ def _kernel(name: str, design: _Design, instruction: str) -> Kernel:
         functools.partial(_refusal, design),
         functools.partial(_plan, design),
         estimate=functools.partial(_microseconds, design),
-        proves_itself="always",
         is_exact=False,
         arithmetic=Arithmetic(fp8_run=TILE) if design.narrow.itemsize == 1 else Arithmetic(rounds_operands=True),
         instruction=instruction,
@@ -183,7 +192,7 @@ _SM90 = _Design(
     torch.float8_e4m3fn,
     block_queries=192,
     threads=512,
-    shared_bytes=lambda tile, size: 5 * (tile + 512) + 192 * size + 1024,
+    shared_bytes=lambda tile, size: 5 * count_blocks(1024 + tile, 1024) * 1024 + 192 * size + 1024,
     rates=lambda rates: (rates.fp8_library, rates.fp8_library),
 )
 _MMA = _Design(

@@ -4,8 +4,9 @@
 #include "sdpa_rounding.cuh"
 
 constexpr int THREADS = 256, ROW_LANES = HEAD / 8, ROWS = THREADS / ROW_LANES;
+constexpr int TURN = 4 * ROWS;  // keys
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) key_value_statistics(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 3) key_value_statistics(const Arguments a) {
   __shared__ Statistics of_row[ROWS];
   const int head = blockIdx.x / SPLITS, row = threadIdx.x / ROW_LANES, channel = threadIdx.x % ROW_LANES * 8;
   const u16 *keys = a.key.of_head(head) + channel, *values = a.value.of_head(head) + channel;
@@ -13,16 +14,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) key_value_statistics(co
   wait_for_previous_kernel();
 
   float sums[8] = {}, amaxes[8] = {}, count = 0.f;
-  for (int first = blockIdx.x % SPLITS * TILE; first < a.keys; first += SPLITS * TILE) {
-    DenseEight<DENSE> loaded[TILE / ROWS][2];
+#pragma unroll 1
+  for (int first = blockIdx.x % SPLITS * TILE; first < a.keys;) {
+    DenseEight<DENSE> loaded[TURN / ROWS][2];
+    const u16 *key = keys + (first + row) * a.key.token_stride, *value = values + (first + row) * a.value.token_stride;
 #pragma unroll
-    for (int i = 0; i < TILE / ROWS; ++i) {
-      const int key = first + i * ROWS + row;
-      const bool exists = is_real(a, head, key);
-      loaded[i][0] = DenseEight<DENSE>::load<true>(keys + key * a.key.token_stride, exists);
-      loaded[i][1] = DenseEight<DENSE>::load<true>(values + key * a.value.token_stride, exists);
-      count += exists;
+    for (int i = 0; i < TURN / ROWS; ++i) {
+      const bool exists = is_real(a, head, first + i * ROWS + row);
+      loaded[i][0] = DenseEight<DENSE>::load<true>(key, exists);
+      loaded[i][1] = DenseEight<DENSE>::load<true>(value, exists);
+      key += ROWS * a.key.token_stride, value += ROWS * a.value.token_stride, count += exists;
     }
+    first += TURN;
+    if (first % TILE == 0) first += (SPLITS - 1) * TILE;
 #pragma unroll
     for (const auto& token : loaded) {
       float key[8], value[8];

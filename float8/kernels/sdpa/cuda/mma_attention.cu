@@ -58,14 +58,20 @@ inline void score(Scores& scores, const uint4 (&query)[HEAD / 32], const Tile& t
   }
 }
 
-// Several groups of channels take turns, so that a product need not wait for the one before it.
-inline void add_values(Queries<QUERIES>& rows, const Probabilities& left, const float (&factors)[2], const Tile& tile) {
-  constexpr int GROUPS = 4;
+// Of eight channels each, at a time. A Hopper emulates fp8 products, which takes registers.
+constexpr int GROUPS = IS_FP8 && __CUDA_ARCH__ == 900 ? 4 : 8;
+
+// The first keys' products need not wait for the last keys' probabilities.
+inline void add_values(Softmax& softmax, const Probabilities& left, const float (&factors)[2], const Tile& tile) {
   const RightOperand<VALUE_ROW_BYTES> right(tile.values);
+  float totals[4] = {};
+#pragma unroll
+  for (int step = 0; step < VALUE_ROW_BYTES / 32; ++step) multiply_values(totals, left + 4 * step, ONES, ONES);
+  softmax.promote_totals(totals, factors);
 #pragma unroll
   for (int first = 0; first < HEAD; first += 8 * GROUPS) {
-    // One test would do, but these branches also keep the compiler from putting off additions until registers spill.
-    if (!__any_sync(ALL_LANES, rows.has_seen_a_key())) break;
+    // This branch keeps the compiler from putting off additions until registers spill.
+    if (first > 0 && !__any_sync(ALL_LANES, softmax.has_seen_a_key())) break;
     float products[GROUPS][4] = {};
 #pragma unroll
     for (int i = 0; i < VALUE_ROW_BYTES / 64; ++i) {
@@ -77,12 +83,13 @@ inline void add_values(Queries<QUERIES>& rows, const Probabilities& left, const 
       }
     }
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) rows.promote(first / 2 + 4 * group, products[group], factors);
+    for (int group = 0; group < GROUPS; ++group) softmax.promote<4>(first / 2 + 4 * group, products[group], factors);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) mma_attention(const Arguments a) {
   extern __shared__ __align__(128) u8 memory[];
+  __shared__ float query_scales[QUERIES];
   Tile* stages = reinterpret_cast<Tile*>(memory);
   const Work<QUERIES> work(a);
   const int count = work.tile_count(a), lane = threadIdx.x % 32;
@@ -91,29 +98,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mma_attention(const Arg
   start_copy(stages[0], work.tiles(a), true);
 
   // The queries pass through the second stage on their way into registers.
-  Queries<QUERIES> rows(a, work, stages[1].keys);
+  round_queries(a, work, stages[1].keys, query_scales);
   __syncwarp();
   uint4 query[HEAD / 32];
 #pragma unroll
   for (int step = 0; step < HEAD / 32; ++step) {
-    const u32 offset = swizzled<HEAD>(rows.warp_row() + lane % 16, 2 * step + lane / 16);
+    const u32 offset = swizzled<HEAD>(warp_row() + lane % 16, 2 * step + lane / 16);
     query[step] = load_matrices(shared_address(stages[1].keys) + offset);
   }
 
+  Softmax softmax;
 #pragma unroll 1
   for (int tile = 0; tile < count; ++tile) {
-    const Visibility<QUERIES> visibility(a, work, tile);
+    const Visibility visibility(a, work, tile);
     wait_for_copies<0>();
     __syncthreads();
     start_copy(stages[(tile + 1) % 2], work.tiles(a) + tile + 1, tile + 1 < count);
 
     const Tile& stage = stages[tile % 2];
+    ScoreScales scales(stage, query_scales);
     Scores scores = {};
     score(scores, query, stage);
     Probabilities weights;
     float factors[2];
-    rows.softmax(scores, stage.key_scales, visibility.seen, visibility.hides_keys, weights, factors);
-    add_values(rows, weights, factors, stage);
+    softmax.enter(stage, scores, scales, visibility, factors);
+    softmax.weigh(scores, scales, weights);
+    add_values(softmax, weights, factors, stage);
   }
-  rows.store(a, work);
+  softmax.store(a, work);
 }

@@ -41,6 +41,7 @@ inline void pin(u64 (&operands)[COUNT]) {
 #define NAMES_32 NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define NAMES_48 NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
 #define NAMES_64 NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
+#define NAMES_72 NAMES_64 ", %35, %36, %37, %38"
 #define NAMES_80 NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
 #define NAMES_96 NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
 #define NAMES_112 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
@@ -55,6 +56,7 @@ inline void pin(u64 (&operands)[COUNT]) {
 #define SUMS_32 SUMS_16, EIGHT_SUMS(8)
 #define SUMS_48 SUMS_32, EIGHT_SUMS(16)
 #define SUMS_64 SUMS_48, EIGHT_SUMS(24)
+#define SUMS_72 SUMS_64, FOUR_SUMS(32)
 #define SUMS_80 SUMS_64, EIGHT_SUMS(32)
 #define SUMS_96 SUMS_80, EIGHT_SUMS(40)
 #define SUMS_112 SUMS_96, EIGHT_SUMS(48)

@@ -5,6 +5,7 @@
 #include "vectors.cuh"
 
 constexpr int TILE = 128;  // keys
+constexpr int MOST_FINER_BITS = 9;  // Scores have 21 bits, and must stay far above the lowest integer.
 constexpr bool IS_FP8 = is_same<NARROW, E4M3>;
 constexpr int VALUE_ROW_BYTES = IS_FP8 ? TILE : 2 * TILE;
 
@@ -18,10 +19,13 @@ struct Tokens {
 };
 
 // A tile lies in global memory just as the tensor cores want it in shared memory, so one linear copy moves it.
-struct Tile {
-  u8 keys[TILE * HEAD];  // swizzled rows of int8
+struct alignas(128) Tile {
   u8 values[HEAD * VALUE_ROW_BYTES];  // swizzled rows, one for each channel, in the order of row_of_channel
-  float key_scales[TILE];  // in the order of key_at
+  u8 keys[TILE * HEAD];  // swizzled rows of int8
+  float key_scales[4];  // Key i has scale i / 2 % 4, so all the scores of a lane share one.
+  // A key that is far below the largest of those has finer codes. The others' scores are shifted up to match.
+  u32 has_finer_keys;
+  alignas(16) u8 key_shifts[4][TILE / 4];
 };
 
 inline int count_tiles(int keys) { return (keys + TILE - 1) / TILE; }
@@ -35,7 +39,6 @@ inline u32 swizzled(u32 row, u32 vector) {
 // Of 16 keys, a lane gets the scores of 2i, 2i + 1, 2i + 8 and 2i + 9, but an fp8 product wants four neighbours.
 // So those four keys are stored as neighbours.
 constexpr int key_at(int place) { return place / 16 * 16 + place / 4 % 4 * 2 + place / 2 % 2 * 8 + place % 2; }
-constexpr int place_of_key(int key) { return key / 16 * 16 + key / 2 % 4 * 4 + key / 8 % 2 * 2 + key % 2; }
 
 // In this order, a lane's results are runs of eight channels, each of which it stores at once.
 inline int row_of_channel(int channel) {
@@ -44,10 +47,10 @@ inline int row_of_channel(int channel) {
 
 // reference.sdpa._scaled
 struct Scaling {
-  float multiplier, scale;
+  float amax, multiplier, scale;
 
-  Scaling(float amax, float largest) {
-    amax = is_finite(amax) ? fmaxf(amax, power_of_two(-100)) : not_a_number();
+  Scaling(float of_values, float largest) {
+    amax = is_finite(of_values) ? fmaxf(of_values, power_of_two(-100)) : not_a_number();
     multiplier = largest / amax, scale = amax / largest;
   }
 };
@@ -71,8 +74,8 @@ struct Channels {
   }
 };
 
-// reference.sdpa._round_tokens. It stores the codes as a row of `rows`, and returns the token's scale.
-inline float round_token(float (&values)[16], u8* rows, int row) {
+// reference.sdpa._rotated. It returns the amax of the result.
+inline float rotate(float (&values)[16]) {
 #pragma unroll
   for (int distance = 1; distance < 16; distance *= 2) {
 #pragma unroll
@@ -85,19 +88,18 @@ inline float round_token(float (&values)[16], u8* rows, int row) {
   float amax = 0.f;
 #pragma unroll
   for (float value : values) amax = max_keeping_nan(amax, fabsf(value));
-#pragma unroll
-  for (int distance = 1; distance < TOKEN_LANES; distance *= 2)
-    amax = max_keeping_nan(amax, __shfl_xor_sync(ALL_LANES, amax, distance));
-  const Scaling scaling(amax, 127.f);
+  return amax;
+}
 
+// Stores the lane's part of a token in int8, as a row of `rows`.
+inline void store_token(const float (&values)[16], float multiplier, u8* rows, int row) {
   // After this sum, the lowest byte of a float is the nearest integer.
-  const auto code = [&](int i) { return __float_as_uint(values[i] * scaling.multiplier + 1.5f * power_of_two(23)); };
+  const auto code = [&](int i) { return __float_as_uint(values[i] * multiplier + 1.5f * power_of_two(23)); };
   const auto quad = [&](int i) {
     return pick_bytes<0x5410>(pick_bytes<0x40>(code(i), code(i + 1)), pick_bytes<0x40>(code(i + 2), code(i + 3)));
   };
   u8* target = rows + swizzled<HEAD>(row, threadIdx.x % TOKEN_LANES);
   *reinterpret_cast<uint4*>(target) = {quad(0), quad(4), quad(8), quad(12)};
-  return scaling.scale;
 }
 
 // Four values in e4m3, from sm89 on.
