@@ -231,15 +231,16 @@ _VALUE, _KERNEL = "adamw_value.cuh", "adamw.cu"
 CONTROLS = [
     patched("cuda_adamw", Bug(name), *patch)
     for name, *patch in (
-        ("a second moment that stalls", _VALUE, "round(second, noise)", "round(second, 1u << 31)"),
-        ("an update that is rounded away", _VALUE, "round(fabsf(value), noise)", "round(fabsf(value), 1u << 31)"),
+        ("a second moment that stalls", _VALUE, "(second, noise)", "(second, 1u << 31)"),
+        ("an update that is rounded away", _VALUE, "(fabsf(value), noise)", "(fabsf(value), 1u << 31)"),
+        ("a root that is slightly off", _VALUE, "root) + eps", "root) * 1.001f + eps"),
         ("squares that underflow to zero", _VALUE, "c.square_share, SMALLEST_NORMAL", "c.square_share, 0.f"),
         ("a scale that does not grow", _KERNEL, "if (needed <= scale * Fp8::LARGEST)", "if (true)"),
     )
 ]
 CONTROLS += [
     patched("cuda_adamw", NEIGHBOUR, _KERNEL, "a.old_scale[block]", "a.old_scale[block & ~1]"),
-    patched("cuda_adamw", LOST_NAN, _VALUE, "bits = is_number ?", "bits = true ?"),
+    patched("cuda_adamw", LOST_NAN, _KERNEL, "!is_number<WEIGHT>(weights[i])", "false"),
     patched(
         "cuda_adamw",
         Bug("a skipped step that is stored", NON_FINITE, lambda case: not case.is_taken),

@@ -83,4 +83,4 @@ def plan(p: AdamWStep) -> Run:
     return run
 
 
-KERNEL = Kernel("cuda_adamw", refusal, plan, proves_itself="always")
+KERNEL = Kernel("cuda_adamw", refusal, plan)

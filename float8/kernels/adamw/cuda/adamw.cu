@@ -63,8 +63,11 @@ struct alignas(BYTES == 1 ? 8 : 16) Eight {
   static constexpr int PER_WORD = 4 / BYTES;
   u32 words[2 * BYTES];
 
-  u32 operator[](int i) const { return Element(words[i / PER_WORD] >> (i % PER_WORD * 8 * BYTES)); }
-  void fill_in(int i, Element bits) { words[i / PER_WORD] |= u32(bits) << (i % PER_WORD * 8 * BYTES); }
+  u32 operator[](int i) const {
+    if constexpr (BYTES == 1) return __byte_perm(words[i / 4], 0, 0x4440 + i % 4);
+    return Element(words[i / PER_WORD] >> (i % PER_WORD * 8 * BYTES));
+  }
+  void fill_in(int i, u32 bits) { words[i / PER_WORD] += bits * (1u << i % PER_WORD * 8 * BYTES); }
 
   static Eight load(const u8* tensor, i64 index, int count) {
     const Element* source = reinterpret_cast<const Element*>(tensor) + index;
@@ -87,6 +90,34 @@ struct alignas(BYTES == 1 ? 8 : 16) Eight {
     }
   }
 };
+
+// Gives each value's three bytes of state as the low bytes of a word.
+inline void join_planes(Eight<1> low, Eight<1> middle, Eight<1> high, u32 (&words)[8]) {
+#pragma unroll
+  for (int quad = 0; quad < 2; ++quad) {
+    const u32 early = pick_bytes<0x5140>(low.words[quad], middle.words[quad]);
+    const u32 late = pick_bytes<0x7362>(low.words[quad], middle.words[quad]);
+    u32* four = words + 4 * quad;
+    four[0] = pick_bytes<0x410>(early, high.words[quad]), four[1] = pick_bytes<0x532>(early, high.words[quad]);
+    four[2] = pick_bytes<0x610>(late, high.words[quad]), four[3] = pick_bytes<0x732>(late, high.words[quad]);
+  }
+}
+
+inline void split_planes(const u32 (&words)[8], Eight<1>& low, Eight<1>& middle, Eight<1>& high) {
+#pragma unroll
+  for (int quad = 0; quad < 2; ++quad) {
+    const u32* four = words + 4 * quad;
+    const u32 early = pick_bytes<0x5140>(four[0], four[1]), late = pick_bytes<0x5140>(four[2], four[3]);
+    low.words[quad] = pick_bytes<0x5410>(early, late), middle.words[quad] = pick_bytes<0x7632>(early, late);
+    high.words[quad] = pick_bytes<0x5410>(pick_bytes<0x62>(four[0], four[1]), pick_bytes<0x62>(four[2], four[3]));
+  }
+}
+
+template <class Type>
+inline bool may_hold_nan_or_inf(Eight<WEIGHT_BYTES> weights) {
+  if constexpr (WeightFormat<Type>::BYTES > 1) return true;
+  else return (Type::nonfinite_marks(weights.words[0]) | Type::nonfinite_marks(weights.words[1])) & SIGN_BITS;
+}
 
 // Codes without their signs sort as their magnitudes do. Those of NaN and inf do not count.
 template <class Fp8>
@@ -135,20 +166,33 @@ inline void step_tile(const Arguments& a, const Tile& tile, const Coefficients& 
     float grads[8];
     DenseEight<GRADIENT>::load<ALIGNED>(a.grad + index, count).widen(grads);
     const uint4 drawn = random_for_eight<ALIGNED>(index, seed);
-    const Eight<2> random = {{drawn.x, drawn.y, drawn.z, drawn.w}};
+    const u32 random[4] = {drawn.x, drawn.y, drawn.z, drawn.w};
 
-    Eight<WEIGHT_BYTES> new_weights = {};
-    Eight<1> new_low = {}, new_middle = {}, new_high = {};
+    u32 words[8], bits[8];
+    join_planes(low, middle, high, words);
+    Moments moments[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) moments[i] = Moments(words[i], grads[i], c);
+    float ratios[8];
+    find_ratios(moments, c.eps, ratios);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const u32 old_word = low[i] | middle[i] << 8 | high[i] << 16, noise = random[i] << 16 | 0x8000;
-      u32 bits = weights[i], moments = old_word >> REMAINDER_BITS, remainder = old_word & REMAINDER_MASK;
-      const float ratio = step_moments(moments, grads[i], c, noise);
-      step_weight<WEIGHT>(bits, remainder, shrinkage, ratio * step_size, c.decay, noise);
-      const u32 word = moments << REMAINDER_BITS | remainder;
-      new_weights.fill_in(i, bits);
-      new_low.fill_in(i, word), new_middle.fill_in(i, word >> 8), new_high.fill_in(i, word >> 16);
+      const u32 noise = (i % 2 ? random[i / 2] & 0xffff0000u : random[i / 2] << 16) | 0x8000;
+      u32 remainder = words[i] & REMAINDER_MASK;
+      bits[i] = weights[i];
+      step_weight<WEIGHT>(bits[i], remainder, shrinkage, ratios[i] * step_size, c.decay, noise);
+      words[i] = moments[i].codes(noise) * (1 << REMAINDER_BITS) + remainder;
     }
+    if (may_hold_nan_or_inf<WEIGHT>(weights)) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        if (!is_number<WEIGHT>(weights[i])) bits[i] = weights[i], words[i] &= ~REMAINDER_MASK;
+    }
+    Eight<WEIGHT_BYTES> new_weights = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) new_weights.fill_in(i, bits[i]);
+    Eight<1> new_low, new_middle, new_high;
+    split_planes(words, new_low, new_middle, new_high);
     new_weights.store(a.weight, index, count);
     new_low.store(a.low_bytes, index, count);
     new_middle.store(a.middle_bytes, index, count);
