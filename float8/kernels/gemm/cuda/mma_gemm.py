@@ -208,7 +208,6 @@ MXFP8 = replace(
     refusal=_mxfp8_refusal,
     arithmetic=Arithmetic(fp8_run=MX[1]),
     layouts=(kernel.ScaleLayout(MX), kernel.ScaleLayout((32, MX[1]))),
-    proves_itself="always",
 )
 GROUPED_FP8 = replace(FP8, name="cuda_grouped_mma_gemm", groupings=("offsets",))
 GROUPED_MXFP8 = replace(MXFP8, name="cuda_grouped_mma_gemm_mxfp8", groupings=("offsets",))

@@ -60,4 +60,4 @@ def plan(p: Conversion) -> Run:
     return run
 
 
-KERNEL = Kernel("cuda_mxfp8_operands", refusal, plan, proves_itself="always")
+KERNEL = Kernel("cuda_mxfp8_operands", refusal, plan)

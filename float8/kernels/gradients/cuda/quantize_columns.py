@@ -58,4 +58,4 @@ def plan(p: QuantizeColumns) -> Run:
     return run
 
 
-KERNEL = Kernel("cuda_quantize_columns", refusal, plan, proves_itself="always")
+KERNEL = Kernel("cuda_quantize_columns", refusal, plan)

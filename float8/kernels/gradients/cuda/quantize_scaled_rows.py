@@ -54,4 +54,4 @@ def plan(p: QuantizeScaledRows) -> Run:
     return run
 
 
-KERNEL = Kernel("cuda_quantize_scaled_rows", refusal, plan, proves_itself="always")
+KERNEL = Kernel("cuda_quantize_scaled_rows", refusal, plan)

@@ -49,4 +49,4 @@ def plan(p: Transpose) -> Run:
     return run
 
 
-KERNEL = Kernel("cuda_transpose", refusal, plan, proves_itself="always")
+KERNEL = Kernel("cuda_transpose", refusal, plan)
