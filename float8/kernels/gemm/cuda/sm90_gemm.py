@@ -12,6 +12,8 @@ from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import Arithmetic
 from float8.kernels.runtime.cuda.launch import allocator, operand_maps, tensor_map
 
+_GROUPED_LOADING = 1.5  # as measured. Few blocks share an expert's weights, so more of their loads miss L2
+
 
 class Tiling(sm90.Tiling):
     @property
@@ -31,16 +33,10 @@ class Tiling(sm90.Tiling):
         return super().is_plausible(p) or (self.x_rows == 64 and p.rows_per_group < 64)
 
     def work(self, p: Matmul) -> Work:
-        work, busy_share = self.wgmma_work(p, 4 * self.consumers, x_bytes=1), 1.0
-        if p.grouping:  # a consumer whose rows lie past its group's end is idle
-            busy_share = (
-                p.count_row_tiles(self.x_rows // self.consumers) / p.count_row_tiles(self.x_rows) / self.consumers
-            )
-        sums = busy_share * self.x_rows * self.weight_rows
+        work, sums = self.wgmma_work(p, 4 * self.consumers, x_bytes=1), self.x_rows * self.weight_rows
         return kernel.with_quantizing(p, work)._replace(
             tiles=work.waves * self.resident,  # blocks start while x is quantized, and crowd together even with room
-            warps=busy_share * work.warps,
-            tensor_cycles=busy_share * work.tensor_cycles,
+            l2_bytes=work.l2_bytes * (_GROUPED_LOADING if p.grouping else 1),
             promoted=sums,
             loaded_scales=sums * sm90.has_short_blocks(p),
         )
