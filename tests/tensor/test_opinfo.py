@@ -67,6 +67,11 @@ GPU_EXCEPTIONS = [
         r"(?s).*: AssertionError: Tensor-likes are not close.*cuda",
         " ".join(f"nn.functional.max_unpool{dims}d" for dims in (1, 2, 3)),
     ),
+    Known(
+        "Without dropout, the seed and the offset that it returns are uninitialized",
+        r"(?s)forward.*: AssertionError: Scalars are not close.*cuda",
+        "torch.ops.aten._efficient_attention_forward",
+    ),
 ]
 
 
