@@ -109,6 +109,8 @@ def compare(trains, mode, layers, tokens):
     spawning, names = multiprocessing.get_context("spawn"), contenders_for(trains)
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, spawning)) for name in names}
+        for worker in workers.values():  # They start side by side, but warm up in turns so that all fit on the GPU.
+            worker.submit(contenders_for, trains)
         warm = {
             name: worker.submit(warm_up, name, trains, mode, layers, tokens).result()
             for name, worker in workers.items()
