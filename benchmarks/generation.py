@@ -1,27 +1,34 @@
-"""`float8.generate` beside transformers' own, on a GPU. Weights are random.
+"""`float8.generate` beside transformers' own, in bf16 and with torchao, on a GPU. Weights are random.
 
-Run: python benchmarks/generation.py {llama,qwen,qwen-moe,long,kernel} ...
+Run: python benchmarks/generation.py {llama,qwen,qwen-moe,long,kernel} ... [--peers [NAME ...]] [--layers N]
 
 Each model has a process for each of its weights and batch sizes. They compile side by side, and are then timed in
-turns, so all of them are on the GPU at once: that takes 65 GB for a whole 8B model. For the time of a first call on
-empty caches, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR at empty folders.
+turns, so all of them are on the GPU at once: a whole 8B model takes about 60 GB, and 20 more for each peer. For the
+time of a first call, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR at empty folders.
 """
 
-import collections
+import argparse
 import concurrent.futures
 import contextlib
 import functools
 import inspect
-import multiprocessing
 import statistics
-import sys
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 import transformers
-from models import built
-from timing import copies_for, graph_time, print_header, print_machine, print_row, wait_for_precompiling, wall_time
+from models import PEERS, built
+from timing import (
+    copies_for,
+    graph_time,
+    print_header,
+    print_machine,
+    print_row,
+    processes,
+    wait_for_precompiling,
+    wall_time,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import float8
@@ -30,6 +37,7 @@ from float8.kernels.attention.problems import DecodeAttention
 from float8.reference import kv_store
 
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+COLUMNS = "Model", "Batch", "Samples", "Tokens", "Weights", "Call", "Cache", "First call, s", "ms", "Speed-up", "GB"
 
 
 class Way(NamedTuple):
@@ -51,6 +59,14 @@ class Case(NamedTuple):
     new_tokens: int = 256
     ways: tuple = (STATIC, *OURS)
 
+    def cells(self):
+        return self.model, self.batch, self.samples, f"{self.prompt_tokens} + {self.new_tokens}"
+
+    def beside(self, peers):
+        """Leaves a mixture alone, since the peers would quantize none of its stacked experts."""
+        added = [Way(peer, "model.generate", "static") for peer in peers if self.model != "qwen-moe"]
+        return self._replace(ways=(*self.ways, *added))
+
 
 LONG_WAYS = STATIC, DYNAMIC, *OURS, Way("float8", "float8.generate", "KVCache")
 CASES = {
@@ -59,6 +75,11 @@ CASES = {
     # A token's time is the difference between these two.
     "long": [Case("llama", 8, False, 8, 8192, new_tokens, LONG_WAYS) for new_tokens in (129, 33)],
 }
+
+
+def build(case, way):
+    """Runs in a worker, which keeps the model."""
+    built(case.model, way.weights, case.layers)
 
 
 def seconds(case, way):
@@ -80,22 +101,25 @@ def seconds(case, way):
 
 
 def compare(cases):
-    spawning = multiprocessing.get_context("spawn")
-    workers = collections.defaultdict(lambda: concurrent.futures.ProcessPoolExecutor(1, spawning))
+    calls = [(case, way) for case in cases for way in case.ways]
+    with processes({(case.batch, way.weights) for case, way in calls}) as workers:
 
-    def submit(case, way):
-        return workers[case.model, case.layers, case.batch, way.weights].submit(seconds, case, way)
+        def submit(job, case, way):
+            return workers[case.batch, way.weights].submit(job, case, way)
 
-    firsts = {(case, way): submit(case, way) for case in cases for way in case.ways}
-    concurrent.futures.wait(firsts.values())
-    columns = "Model", "Batch", "Samples", "Tokens", "Weights", "Call", "Cache", "First call, s", "ms", "Speed-up", "GB"
-    print_header("Whole calls", *columns)
-    for case in cases:
-        times = {way: [submit(case, way).result()[0] for _ in range(3)] for way in case.ways}
-        for way, own in times.items():
-            (first, size), time = firsts[case, way].result(), statistics.median(own)
-            figures = first, 1000 * time, statistics.median(times[STATIC]) / time, size / 1e9
-            print_row(case.model, case.batch, case.samples, f"{case.prompt_tokens} + {case.new_tokens}", *way, *figures)
+        for call in calls:  # In turns, since each model is dense at first.
+            concurrent.futures.wait([submit(build, *call)])
+        firsts = {call: submit(seconds, *call) for call in calls}
+        concurrent.futures.wait(firsts.values())
+        print_header("Whole calls", *COLUMNS)
+        times = {}
+        for case, way in calls:
+            if error := firsts[case, way].exception():  # A peer that fails must not cost the others their figures.
+                print_row(*case.cells(), *way, repr(error))
+                continue
+            first, size = firsts[case, way].result()
+            time = times[case, way] = statistics.median(submit(seconds, case, way).result()[0] for _ in range(3))
+            print_row(*case.cells(), *way, first, 1000 * time, times[case, STATIC] / time, size / 1e9)
 
 
 def torch_attention_time(query, keys, values):
@@ -133,10 +157,15 @@ def kernel():
 
 
 if __name__ == "__main__":
-    if not sys.argv[1:] or not set(sys.argv[1:]) <= {*CASES, "kernel"}:
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=[*CASES, "kernel"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: those that are installed")
+    parser.add_argument("--layers", type=int)
+    arguments = parser.parse_args()
     print_machine()
-    if "kernel" in sys.argv:
-        kernel()
-    if cases := [case for name in sys.argv[1:] for case in CASES.get(name, ())]:
-        compare(cases)
+    for part in arguments.parts:
+        if part == "kernel":
+            kernel()
+        else:
+            cases = [case._replace(layers=arguments.layers or case.layers) for case in CASES[part]]
+            compare([case.beside(arguments.peers) for case in cases])

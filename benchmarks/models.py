@@ -2,19 +2,21 @@
 
 Run: python benchmarks/models.py {llama,qwen,qwen-moe,bert,flux} ... [--eager] [--contenders NAME ...] [--layers N]
 
-Compiled contenders each have a process, since torchao changes Inductor's options. They compile side by side, and are
-then timed in turns. All of them are on the GPU at once: at full depth that takes 50 GB for each language model.
+torchao takes part where it is installed. Compiled contenders each have a process, since it changes Inductor's options.
+They compile side by side, and are then timed in turns. All of them are on the GPU at once: at full depth that takes
+50 GB for each language model.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
 import functools
-import multiprocessing
+import importlib.util
 import statistics
 
 import torch
 import transformers
-from timing import print_header, print_machine, print_row, wall_time
+from timing import print_header, print_machine, print_row, processes, wall_time
 
 import float8
 
@@ -104,6 +106,7 @@ CONTENDERS = {
     "torchao-row": functools.partial(torchao, weight_only=False),
     "torchao-weight-only": functools.partial(torchao, weight_only=True),
 }
+PEERS = [name for name in CONTENDERS if name.startswith("torchao") and importlib.util.find_spec("torchao")]
 CALLS = {}  # of the contenders that this process runs
 
 
@@ -147,17 +150,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--eager", action="store_true", help="no static cache, and nothing compiled")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="beside bf16")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["float8", *PEERS], help="beside bf16")
     parser.add_argument("--layers", type=int)
     arguments = parser.parse_args()
     print_machine()
     print(f"transformers {transformers.__version__}")
-    this_process, spawning = concurrent.futures.ThreadPoolExecutor(1), multiprocessing.get_context("spawn")
-    workers = {
-        (name, contender): this_process if arguments.eager else concurrent.futures.ProcessPoolExecutor(1, spawning)
-        for name in arguments.models
-        for contender in dict.fromkeys(["bf16", *arguments.contenders])
-    }
-    for case in dict.fromkeys(case for name in arguments.models for case in MODELS[name][1]):
-        taking_part = {key: worker for key, worker in workers.items() if case in MODELS[key[0]][1]}
-        compare(taking_part, case, arguments.eager, arguments.layers)
+    keys = [(name, contender) for name in arguments.models for contender in ["bf16", *arguments.contenders]]
+    in_this_process = contextlib.nullcontext(dict.fromkeys(keys, concurrent.futures.ThreadPoolExecutor(1)))
+    with in_this_process if arguments.eager else processes(keys) as workers:
+        for case in dict.fromkeys(case for name in arguments.models for case in MODELS[name][1]):
+            taking_part = {key: worker for key, worker in workers.items() if case in MODELS[key[0]][1]}
+            compare(taking_part, case, arguments.eager, arguments.layers)

@@ -1,6 +1,11 @@
 """How every GPU benchmark measures, and how it prints."""
 
+import concurrent.futures
+import contextlib
+import functools
 import math
+import multiprocessing
+import os
 import statistics
 import threading
 import time
@@ -72,6 +77,17 @@ def wall_time(function, calls=1, rounds=REPLAYS, warm_up=True):
         torch.cuda.synchronize()
         times.append((time.perf_counter() - start) * 1e6 / calls)
     return statistics.median(times[warm_up:])
+
+
+@contextlib.contextmanager
+def processes(contenders):
+    """Gives each contender a process, so that its peak memory and its compiler's options are its own."""
+    new_worker = functools.partial(concurrent.futures.ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    with contextlib.ExitStack() as stack:
+        workers = {each: stack.enter_context(new_worker()) for each in contenders}
+        for worker in workers.values():
+            worker.submit(os.getpid)  # Its first job starts a worker, so now they all import side by side.
+        yield workers
 
 
 def print_machine():

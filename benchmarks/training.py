@@ -5,22 +5,18 @@ Run: python benchmarks/training.py [--trains lora all] [--modes compiled eager] 
 A step is the model's loss, its backward pass and a fused AdamW. Weights are random, and the head has 8,000 tokens and
 stays in bf16. "Compiled" is each layer's `compile()`. torchao takes part where it is installed.
 
-Each contender has a process, so that its peak memory and its compiler's options are its own. They are timed in turns.
+Each contender has a process, and they are timed in turns.
 """
 
 import argparse
-import concurrent.futures
-import contextlib
 import functools
-import importlib.util
-import multiprocessing
 import statistics
 
 import peft
 import torch
 import transformers
-from models import SIZES_8B
-from timing import print_header, print_machine, print_row, wall_time
+from models import PEERS, SIZES_8B
+from timing import print_header, print_machine, print_row, processes, wall_time
 
 import float8
 
@@ -49,11 +45,6 @@ CONTENDERS = {
     "torchao, row scales": functools.partial(with_torchao, recipe="rowwise"),
 }
 STEPS = {}  # of the contender that this process runs
-
-
-def contenders_for(trains):
-    has_torchao = trains == "all" and importlib.util.find_spec("torchao") is not None
-    return [name for name in CONTENDERS if has_torchao or not name.startswith("torchao")]
 
 
 def training_step(contender, trains, mode, layers, tokens, device="cuda"):
@@ -106,11 +97,8 @@ def milliseconds(contender):
 
 
 def compare(trains, mode, layers, tokens):
-    spawning, names = multiprocessing.get_context("spawn"), contenders_for(trains)
-    with contextlib.ExitStack() as stack:
-        workers = {name: stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, spawning)) for name in names}
-        for worker in workers.values():  # They start side by side, but warm up in turns so that all fit on the GPU.
-            worker.submit(contenders_for, trains)
+    with processes(name for name in CONTENDERS if PEERS or not name.startswith("torchao")) as workers:
+        # They warm up in turns, so that all fit on the GPU.
         warm = {
             name: worker.submit(warm_up, name, trains, mode, layers, tokens).result()
             for name, worker in workers.items()
