@@ -1,8 +1,8 @@
 """Attention in eight bits, beside torch's backends and any peer that is installed.
 
-Run: python benchmarks/attention.py {errors,kl,kernels,wan} ... [--layers N]
+Run: python benchmarks/attention.py {errors,kl,denoiser,kernels,wan} ... [--layers N]
 
-`errors` and `kl` also run on a CPU, by the reference. `wan` has random weights.
+`errors`, `kl` and `denoiser` also run on a CPU, by the reference. `wan` has random weights.
 """
 
 import argparse
@@ -14,16 +14,22 @@ import os
 import torch
 import transformers
 from accuracy import GPL, SMOLLM2
+from models import CONTENDERS, PEERS
 from timing import graph_time, print_header, print_machine, print_row, wall_time
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as in_torch
+from torch.overrides import TorchFunctionMode
 
 import float8
 from float8.kernels.registry import cached_plan
+from float8.reference import sdpa as reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPES = {"24 x 4,608": (24, 4608, False), "40 x 32,760": (40, 32760, False), "causal, 32 x 8,192": (32, 8192, True)}
-KL_TOKENS, KL_WINDOWS, WAN_STEPS = 640, 4, 2
+KL_TOKENS, KL_WINDOWS = 640, 4
+DDPM, IMAGES = "google/ddpm-cifar10-32", 16
+WAN_STEPS = 2
+WAN_OPTIONS = {"height": 480, "width": 832, "num_frames": 81, "guidance_scale": 1.0, "output_type": "latent"}
 
 
 @contextlib.contextmanager
@@ -82,14 +88,57 @@ def kl(arguments):
     )
     for name in SMOLLM2, "openai-community/gpt2":
         dtype = torch.float32 if DEVICE == "cpu" else torch.float16
-        reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
+        original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
         text = transformers.AutoTokenizer.from_pretrained(name)(GPL.read_text("utf-8"), return_tensors="pt")
         batches = [{"input_ids": each} for each in text.input_ids.split(KL_TOKENS, dim=1)[:KL_WINDOWS]]
-        model = copy.deepcopy(reference)
+        model = copy.deepcopy(original)
         float8.set_attention(model, "fp8")
         with without("torch_attention"):
-            result = float8.compare(reference, model, batches, layers=False)
+            result = float8.compare(original, model, batches, layers=False)
         print_row(name, f"{result.kl:.4f}", f"{result.top1:.1%}")
+
+
+class AttendingWith(TorchFunctionMode):
+    def __init__(self, attend):
+        self.attend = attend
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is in_torch and args[0].shape[2] >= reference.TILE:
+            return self.attend(*args)
+        return func(*args, **kwargs or {})
+
+
+def rounded(query, key, value):
+    """Calls the reference itself, since `set_attention` would leave a head of 256 to torch."""
+    return reference.sdpa(query, key, value, mask=None, is_causal=False, scale=query.shape[3] ** -0.5)
+
+
+def uniform(query, key, value):
+    """Shows how much the model depends on its attention at all."""
+    return in_torch(torch.zeros_like(query), key, value)
+
+
+def denoiser(arguments):
+    from diffusers import DDIMPipeline
+
+    pipeline = DDIMPipeline.from_pretrained(DDPM).to(DEVICE)
+    pipeline.set_progress_bar_config(disable=True)
+
+    def images(context):
+        generator = torch.Generator().manual_seed(0)
+        with context:
+            return torch.from_numpy(pipeline(IMAGES, generator, num_inference_steps=50, output_type="np").images)
+
+    exact = images(contextlib.nullcontext())
+    print_header(f"{DDPM}: {IMAGES} images' PSNR against float32, in dB", "", "median", "lowest")
+    contexts = {
+        "attention in eight bits": AttendingWith(rounded),
+        "autocast to bf16": torch.autocast(DEVICE, torch.bfloat16),
+        "uniform attention": AttendingWith(uniform),
+    }
+    for name, context in contexts.items():
+        decibels = -10 * (images(context) - exact).square().mean((1, 2, 3)).log10()
+        print_row(name, decibels.median().item(), decibels.min().item())
 
 
 def kernels(arguments):
@@ -104,31 +153,37 @@ def kernels(arguments):
         print_row(label, *row)
 
 
-def wan(arguments):
+def with_fp8_attention(model):
+    float8.quantize_(model)
+    float8.set_attention(model, "fp8")
+
+
+def wan_step_milliseconds(convert, layers):
     from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
 
     with torch.device(DEVICE):
-        model = WanTransformer3DModel(num_layers=arguments.layers).bfloat16()
+        model = WanTransformer3DModel(num_layers=layers).bfloat16()
+    convert(model)
+    model.compile_repeated_blocks(fullgraph=True)
     pipeline = WanPipeline(None, None, None, FlowMatchEulerDiscreteScheduler(), model)
     pipeline.set_progress_bar_config(disable=True)
     prompt = torch.randn(1, 512, 4096, dtype=torch.bfloat16, device=DEVICE)
-    options = {"height": 480, "width": 832, "num_frames": 81, "guidance_scale": 1.0, "output_type": "latent"}
-    call = functools.partial(pipeline, prompt_embeds=prompt, num_inference_steps=WAN_STEPS, **options)
-    changes = {
-        "bf16": lambda: model.compile_repeated_blocks(fullgraph=True),
-        "fp8 weights": lambda: float8.quantize_(pipeline),
-        "fp8 weights and attention": lambda: float8.set_attention(pipeline, "fp8"),
-    }
+    call = functools.partial(pipeline, prompt_embeds=prompt, num_inference_steps=WAN_STEPS, **WAN_OPTIONS)
+    return wall_time(call, rounds=3) / 1000 / WAN_STEPS
+
+
+def wan(arguments):
+    conversions = {"bf16": CONTENDERS["bf16"], "float8": float8.quantize_, "float8, set_attention": with_fp8_attention}
+    conversions |= {peer: CONTENDERS[peer] for peer in PEERS}  # They come last, since they change Inductor's options.
     print_header(f"{arguments.layers} of Wan 14B's blocks, 32,760 tokens", "", "ms a step", "speed over bf16")
-    times = []
-    for name, change in changes.items():
-        change()
-        times.append(wall_time(call, rounds=3) / 1000 / WAN_STEPS)
-        print_row(name, times[-1], times[0] / times[-1])
+    times = {}
+    for name, convert in conversions.items():
+        times[name] = wan_step_milliseconds(convert, arguments.layers)
+        print_row(name, times[name], times["bf16"] / times[name])
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (errors, kl, kernels, wan)}
+    parts = {each.__name__: each for each in (errors, kl, denoiser, kernels, wan)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--layers", type=int, default=4, help="of Wan 14B's 40")
