@@ -77,4 +77,7 @@ def _take_fast_way(model: Any, options: dict[str, Any]) -> tuple[Any, str]:
         options |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
     if setting(model, options, "cache_implementation") in _FIXED_CACHES and not has_own_cache:
         options["cache_implementation"] = "dynamic"  # Only the prompt goes through it.
-    return _generate(model, options | {"custom_generate": loop}), loop.way
+    result = _generate(model, options | {"custom_generate": loop})
+    if loop.refusal:
+        raise Unsupported(loop.refusal)
+    return result, loop.way

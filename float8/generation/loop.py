@@ -13,14 +13,15 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from float8._compat import _transformers
 from float8.generation import cuda_graphs
 from float8.generation.decoder import RECORDING, Decoder
-from float8.generation.refusals import refuse_call
+from float8.generation.refusals import Unsupported, refuse_call
 
 
 class Loop:
-    """A `custom_generate` for one call. Afterwards, `way` says how its steps ran."""
+    """A `custom_generate` for one call. Afterwards, `way` says how its steps ran, or `refusal` why none did."""
 
     def __init__(self, streamer: Any, has_own_cache: bool) -> None:
-        self._streamer, self._has_own_cache, self.way = streamer, has_own_cache, ""
+        self._streamer, self._has_own_cache = streamer, has_own_cache
+        self.way = self.refusal = ""
 
     def __call__(
         self,
@@ -35,8 +36,12 @@ class Loop:
         cache_name = "cache" if "cache" in model_kwargs else "past_key_values"  # transformers is renaming it
         inputs = {name: value for name, value in model_kwargs.items() if name != cache_name}
         cache: Any = model_kwargs.get(cache_name) if config.use_cache else None
-        refuse_call(model, input_ids, config, inputs, cache)
-        decoder = Decoder(model, cache_name, cache, len(input_ids), compiles=not config.disable_compile)
+        try:
+            refuse_call(model, input_ids, config, inputs, cache)
+            decoder = Decoder(model, cache_name, cache, len(input_ids), compiles=not config.disable_compile)
+        except Unsupported as reason:  # PEFT takes a call's hooks off the model only if the call returns.
+            self.refusal = str(reason)
+            return None
         if self._streamer is not None:
             self._streamer.put(input_ids.cpu())
         # A step in vain must not be the first to run past a table of positions.

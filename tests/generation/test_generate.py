@@ -196,6 +196,15 @@ def test_peft_adapters(device):
     assert_same_generation(prompted.eval(), **prompts(device), is_fast=False)
 
 
+def test_adapters_that_are_chosen_for_one_call_do_not_outlast_it(device):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model, inputs = peft.get_peft_model(language_model(device=device), config).eval(), prompts(device)
+    before = model(**inputs).logits
+    assert_same_generation(model, **inputs, adapter_names=["__base__", "default", "__base__"], is_fast=False)
+    assert torch.equal(model(**inputs).logits, before)
+    assert_same_generation(model, **inputs)
+
+
 @pytest.mark.parametrize(
     ("options", "changes", "reason"),
     [
