@@ -54,6 +54,13 @@ class StoredLayer(cache_utils.CacheLayerMixin):
         self.sliding_window, self.is_sliding, self._is_rounded = sliding_window, sliding_window is not None, is_rounded
         self.reset()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Gives the codes as bytes, since torch cannot unpickle an fp8 tensor."""
+        return vars(self) | {"store": tree_map_only(Tensor, _as_bytes, self.store)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, store=tree_map_only(Tensor, _as_fp8, state["store"]))
+
     def reset(self) -> None:
         self.store, self.is_initialized, self._has_dropped_gradients = None, False, False
         self.restart_at(0)
@@ -173,6 +180,10 @@ class StoredLayer(cache_utils.CacheLayerMixin):
 def _as_bytes(tensor: Tensor) -> Tensor:
     """Some devices can do nothing with fp8 but view it."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def _as_fp8(tensor: Tensor) -> Tensor:
+    return tensor.view(kv_store.FP8) if tensor.itemsize == 1 else tensor
 
 
 def _refuse_gradient(gradient: Tensor) -> None:

@@ -1,6 +1,7 @@
 """`KVCache` in a plain forward, and what it stores."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -97,6 +98,18 @@ def test_a_prompts_cache_can_be_copied_and_used_in_another_mode():
     first.sum().backward()
     with pytest.raises(RuntimeError, match="no gradient flows through a KVCache"):
         model(ids[:, :1], **{CACHE: cache}).logits.sum().backward()
+
+
+@pytest.mark.parametrize("length", [0, 99])
+def test_a_pickled_cache_goes_on_as_the_original_does(length, device):
+    model, ids = language_model(device=device), prompts(device, [100])["input_ids"]
+    cache = float8.KVCache(model.config)
+    with torch.no_grad():
+        if length:
+            model(ids[:, :length], **{CACHE: cache})
+        restored = pickle.loads(pickle.dumps(cache))
+        assert torch.equal(*(model(ids[:, length:], **{CACHE: each}).logits for each in (restored, cache)))
+    assert restored.layers[0].store.rounded.keys.qdata.dtype == kv_store.FP8
 
 
 def test_bad_input():
