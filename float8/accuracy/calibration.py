@@ -10,7 +10,7 @@ from float8 import reference
 from float8.accuracy.observer import observing
 from float8.accuracy.running import call, check_batches, evaluating
 from float8.model.selection import Filter, select_weights
-from float8.offload.dispatched import Dispatched
+from float8.offload.weight_store import WeightStore
 from float8.recipe import Recipe, activation_dtype
 from float8.tensor.quantization import check_options
 
@@ -31,13 +31,13 @@ def calibrate(
     """
     check_options(recipe, "nearest", None)
     check_batches(batches)
-    dispatched = Dispatched(model)
-    weights = select_weights(model, recipe, filter_fn, ties=dispatched.ties())
+    store = WeightStore(model)
+    weights = select_weights(model, recipe, filter_fn, ties=store.ties())
     chosen = [weight for weight in weights if not weight.skipped]
     ranges = InputRanges()
     with evaluating(model):
         for batch in batches:
-            with observing(chosen, dispatched, ranges.record):
+            with observing(chosen, store, ranges.record):
                 call(model, batch)
     ranges.check(needed=[weight.name for weight in chosen])
     return {weight.name: ranges.input_scale(weight.name, recipe).cpu() for weight in chosen}

@@ -20,7 +20,6 @@ from float8.accuracy.harm import Harms
 from float8.accuracy.outputs import Output
 from float8.accuracy.running import call, check_batches, evaluating
 from float8.model.selection import Owner, is_convolution, owners_by_parameter
-from float8.offload.dispatched import Dispatched
 from float8.offload.weight_store import WeightStore
 from float8.tensor import Float8Tensor
 
@@ -153,12 +152,12 @@ def _restoring_random_state() -> AbstractContextManager:
 
 @contextlib.contextmanager
 def _running_auto_as(model: nn.Module, activations: str | None) -> Iterator[None]:
-    dispatched, store = Dispatched(model), WeightStore(model)
+    store = WeightStore(model)
     with contextlib.ExitStack() as stack:
         for owner in itertools.chain.from_iterable(owners_by_parameter(model)) if activations else ():
             if _is_auto(owner):
                 stand_in = functools.partial(_with_activations, owner, str(activations))
-                if (loader := dispatched.loader_of(owner)) is not None:
+                if (loader := store.accelerate_loader_of(owner)) is not None:
                     stack.enter_context(_accelerate.while_loaded(loader, stand_in))
                 elif store.loader_of(owner) is not None:  # diffusers' hooks would not move a stand-in
                     raise ValueError(

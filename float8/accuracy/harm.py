@@ -19,7 +19,6 @@ from float8._compat.classes import is_a
 from float8.accuracy.outputs import Output
 from float8.accuracy.running import arguments_of, copy_of
 from float8.model.selection import Owner, as_matrices, owners_by_parameter
-from float8.offload.dispatched import Dispatched
 from float8.offload.weight_store import WeightStore, loads_weights
 from float8.tensor import Float8Tensor
 
@@ -35,7 +34,7 @@ class Harms:
         # A tied weight goes by the name of its first owner.
         originals = {owner.name: owners[0] for owners in owners_by_parameter(reference) for owner in owners}
         self._pairs: list[tuple[Owner, Owner]] = []
-        for owner, *_ in owners_by_parameter(model, Dispatched(model).ties()):
+        for owner, *_ in owners_by_parameter(model, self._store.ties()):
             if isinstance(owner.parameter, Float8Tensor):
                 original = originals.get(owner.name)
                 if original is None or original.parameter.shape != owner.parameter.shape:

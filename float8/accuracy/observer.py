@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from float8._compat import _accelerate
 from float8._compat._torch import TorchDispatchMode, tree_leaves
 from float8.model.selection import Owner, Weight
-from float8.offload.dispatched import Dispatched
+from float8.offload.weight_store import WeightStore
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ Listener = Callable[[str, int | None, Tensor], None]
 
 
 @contextlib.contextmanager
-def observing(weights: Iterable[Weight], dispatched: Dispatched, listener: Listener) -> Iterator[None]:
+def observing(weights: Iterable[Weight], store: WeightStore, listener: Listener) -> Iterator[None]:
     """Watches products rather than modules: attention and experts use weights without calling a module of theirs."""
     torch.clear_autocast_cache()  # the observer has to see a weight's copy being made
     observer = _Observer(listener)
@@ -41,7 +41,7 @@ def observing(weights: Iterable[Weight], dispatched: Dispatched, listener: Liste
     with contextlib.ExitStack() as stack:
         for weight in weights:
             for owner in weight.owners:
-                if (loader := dispatched.loader_of(owner)) is None:
+                if (loader := store.accelerate_loader_of(owner)) is None:
                     observer.watch(weight, owner.parameter)
                 else:  # it is another tensor in each forward
                     stack.enter_context(_accelerate.while_loaded(loader, functools.partial(watching, weight, owner)))

@@ -24,8 +24,7 @@ from float8.checkpoint.writing import FILE_SUFFIXES, MAX_SHARD_SIZE, SaveOptions
 from float8.metadata import dtype_name, read_json
 from float8.model.pipelines import is_pipeline, models_of
 from float8.model.set_loras_state import refuse_set_loras
-from float8.offload.dispatched import Dispatched
-from float8.offload.weight_store import is_offloaded_to_disk
+from float8.offload.weight_store import WeightStore, is_offloaded_to_disk
 from float8.tensor import Float8Tensor
 from float8.tensor.wrapper import Wrapper
 
@@ -88,7 +87,7 @@ def write_model(
     more_entries: Mapping[str, Entry] = {},
 ) -> None:
     """Writes a model with its config, the side files in `origin`, and any more tensors that are to go with it."""
-    checkpoint = _in_memory(Dispatched(model).state_dict())
+    checkpoint = _in_memory(WeightStore(model).state_dict())
     checkpoint.entries.update(more_entries)
     checkpoint.config, json_files = _configs_of(model)
     checkpoint.folder = origin

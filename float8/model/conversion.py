@@ -23,8 +23,7 @@ from float8.model.report import Report, WeightReport
 from float8.model.selection import Filter, Owner, Weight, as_matrices, is_convolution, is_transposed
 from float8.model.set_loras_state import refuse_set_loras
 from float8.model.training import modules_under_adapters
-from float8.offload.dispatched import Dispatched
-from float8.offload.weight_store import refuse_weights_kept_by_hooks
+from float8.offload.weight_store import WeightStore, refuse_weights_kept_by_hooks
 from float8.recipe import Recipe
 from float8.tensor import Float8Tensor, quantize
 from float8.tensor.base import STORAGE_ATTRIBUTES
@@ -76,8 +75,8 @@ def quantize_(
                 "batches are the inputs of one model: pass pipeline.transformer or pipeline.unet with them"
             )
         model = pipelines.worth_quantizing(model)
-    dispatched = Dispatched(model)
-    ties = dispatched.ties()
+    store = WeightStore(model)
+    ties = store.ties()
     weights = selection.select_weights(model, recipe, filter_fn, convolutions, overrides, ties)
     _refuse_fsdp(model, "quantize_ it before fully_shard, on the meta device if it does not fit")
     refuse_set_loras(model, "quantize_")
@@ -89,20 +88,20 @@ def quantize_(
     ):
         raise ValueError("input_scales have no effect without activations='static'")
     scales = _input_scales_of(products, input_scales or {}, are_needed=batches is None)
-    _check_values(chosen, dispatched)
+    _check_values(chosen, store)
     if batches is not None:
-        batches = _checked_batches(batches, products, rounding, dispatched)
+        batches = _checked_batches(batches, products, rounding, store)
 
     bytes_before = sum(storage_bytes(owners[0].parameter) for owners in selection.owners_by_parameter(model, ties))
     reports = {weight.name: _report_of_skipped(weight) for weight in weights if weight.skipped}
     try:
         if batches is not None and products:
-            reports |= _fit(model, products, batches, scales, dispatched)
+            reports |= _fit(model, products, batches, scales, store)
         for weight in chosen:
             if weight.name not in reports:
                 own_seed = None if seed is None else seed_for(weight.name, seed)
                 options = {"input_scale": scales.get(weight.name), "rounding": rounding, "seed": own_seed}
-                report = _convert(weight, dispatched, None, **options)
+                report = _convert(weight, store, None, **options)
                 fallback = None if batches is None else "convolutions are not fitted"
                 reports[weight.name] = dataclasses.replace(report, fallback=fallback)
     finally:
@@ -113,12 +112,12 @@ def quantize_(
 
 
 def _fit(
-    model: nn.Module, weights: list[Weight], batches: list[Any], input_scales: dict[str, Tensor], dispatched: Dispatched
+    model: nn.Module, weights: list[Weight], batches: list[Any], input_scales: dict[str, Tensor], store: WeightStore
 ) -> dict[str, WeightReport]:
     reports, bar = {}, ProgressBar(lambda done, total: f"{done} of {total} weights fitted")
     try:
         for weight, stored, fallback in fit_weights(model, weights, batches, input_scales):
-            report = _convert(weight, dispatched, stored)
+            report = _convert(weight, store, stored)
             reports[weight.name] = dataclasses.replace(report, fitted=not fallback, fallback=fallback)
             bar.show(len(reports), len(weights))
     finally:
@@ -126,20 +125,20 @@ def _fit(
     return reports
 
 
-def _convert(weight: Weight, dispatched: Dispatched, stored: Float8Tensor | None, **options: Any) -> WeightReport:
+def _convert(weight: Weight, store: WeightStore, stored: Float8Tensor | None, **options: Any) -> WeightReport:
     """Replaces the weight with `stored`, or else with what `quantize` makes of it."""
     owner = weight.owners[0]
     dense = owner.parameter
     shape, size = tuple(dense.shape), storage_bytes(dense)
     with torch.inference_mode(dense.is_inference()), torch.no_grad():
         # Blocks may span ranks. Gathering one weight at a time gives the bytes that a single process would get.
-        whole = dense.full_tensor() if _is_sharded(dense) else dispatched.loaded(owner)  # type: ignore[attr-defined]
+        whole = dense.full_tensor() if _is_sharded(dense) else store.loaded(owner)  # type: ignore[attr-defined]
         stored = quantize_weight(owner, whole, weight.recipe, **options) if stored is None else stored
         error = None if whole.is_meta else _relative_error(as_matrices(owner, whole), stored)
         del whole
         placed = _sharded_like(dense, stored) if _is_sharded(dense) else stored
         size_after = storage_bytes(placed)
-        _replace(weight.owners, placed, False, dispatched)
+        _replace(weight.owners, placed, False, store)
     return WeightReport(weight.name, shape, size, size_after, error, None)
 
 
@@ -155,20 +154,20 @@ def dequantize_(model: Any) -> None:
     They become trainable, unless they were frozen before they were quantized, or are the base of a PEFT adapter.
     """
     model = nn.ModuleDict(pipelines.models_of(model)) if pipelines.is_pipeline(model) else model
-    dispatched = Dispatched(model)
+    store = WeightStore(model)
     _refuse_fsdp(model, "dequantize_ it before fully_shard, or load its state dict into a dense model")
     refuse_set_loras(model, "dequantize_")
     refuse_weights_kept_by_hooks(model, "dequantize_")
     adapted = modules_under_adapters(model)
     try:
-        for owners in selection.owners_by_parameter(model, dispatched.ties()):
+        for owners in selection.owners_by_parameter(model, store.ties()):
             weight: Any = owners[0].parameter
             if isinstance(local_part(weight), Float8Tensor):
                 module, attribute = owners[0].module, owners[0].attribute
                 stays_frozen = attribute in vars(module).get(_WERE_FROZEN, ()) or module in adapted
                 with torch.inference_mode(weight.is_inference()), torch.no_grad():
-                    dense = _dense_twin(dispatched.stored(owners[0]))
-                    _replace(owners, dense, weight.requires_grad or not stays_frozen, dispatched)
+                    dense = _dense_twin(store.read(owners[0]))
+                    _replace(owners, dense, weight.requires_grad or not stays_frozen, store)
     finally:
         for listener in AFTER_QUANTIZING:
             listener(model)
@@ -206,9 +205,9 @@ def storage_bytes(tensor: Tensor) -> int:
     return sum(part.numel() * part.itemsize for part in parts)
 
 
-def _replace(owners: list[Owner], value: Tensor, requires_grad: bool, dispatched: Dispatched) -> None:
+def _replace(owners: list[Owner], value: Tensor, requires_grad: bool, store: WeightStore) -> None:
     _note_if_frozen(owners, value)
-    if resident := dispatched.replace(owners, value, requires_grad):
+    if resident := store.replace(owners, value, requires_grad):
         is_in_place = len(resident) == len(owners)
         replace_parameter(resident, value if is_in_place else value.to(resident[0].parameter.device), requires_grad)
 
@@ -261,8 +260,8 @@ def _on_cpu_if_meta(weight: Tensor) -> Tensor:
     return torch.empty((), device="cpu").expand(weight.shape) if weight.is_meta else weight
 
 
-def _check_values(weights: list[Weight], dispatched: Dispatched) -> None:
-    if broken := [weight.name for weight in weights if not _is_finite(dispatched.stored(weight.owners[0]))]:
+def _check_values(weights: list[Weight], store: WeightStore) -> None:
+    if broken := [weight.name for weight in weights if not _is_finite(store.read(weight.owners[0]))]:
         raise ValueError(f"NaN or inf in {', '.join(broken)}, which fp8 weights cannot store; the model is unchanged")
     for weight in weights:
         owner = weight.owners[0]
@@ -272,7 +271,7 @@ def _check_values(weights: list[Weight], dispatched: Dispatched) -> None:
             _sharded_like(owner.parameter, quantize_weight(owner, blank, unscaled))
 
 
-def _checked_batches(batches: Iterable[Any], weights: list[Weight], rounding: str, dispatched: Dispatched) -> list[Any]:
+def _checked_batches(batches: Iterable[Any], weights: list[Weight], rounding: str, store: WeightStore) -> list[Any]:
     check_batches(batches)
     if rounding != "nearest":
         raise ValueError("batches choose the rounding, so they do not go with rounding='stochastic'")
@@ -280,7 +279,7 @@ def _checked_batches(batches: Iterable[Any], weights: list[Weight], rounding: st
         owner = weight.owners[0]
         if _is_sharded(owner.parameter):
             raise ValueError(f"{weight.name} is sharded, and fitting needs each weight whole: fit before sharding")
-        if owner.parameter.is_meta and dispatched.loader_of(owner) is None:
+        if owner.parameter.is_meta and store.accelerate_loader_of(owner) is None:
             raise ValueError(f"{weight.name} is on the meta device, and fitting needs its values: load them first")
     if not (listed := [copy_of(batch) for batch in batches]):  # a loader may fill one buffer again and again
         raise ValueError("batches is empty, so there is nothing to fit to")

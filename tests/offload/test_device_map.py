@@ -12,7 +12,7 @@ from torch import nn
 
 import float8
 from float8 import Float8Tensor, Recipe
-from float8.offload.dispatched import Dispatched
+from float8.offload.weight_store import WeightStore
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -42,7 +42,7 @@ def files_in(folder):
 
 
 def assert_same_state(model, expected):
-    state = Dispatched(model).state_dict()
+    state = WeightStore(model).state_dict()
     for name, wanted in expected.state_dict().items():
         assert type(state[name]) is type(wanted), name
         (assert_same_storage if isinstance(wanted, Float8Tensor) else assert_equal)(state[name].cpu(), wanted.cpu())
@@ -126,7 +126,7 @@ def test_dense_copies_are_freed_but_a_state_dict_of_the_users_is_kept():
 def test_what_was_on_disk_is_mapped_from_the_offload_folder(tmp_path):
     model = offloaded(build("llama", num_hidden_layers=2), "disk", tmp_path)
     float8.quantize_(model)
-    address = Dispatched(model).state_dict()[f"{UP}.weight"].qdata.data_ptr()
+    address = WeightStore(model).state_dict()[f"{UP}.weight"].qdata.data_ptr()
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(tmp_path / "offload") in line]
     assert any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
@@ -163,7 +163,7 @@ def test_fitting_and_comparing_give_what_they_give_in_memory(device, tmp_path, n
 def test_given_input_scales_keep_their_values():
     model = accelerate.cpu_offload(nn.Sequential(nn.Linear(64, 64)), torch.device("cpu"))
     float8.quantize_(model, Recipe(activations="static"), input_scales={"0.weight": 0.25})
-    assert Dispatched(model).state_dict()["0.weight"].input_scale == 0.25
+    assert WeightStore(model).state_dict()["0.weight"].input_scale == 0.25
 
 
 def test_a_denoiser_under_sequential_offload():

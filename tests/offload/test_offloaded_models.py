@@ -1,5 +1,6 @@
 """What reads or replaces the parameters of a model that is offloaded."""
 
+import copy
 import weakref
 
 import pytest
@@ -37,6 +38,24 @@ def test_a_save_does_not_lose_loras_that_are_merged_on_load(tmp_path):
     float8.set_loras(model, random_lora(model))
     with pytest.raises(ValueError, match="has LoRAs set"):
         float8.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("merge", [float8.apply_lora_, float8.set_loras])
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_loras_reach_a_weight_that_a_failed_forward_left_loaded(merge, is_fp8):
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(4, 64)
+    if is_fp8:
+        float8.quantize_(model, float8.Recipe(activations="none"))
+    expected = copy.deepcopy(model)
+    OFFLOADS["sequential"](model, "cpu", None)
+    with pytest.raises((RuntimeError, ValueError)):
+        model(x[:, :5])
+    assert not model[0].weight.is_meta
+    lora = {"0.lora_A.weight": torch.randn(2, 64), "0.lora_B.weight": torch.randn(64, 2)}
+    for each in (model, expected):
+        merge(each, lora)
+    for _ in range(2):
+        assert_equal(model(x), expected(x))
 
 
 def test_a_weight_remembers_its_product_but_not_its_old_data(monkeypatch):

@@ -16,7 +16,7 @@ from float8.accuracy.fitting.replay import Replay, Span, can_skip, trace_blocks
 from float8.accuracy.observer import observing
 from float8.accuracy.running import evaluating
 from float8.model.selection import Weight, as_matrices, is_transposed
-from float8.offload.dispatched import Dispatched
+from float8.offload.weight_store import WeightStore
 from float8.recipe import block_of
 from float8.tensor import Float8Tensor
 
@@ -54,19 +54,19 @@ def fit_weights(
         may_skip = can_skip(model, batches[0], samples, dict.fromkeys(span for span, _ in stages if span))
     if not may_skip:
         stages = _stages(weights, blocks, MOST_PASSES_WITHOUT_SKIPPING, MOST_HESSIAN_BYTES)
-    dispatched = Dispatched(model)
+    store = WeightStore(model)
     replays = [Replay(model, batch, blocks, may_skip) for batch in batches]
     for stage in stages:
-        hessians, ranges = _gather(model, replays, stage, dispatched)
+        hessians, ranges = _gather(model, replays, stage, store)
         static = {each.name: each.recipe for each in stage.weights if each.recipe.activations == "static"}
         ranges.check(needed=[name for name in static if name not in input_scales])
         scales = {
             name: input_scales[name] if name in input_scales else ranges.input_scale(name, recipe)
             for name, recipe in static.items()
         }
-        fits = _fit_matrices(stage.weights, hessians, dispatched)
+        fits = _fit_matrices(stage.weights, hessians, store)
         for weight in stage.weights:
-            yield _assemble(weight, fits.pop(weight.name, {}), scales.get(weight.name), dispatched)
+            yield _assemble(weight, fits.pop(weight.name, {}), scales.get(weight.name), store)
 
 
 def _stages(weights: Sequence[Weight], blocks: Sequence[nn.Module], passes: int, shared_bytes: int) -> list[_Stage]:
@@ -120,7 +120,7 @@ def _stack_of(weight: Weight, values: Tensor) -> Tensor:
 
 
 def _gather(
-    model: nn.Module, replays: Sequence[Replay], stage: _Stage, dispatched: Dispatched
+    model: nn.Module, replays: Sequence[Replay], stage: _Stage, store: WeightStore
 ) -> tuple[Hessians, InputRanges]:
     hessians, ranges = Hessians(), InputRanges()
 
@@ -131,17 +131,17 @@ def _gather(
 
     with evaluating(model):
         for replay in replays:
-            with observing(stage.weights, dispatched, functools.partial(record, replay)):
+            with observing(stage.weights, store, functools.partial(record, replay)):
                 replay.run(stage.span)
     return hessians, ranges
 
 
 def _fit_matrices(
-    stage: Sequence[Weight], hessians: Hessians, dispatched: Dispatched
+    stage: Sequence[Weight], hessians: Hessians, store: WeightStore
 ) -> dict[str, dict[int, tuple[Tensor, Tensor]]]:
     """Returns the data and scales of each matrix that enough inputs reached, by its weight's name and its expert."""
     weights = {weight.name: weight for weight in stage}
-    stacks = {weight.name: _stack_of(weight, dispatched.stored(weight.owners[0])) for weight in stage}
+    stacks = {weight.name: _stack_of(weight, store.read(weight.owners[0])) for weight in stage}
     fits: dict[str, dict[int, tuple[Tensor, Tensor]]] = collections.defaultdict(dict)
     for matrices, hessian, samples in hessians.drain():
         largest = hessian.diagonal().max()
@@ -163,10 +163,10 @@ def _fit_matrices(
 
 
 def _assemble(
-    weight: Weight, fits: Mapping[int, tuple[Tensor, Tensor]], input_scale: Tensor | None, dispatched: Dispatched
+    weight: Weight, fits: Mapping[int, tuple[Tensor, Tensor]], input_scale: Tensor | None, store: WeightStore
 ) -> Fitted:
     owner, recipe = weight.owners[0], weight.recipe
-    stack = _stack_of(weight, dispatched.loaded(owner))
+    stack = _stack_of(weight, store.loaded(owner))
     with torch.inference_mode(owner.parameter.is_inference()), torch.no_grad():
         parts = [
             fits.get(expert) or ops.quantize(matrix, recipe.dtype, *block_of(recipe), None, None, None, None)
