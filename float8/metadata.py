@@ -43,6 +43,14 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
+def mismatch(lacking: list[str], extra: list[str], kind_of_extra: str = "") -> str:
+    """Says how a checkpoint's keys differ from a model's. The text is empty if they do not."""
+    problems = [f"it lacks {some(lacking)}"] if lacking else []
+    if extra:
+        problems.append(f"the model has no place for {kind_of_extra}{some(extra)}")
+    return "; ".join(problems)
+
+
 def check_size(size: int) -> None:
     if size > MAX_METADATA_BYTES:
         raise ValueError(f"its metadata takes {size} bytes, and the limit is {MAX_METADATA_BYTES // 2**20} MiB")

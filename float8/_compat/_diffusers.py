@@ -76,6 +76,10 @@ def single_file(model_class: type) -> SingleFile:
     return SingleFile(found.get("checkpoint_mapping_fn"), found.get("default_subfolder"))
 
 
+def is_diffusers_class(model_class: Any) -> bool:
+    return hasattr(model_class, PRECISION_CRITICAL)
+
+
 def is_controlnet_list(class_name: str) -> bool:
     """Tells whether the class only holds ControlNets, which diffusers saves as controlnet, controlnet_1 and so on."""
     return "MultiControlNet" in class_name

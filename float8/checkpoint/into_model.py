@@ -3,6 +3,7 @@
 import collections
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from float8.checkpoint.io.hub import HubOptions
 from float8.checkpoint.layouts import in_model_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, stored_the_other_way
 from float8.checkpoint.reading import open_checkpoint
-from float8.metadata import CheckpointError, blame, some
+from float8.metadata import CheckpointError, blame, mismatch, some
 from float8.model.conversion import AFTER_QUANTIZING, replace_parameter
 from float8.model.selection import Owner, is_transposed, owners_by_parameter
 from float8.model.set_loras_state import refuse_set_loras
@@ -77,10 +78,7 @@ def fill_model(
     targets = model.state_dict(keep_vars=True)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     held = {*owners, *map(id, buffers.values())}
-    replaceable = {id(t) for t in targets.values() if type(t) in (Tensor, nn.Parameter) or isinstance(t, Float8Tensor)}
-    if unsettable := [
-        name for name, target in targets.items() if id(target) not in held or id(target) not in replaceable
-    ]:
+    if unsettable := [name for name, target in targets.items() if id(target) not in held or not _can_replace(target)]:
         raise TypeError(f"load_ cannot set {some(unsettable)}; use model.load_state_dict(float8.load(path))")
     names_by_id = collections.defaultdict(list)
     for name, target in targets.items():
@@ -93,7 +91,9 @@ def fill_model(
     present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
     absent = [names[0] for identity, names in names_by_id.items() if not present[identity]]
     missing = [name for name in absent if strict or targets[name].is_meta]
-    _check_keys(model, keys, targets, buffers, missing, strict, path)
+    unexpected = _unexpected_keys(model, keys, {*targets, *buffers}) if strict else []
+    if problem := mismatch(missing, unexpected):
+        raise CheckpointError(problem, path)
     for name, buffer in buffers.items():
         if name not in targets and buffer.is_meta and name in keys:  # persistent when the file was written
             present[id(buffer)] = [keys[name]]
@@ -132,12 +132,15 @@ def fill_model(
         listener(model)
 
 
+def _can_replace(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Float8Tensor)
+
+
 def _keys_by_name(
     model: nn.Module, checkpoint: Checkpoint, tied_names: list[list[str]], prefix: str | None, path: Any
 ) -> dict[str, str]:
     """Returns the checkpoint's keys, by the names that they would have in the model."""
     keys = checkpoint.entries
-
     tensor_of = {name: index for index, names in enumerate(tied_names) for name in names}
     found = collections.defaultdict(set)  # the model's tensors that the checkpoint has under each prefix
     for key in keys:
@@ -161,20 +164,11 @@ def _keys_by_name(
     return {key.removeprefix(prefix): key for key in keys if key.startswith(prefix)}
 
 
-def _check_keys(
-    model: nn.Module, keys: dict[str, str], targets: dict, buffers: dict, missing: list[str], strict: bool, path: Any
-) -> None:
+def _unexpected_keys(model: nn.Module, keys: dict[str, str], own_names: Collection[str]) -> list[str]:
     obsolete = [r"rotary_emb\.inv_freq$", *(getattr(model, IGNORED_KEYS, None) or ())]
-    extra = [key for name, key in keys.items() if name not in targets and name not in buffers]
+    extra = [key for name, key in keys.items() if name not in own_names]
     # A cache that is not rounded to fp8 has no use for its scales, and is only the more exact for that.
-    unexpected = [k for k in extra if strict and not is_cache_scale(k) and not any(re.search(p, k) for p in obsolete)]
-    problems = []
-    if missing:
-        problems.append(f"it lacks {some(missing)}")
-    if unexpected:
-        problems.append(f"the model has no place for {some(unexpected)}")
-    if problems:
-        raise CheckpointError("; ".join(problems), path)
+    return [key for key in extra if not is_cache_scale(key) and not any(re.search(each, key) for each in obsolete)]
 
 
 def _matched_to_target(checkpoint: Checkpoint, key: str, target: Tensor, owners: list[Owner] | None) -> Entry:
@@ -196,7 +190,7 @@ def _matched_to_target(checkpoint: Checkpoint, key: str, target: Tensor, owners:
 
 
 def _check_tie(checkpoint: Checkpoint, key: str, other: str) -> None:
-    if checkpoint.ties.get(key, key) == checkpoint.ties.get(other, other):
+    if checkpoint.holder_of(key) == checkpoint.holder_of(other):
         return
     first, second = (checkpoint.entries[each].read() for each in (key, other))
     if first.shape != second.shape or not torch.equal(first, second.to(first.dtype)):

@@ -99,10 +99,8 @@ def with_stacked_experts(checkpoint: Checkpoint, model: Any) -> Checkpoint:
 
 def _without_retied(checkpoint: Checkpoint, model: Any) -> Checkpoint:
     """Leaves out what readers tie again by themselves."""
-    ties = checkpoint.ties
-    retied = {
-        alias for alias, name in model.all_tied_weights_keys.items() if ties.get(alias, alias) == ties.get(name, name)
-    }
+    tied = model.all_tied_weights_keys.items()
+    retied = {alias for alias, name in tied if checkpoint.holder_of(alias) == checkpoint.holder_of(name)}
     return dataclasses.replace(checkpoint, entries={k: e for k, e in checkpoint.entries.items() if k not in retied})
 
 
@@ -150,10 +148,8 @@ def _with_diffusers_names(checkpoint: Checkpoint, architecture: Architecture, st
     links, entries = architecture.all_links(state), checkpoint.entries
     prefix = max(_DENOISER_PREFIXES, key=lambda prefix: sum(prefix + key in entries for key in (*links, *state)))
     names = {key: key.removeprefix(prefix) for key in entries if key.startswith(prefix)}
-    unused = {name for name in names.values() if is_within(name, *architecture.unused, *architecture.markers)} - {
-        *links,
-        *state,
-    }
+    unused = {name for name in names.values() if is_within(name, *architecture.unused, *architecture.markers)}
+    unused -= {*links, *state}
     used = {key: entries[key] for key, name in names.items() if name not in unused}
     checkpoint = rearranged(dataclasses.replace(checkpoint, entries=used), [], names)
     is_original = any(key in links and key not in state for key in checkpoint.entries)

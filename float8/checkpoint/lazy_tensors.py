@@ -17,6 +17,7 @@ from float8.metadata import sizes
 from float8.recipe import Recipe, block_of, granularity_of, grid_shape
 from float8.tensor import Float8Tensor
 from float8.tensor.base import UNCUT, Layout, wrap
+from float8.tensor.dense_view import DenseView
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Entry:
             read = functools.partial(_with_valid_scales, whole, source)
             transposed, columns = whole._layout.transposed, tuple(whole._layout.columns)
             return cls(tuple(whole.shape), whole.dtype, read, source, whole.recipe, transposed, columns)
+        if isinstance(tensor, DenseView):
+            tensor = tensor.dequantize()
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach, source)
 
     @property
@@ -91,6 +94,14 @@ class Checkpoint:
     quantization: dict[str, Any] = field(default_factory=dict)  # wherever the config has it
     origins: dict[str, str] = field(default_factory=dict)  # once it is rearranged: the key that each entry came from
     layers: dict[str, list[Layer]] = field(default_factory=dict)  # that transformers loads each weight into, if known
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(entry.recipe for entry in self.entries.values())
+
+    def holder_of(self, name: str) -> str:
+        """Returns the name that holds a tensor's data, which is its own unless it is tied."""
+        return self.ties.get(name, name)
 
     def main_dtype(self) -> torch.dtype:
         """Returns the dtype of the fp8 weights, or else of most values. Libraries keep some small layers in float32."""

@@ -52,7 +52,7 @@ def load(
     checkpoint = open_checkpoint(path, activations, hub, plain_cast=plain_cast, mapped=mmap)
     stored = {name: entry for name, entry in checkpoint.entries.items() if name not in checkpoint.ties}
     tensors = {name: entry.meta() if is_meta else entry.read().to(device) for name, entry in stored.items()}
-    return {name: tensors[checkpoint.ties.get(name, name)] for name in checkpoint.entries}
+    return {name: tensors[checkpoint.holder_of(name)] for name in checkpoint.entries}
 
 
 def open_checkpoint(

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.metadata import CheckpointError
-from float8.tensor.dense_view import DenseView
 
 
 class Step(NamedTuple):
@@ -55,10 +54,7 @@ class _LazyStep:
 
     def _run(self, tensors: dict[str, Tensor]) -> dict[str, Entry]:
         file = next(iter(self._sources.values())).file
-        results = self._function(tensors).items()
-        return {
-            name: Entry.of(each.dequantize() if isinstance(each, DenseView) else each, file) for name, each in results
-        }
+        return {name: Entry.of(tensor, file) for name, tensor in self._function(tensors).items()}
 
     def _read(self, name: str) -> Tensor:
         with self._lock:

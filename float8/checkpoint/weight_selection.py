@@ -13,8 +13,8 @@ from float8.checkpoint.formats.scale_keys import EMBEDDING, is_weight
 from float8.checkpoint.lazy_tensors import Checkpoint, swapped
 from float8.model.heads import is_named_like_a_head
 from float8.model.selection import (
-    _ATTENTION_WEIGHTS,
-    _ROUTER_NAMES,
+    ATTENTION_WEIGHTS,
+    ROUTER_NAMES,
     is_convolution,
     is_product,
     owners_by_parameter,
@@ -25,14 +25,12 @@ from float8.model.towers import towers_by_name
 from float8.recipe import DENSE_DTYPES, Recipe
 
 
-def choose_weights(
-    checkpoint: Checkpoint, recipe: Recipe, included: Collection[str] = ()
-) -> tuple[dict[str, bool], str]:
+def choose_weights(checkpoint: Checkpoint, recipe: Recipe, included: Collection[str]) -> tuple[dict[str, bool], str]:
     """Returns the chosen keys, each with whether the model holds it transposed, and words on how they were chosen.
 
     Keys that are `included` are taken even if they would be left alone, with what is tied to them.
     """
-    holders = {name: checkpoint.ties.get(name, name) for name in checkpoint.entries}
+    holders = {name: checkpoint.holder_of(name) for name in checkpoint.entries}
     towers = towers_by_name(checkpoint.entries)
     wanted = {holders[name] for name in included if not (name in towers and EMBEDDING.search(name))}
     included = {name for name, holder in holders.items() if holder in wanted}
@@ -105,10 +103,10 @@ def _by_name(checkpoint: Checkpoint, included: Collection[str], towers: Collecti
         *path, leaf = key.split(".")
         if len(entry.shape) == 2 and key in included and EMBEDDING.search(key):
             chosen[key] = False
-        if len(entry.shape) != 2 or not (is_weight(key) or leaf in _ATTENTION_WEIGHTS) or EMBEDDING.search(key):
+        if len(entry.shape) != 2 or not (is_weight(key) or leaf in ATTENTION_WEIGHTS) or EMBEDDING.search(key):
             continue
         is_head = is_named_like_a_head(path)
-        is_router = _ROUTER_NAMES & set(path) or key.removesuffix("gate.weight") in expert_blocks
+        is_router = ROUTER_NAMES & set(path) or key.removesuffix("gate.weight") in expert_blocks
         if key in included or not (is_head or is_router or key in towers or re.search(r"(^|\.)lora_", key)):
             bias = entries.get(key.removesuffix("weight") + "bias")
             is_conv1d = has_conv1d and not is_head

@@ -42,8 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _with_fp8_weights(source: Checkpoint | Pipeline) -> dict[str, Checkpoint]:
-    checkpoints = output.checkpoints_in(source)
-    return {name: each for name, each in checkpoints.items() if any(entry.recipe for entry in each.entries.values())}
+    return {name: each for name, each in output.checkpoints_in(source).items() if each.has_fp8}
 
 
 def _convert(checkpoint: Checkpoint, path: str | Path, arguments: argparse.Namespace) -> None:

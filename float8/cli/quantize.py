@@ -103,7 +103,7 @@ def _matches(flag: str, checkpoints: dict[str, Checkpoint], arguments: argparse.
 def _is_wanted(component: str, checkpoint: Checkpoint, included: Matches, excluded: Matches) -> bool:
     """A component that would be left alone is taken by a glob that begins with its name."""
     entries = checkpoint.entries.values()
-    if any(entry.recipe for entry in entries) or checkpoint.entries.keys() <= set().union(*excluded.values()):
+    if checkpoint.has_fp8 or checkpoint.entries.keys() <= set().union(*excluded.values()):
         return False
     is_named = any(glob.partition(".")[0] == component for glob in included)
     return is_named or is_worth_quantizing(component, sum(math.prod(entry.shape) for entry in entries))
@@ -144,10 +144,9 @@ def _choose(
         if keys.isdisjoint(chosen):
             raise ValueError(f"--include {glob} matches no dense weight that can be quantized")
     if not chosen:
-        is_fp8 = any(entry.recipe for entry in checkpoint.entries.values())
-        advice = "; it is fp8 already, so use `float8 convert`" if is_fp8 else ""
+        advice = "; it is fp8 already, so use `float8 convert`" if checkpoint.has_fp8 else ""
         raise ValueError(f"{source} has no weights to quantize{advice}")
-    holders = {checkpoint.ties.get(key, key) for keys in excluded.values() for key in keys}
-    if not (left := {key: turned for key, turned in chosen.items() if checkpoint.ties.get(key, key) not in holders}):
+    holders = {checkpoint.holder_of(key) for keys in excluded.values() for key in keys}
+    if not (left := {key: turned for key, turned in chosen.items() if checkpoint.holder_of(key) not in holders}):
         raise ValueError(f"--exclude leaves no weight of {source} to quantize")
     return left, method

@@ -6,7 +6,7 @@ from typing import Any
 
 from float8._compat._torch import own_children
 from float8._compat._transformers import IGNORED_KEYS, OPTIONAL_KEYS
-from float8.metadata import CheckpointError, some
+from float8.metadata import CheckpointError, mismatch
 from float8.model.heads import output_heads
 
 _PREDICTION = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")  # multi-token prediction, which transformers' models lack
@@ -40,14 +40,11 @@ def check_complete(model: Any, missing: Collection[str], unused: Collection[str]
             return is_other_task
         return has_other_layers and int(layer["index"]) >= len(own_children(stack))
 
-    problems = []
-    if lacking := [name for name in state if name in missing and not may_be_new(name)]:
-        problems.append(f"it lacks {some(lacking)}")
-    if extra := sorted(name for name in unused if not may_be_left(name)):
-        problems.append(f"the model has no place for the fp8 weights {some(extra)}")
-    if problems:
+    lacking = [name for name in state if name in missing and not may_be_new(name)]
+    extra = sorted(name for name in unused if not may_be_left(name))
+    if problem := mismatch(lacking, extra, "the fp8 weights "):
         advice = "If it was saved from another class or a wrapper, build that and use float8.load_"
-        raise CheckpointError(f"it does not fit a {type(model).__name__}: {'; '.join(problems)}. {advice}", source)
+        raise CheckpointError(f"it does not fit a {type(model).__name__}: {problem}. {advice}", source)
 
 
 def _matches(model: Any, attribute: str, name: str) -> bool:

@@ -12,7 +12,7 @@ from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.intended_readers import refuse_wrappers
 from float8.integrations.config import Float8Config
-from float8.metadata import CheckpointError, some
+from float8.metadata import CheckpointError, mismatch, some
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Weight, select_weights
 from float8.recipe import FORMATS
@@ -54,8 +54,8 @@ class Float8Quantizer(DiffusersQuantizer):
             if bare := [name for name, tensor in state_dict.items() if tensor.dtype in FORMATS]:
                 raise ValueError(f"{some(bare)} are fp8 already, and may have scales; use float8.from_pretrained")
             return state_dict
-        entries, holders = self.stored.entries, {name: self.stored.ties.get(name, name) for name in self.stored.entries}
-        return {name: entries[name].read() for name, holder in holders.items() if holder in state_dict}
+        stored = self.stored
+        return {name: entry.read() for name, entry in stored.entries.items() if stored.holder_of(name) in state_dict}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         model.is_quantized = False  # or diffusers would refuse to cast it
@@ -73,11 +73,8 @@ class Float8Quantizer(DiffusersQuantizer):
         """diffusers would only log these."""
         if self.stored is not None:
             extra = sorted(self.fp8_names - model.state_dict().keys())
-            problems = [f"it lacks {some(sorted(missing_keys))}"] if missing_keys else []
-            if extra:
-                problems.append(f"the model has no place for the fp8 weights {some(extra)}")
-            if problems:
-                raise CheckpointError("; ".join(problems), self.stored.folder)
+            if problem := mismatch(sorted(missing_keys), extra, "the fp8 weights "):
+                raise CheckpointError(problem, self.stored.folder)
         return missing_keys
 
     def check_if_quantized_param(self, model: Any, param_value: Tensor, param_name: str, *_: Any, **__: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from float8._compat._diffusers import PRECISION_CRITICAL, keeps_float32, single_file
+from float8._compat._diffusers import keeps_float32, single_file
 from float8.checkpoint import Checkpoint, Entry
 from float8.checkpoint.architecture import named_class
 from float8.checkpoint.folder.config import without_quantization
@@ -18,13 +18,8 @@ from float8.model.pipelines import is_denoiser
 from float8.names.denoisers import architecture_of
 from float8.recipe import DENSE_DTYPES
 from float8.tensor import Float8Tensor
-from float8.tensor.dense_view import DenseView
 
 _DENOISER_PREFIX = "model.diffusion_model."  # beside it, a file may hold a VAE and text encoders
-
-
-def is_diffusers_class(model_class: Any) -> bool:
-    return hasattr(model_class, PRECISION_CRITICAL)
 
 
 def dtype_option(options: dict[str, Any]) -> Any:
@@ -98,5 +93,5 @@ def _in_diffusers_layout(checkpoint: Checkpoint, model: Any, source: Any, option
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         message = f"it is not a whole {type(model).__name__}, in diffusers' layout or in the original one: {cause}"
         raise CheckpointError(message, source) from None
-    dense = {name: each.dequantize() if isinstance(each, DenseView) else each for name, each in converted.items()}
-    return dataclasses.replace(checkpoint, entries={k: Entry.of(each, source) for k, each in dense.items()}, ties={})
+    entries = {name: Entry.of(tensor, source) for name, tensor in converted.items()}
+    return dataclasses.replace(checkpoint, entries=entries, ties={})

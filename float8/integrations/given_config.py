@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from float8._compat._diffusers import single_file
+from float8._compat._diffusers import is_diffusers_class, single_file
 from float8.checkpoint.io.hub import HubOptions, snapshot
-from float8.integrations.diffusers_models import is_diffusers_class
 from float8.metadata import read_json
 
 

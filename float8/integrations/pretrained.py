@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8._compat._diffusers import is_diffusers_class
 from float8._compat._transformers import MODEL_CLASSES
 from float8.checkpoint import Checkpoint, Entry
 from float8.checkpoint.architecture import named_class, transformers_config
@@ -15,10 +16,9 @@ from float8.checkpoint.folder.dense_source import note_source
 from float8.checkpoint.folder.pipelines import KEEPS_DTYPES, Pipeline, open_checkpoint_or_pipeline
 from float8.checkpoint.io.file_names import MODULAR_INDEX
 from float8.checkpoint.io.hub import HubOptions
-from float8.checkpoint.io.sources import variant_in
 from float8.checkpoint.layouts import with_stacked_experts
 from float8.integrations.completeness import check_complete
-from float8.integrations.diffusers_models import diffusers_model, dtype_option, is_diffusers_class
+from float8.integrations.diffusers_models import diffusers_model, dtype_option
 from float8.integrations.given_config import given_config
 from float8.metadata import CheckpointError, blame, get, read_json
 from float8.model.pipelines import is_denoiser
@@ -81,7 +81,7 @@ def _pipeline(pipeline: Pipeline, pipeline_class: Any, options: dict[str, Any]) 
     if options.get("device_map") is not None:
         raise TypeError("a pipeline takes no device_map; move the result with .to(), or offload it")
     checkpoints = {name: pipeline.open(name) for name in pipeline.models if name not in options}
-    fp8 = [name for name, each in checkpoints.items() if any(entry.recipe for entry in each.entries.values())]
+    fp8 = [name for name, each in checkpoints.items() if each.has_fp8]
     fp8.sort(key=is_denoiser, reverse=True)
     dtype = dtype_option(options) or _default_dtypes(pipeline, checkpoints, fp8)
     for name in fp8:
@@ -113,8 +113,7 @@ def _modular_pipeline(pipeline: Pipeline, pipeline_class: Any, dtype: Any, optio
         raise TypeError(f"a {type(result).__name__} takes no {', '.join(sorted(unknown))}")
     for name in pipeline.components:
         if name in result.pretrained_component_names and name not in options:
-            has_variant = pipeline.variant is not None and variant_in(pipeline.folder / name, pipeline.variant)
-            variant = {"variant": pipeline.variant} if has_variant else {}
+            variant = {"variant": pipeline.variant} if pipeline.has_variant(name) else {}
             source = {"pretrained_model_name_or_path": str(pipeline.folder), "subfolder": name, **variant}
             spec = result.get_component_spec(name)
             options[name] = spec.load(**source, dtype=_dtype_of(name, dtype), trust_remote_code=False)

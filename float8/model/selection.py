@@ -24,8 +24,8 @@ from float8.tensor import Float8Tensor
 
 Filter = Callable[[nn.Module, str], bool]
 
-_ROUTER_NAMES = {"router", "shared_expert_gate"}
-_ATTENTION_WEIGHTS = {"in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
+ROUTER_NAMES = {"router", "shared_expert_gate"}
+ATTENTION_WEIGHTS = {"in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
 # transformers marks most experts that are stored [E, in, out] with `is_transposed`; these it does not.
 _UNMARKED_TRANSPOSED_EXPERTS = {"Llama4TextExperts", "AriaGroupedExpertsGemm"}
 
@@ -225,7 +225,7 @@ def _kind_of(model: nn.Module, owner: Owner, surroundings: Callable[[nn.Module],
             return "linear"
         if re.search("Router|Gate$|Gating", type(module).__name__):
             return "router"
-    if attribute in _ATTENTION_WEIGHTS and ndim == 2:
+    if attribute in ATTENTION_WEIGHTS and ndim == 2:
         return "attention"
     if not mixtures.is_stack(attribute, owner.parameter) or isinstance(module, parametrize.ParametrizationList):
         return None
@@ -243,7 +243,7 @@ def is_transposed(owner: Owner) -> bool:
 
 def _is_router(model: nn.Module, owner: Owner, surroundings: Callable[[nn.Module], mixtures.Surroundings]) -> bool:
     parent_name, _, name = owner.module_name.rpartition(".")
-    if _ROUTER_NAMES & set(owner.module_name.split(".")):
+    if ROUTER_NAMES & set(owner.module_name.split(".")):
         return True
     return mixtures.is_beside_experts(owner.parameter, name, surroundings(model.get_submodule(parent_name)))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from float8._compat._diffusers import PRECISION_CRITICAL, is_controlnet_list, keeps_float32
+from float8._compat._diffusers import PRECISION_CRITICAL, is_controlnet_list, is_diffusers_class, keeps_float32
 
 _FINAL_LAYER = re.compile(r"(\w+_)?(proj_out|norm_out|conv_out|final_layer)(_\d)?(\.|$)")
 # Of the model's parameters, summed over its blocks. Each of Flux's three modulations is 9%, and Wan's embedders 1%.
@@ -38,7 +38,7 @@ def _role(module_name: str) -> str:
 
 def outermost_diffusers_models(module: nn.Module) -> Iterator[nn.Module]:
     """Yields the diffusers models that lie in no other. A UNet's attentions are models too, but have no final layer."""
-    if hasattr(type(module), PRECISION_CRITICAL) and not is_controlnet_list(type(module).__name__):
+    if is_diffusers_class(type(module)) and not is_controlnet_list(type(module).__name__):
         yield module
     else:
         for child in module.children():

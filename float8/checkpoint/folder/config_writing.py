@@ -68,7 +68,7 @@ def check_neighbours(folder: Path, config: dict) -> None:
     if config_in(folder).get("quantization_config") in (None, config.get("quantization_config")):
         return
     for file in folder.glob("*.*.safetensors"):
-        if _READ_BY_CONFIG.fullmatch(file.name) and any(e.recipe for e in open_checkpoint(file).entries.values()):
+        if _READ_BY_CONFIG.fullmatch(file.name) and open_checkpoint(file).has_fp8:
             raise ValueError(f"config.json would no longer describe {file}. Save to another folder. {ANOTHER_READER}")
 
 

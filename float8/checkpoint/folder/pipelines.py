@@ -79,10 +79,12 @@ class Pipeline:
         configs = {name: read_config(current_folder(self.folder / name)) for name in names}
         return [name for name, each in configs.items() if each.fields is not None and each.method in _READABLE_METHODS]
 
+    def has_variant(self, component: str) -> bool:
+        return self.variant is not None and variant_in(self.folder / component, self.variant) is not None
+
     def open(self, model: str) -> Checkpoint:
         """Opens one model. If it lacks the variant, its plain files are read, as in diffusers."""
-        has_variant = self.variant is not None and variant_in(self.folder / model, self.variant)
-        options = HubOptions(variant=self.variant if has_variant else None)
+        options = HubOptions(variant=self.variant if self.has_variant(model) else None)
         return open_checkpoint(
             self.folder / model, self.activations, options, plain_cast=self.plain_cast, mapped=self.mapped
         )

@@ -9,7 +9,7 @@ from float8.checkpoint.formats.scale_keys import layer_of, pair
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.metadata import blame, expect, get, regex, sizes
-from float8.recipe import FORMATS, Block, grid_shape
+from float8.recipe import Block, grid_shape
 
 _WEIGHTS = ("bits", "data_type", "group_size", "sym")
 _ACTIVATIONS = tuple(f"act_{name}" for name in (*_WEIGHTS, "dynamic"))
@@ -26,8 +26,7 @@ _CACHE = ("static_kv_dtype", "static_kv_granularity", "static_attention_dtype", 
 def _detect(raw: RawCheckpoint) -> bool:
     """Its export for `quant_method: "fp8"` has all the same settings."""
     method, has_version = raw.config.method, "autoround_version" in raw.config.quantization
-    has_fp8 = any(entry.dtype in FORMATS for entry in raw.tensors.values())
-    return has_fp8 and (method == "auto-round" or (method == "fp8" and has_version))
+    return bool(raw.fp8_keys()) and (method == "auto-round" or (method == "fp8" and has_version))
 
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:

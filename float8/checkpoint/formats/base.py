@@ -31,6 +31,9 @@ class RawCheckpoint:
     is_plain_cast: bool = False  # the user says that weights without scales never had any
     claimed_metadata: set[str] = field(default_factory=set)  # the keys that the reader took as its own
 
+    def fp8_keys(self) -> list[str]:
+        return [key for key, entry in self.tensors.items() if entry.dtype in FORMATS]
+
     def distinct_metadata(self) -> Iterable[tuple[Path, dict[str, str]]]:
         """Some writers repeat the whole checkpoint's in every shard."""
         return {frozenset(metadata.items()): (file, metadata) for file, metadata in self.metadata.items()}.values()
@@ -38,7 +41,7 @@ class RawCheckpoint:
     def dense_dtype(self) -> torch.dtype:
         """What fp8 weights stand for, in formats that do not record it: the config's dtype, or the other tensors'."""
         dense = {key: entry for key, entry in self.tensors.items() if entry.dtype in DENSE_DTYPES}
-        fp8 = {key for key, entry in self.tensors.items() if entry.dtype in FORMATS}
+        fp8 = set(self.fp8_keys())
         biases = [entry.dtype for key, entry in dense.items() if key.removesuffix("bias") + "weight" in fp8]
         others = [entry.dtype for key, entry in dense.items() if "scale" not in key.rpartition(".")[2]]
         return self.config.dtype or statistics.mode(biases or others or [torch.bfloat16])

@@ -9,22 +9,18 @@ from torch import Tensor
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint
 from float8.checkpoint.formats.scale_keys import beside, layer_of, pair
+from float8.checkpoint.formats.scales import Scheme, scheme_of
 from float8.checkpoint.formats.serving import ServingWriter
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.metadata import blame, expect, get, regex, sizes
-from float8.recipe import WHOLE, Block, Recipe, block_of
+from float8.recipe import WHOLE, Block, Recipe
 from float8.tensor import Float8Tensor
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 # An `actorder` that reorders the stored columns comes with a weight_g_idx, which is refused.
 _ARGUMENTS = (*_FP8, "strategy", "group_size", "block_structure", "dynamic", "actorder")
 _PLAIN_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense")
-
-
-class _Scheme(NamedTuple):
-    block: Block
-    activations: str
 
 
 class _Group(NamedTuple):
@@ -102,7 +98,7 @@ class _Targets:
         return next(([group] for each, group in self.by_pattern.items() if each.match(layer)), self.by_class)
 
 
-def _scheme(group: _Group) -> _Scheme:
+def _scheme(group: _Group) -> Scheme:
     weights, inputs = get(group.fields, "weights", dict), get(group.fields, "input_activations", dict, None)
     for what, fields in (("weights", weights), ("activations", inputs)):
         if fields is not None and any(fields.get(key) not in (value, None) for key, value in _FP8.items()):
@@ -121,12 +117,12 @@ def _scheme(group: _Group) -> _Scheme:
             structure = [int(size) for size in structure.split("x")]
         if structure is None:
             raise ValueError(f"{group.name} has no block_structure, so the block size cannot be known")
-        return _Scheme(sizes(structure, "block_structure", 2), activations)
+        return Scheme(sizes(structure, "block_structure", 2), activations)
     if strategy == "group":
-        return _Scheme(sizes([1, size], "the block of group_size"), activations)
+        return Scheme(sizes([1, size], "the block of group_size"), activations)
     if strategy not in ("tensor", "channel"):
         raise ValueError(f"{group.name} has the strategy {strategy!r}, which is not plain fp8")
-    return _Scheme(scales.TENSOR if strategy == "tensor" else scales.ROW, activations)
+    return Scheme(scales.TENSOR if strategy == "tensor" else scales.ROW, activations)
 
 
 class CompressedTensors(ServingWriter):
@@ -142,10 +138,10 @@ class CompressedTensors(ServingWriter):
         return parts if w.input_scale is None else parts | {beside(name, "input_scale"): w.input_scale.reshape(1)}
 
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
-        layers: dict[tuple[Block, str], list[str]] = collections.defaultdict(list)
+        layers: dict[Scheme, list[str]] = collections.defaultdict(list)
         for name, entry in entries.items():
-            if recipe := entry.recipe:
-                layers[block_of(recipe), recipe.activations.replace("auto", "dynamic")] += self.names_of(name)
+            if scheme := scheme_of(entry):
+                layers[scheme] += self.names_of(name)
         commonest = max(layers, key=lambda scheme: len(layers[scheme]))
         # A head is no Linear layer to vLLM.
         layers[commonest] = ["Linear", *(name for name in layers[commonest] if name.endswith("lm_head"))]

@@ -19,7 +19,7 @@ class Dense(Writer):
     @classmethod
     def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool, is_checked: bool) -> Checkpoint:
         """A tensor that the model keeps in another dtype than its own, such as a float32 router, stays in it."""
-        own_dtype, has_fp8 = checkpoint.main_dtype(), any(entry.recipe for entry in checkpoint.entries.values())
+        own_dtype, has_fp8 = checkpoint.main_dtype(), checkpoint.has_fp8
         entries = {
             key: _in_bfloat16(entry) if entry.recipe or entry.dtype == own_dtype else entry
             for key, entry in checkpoint.entries.items()

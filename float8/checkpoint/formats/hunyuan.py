@@ -9,7 +9,6 @@ from float8.checkpoint.io.data_file import DataFile
 from float8.checkpoint.io.torch_file import TorchFile
 from float8.checkpoint.lazy_tensors import Entry
 from float8.metadata import blame
-from float8.recipe import FORMATS
 
 
 def _scale_file(weights: Path) -> Path | None:
@@ -18,7 +17,7 @@ def _scale_file(weights: Path) -> Path | None:
 
 def _detect(raw: RawCheckpoint) -> bool:
     has_map = any(file.is_file() for file in map(_scale_file, raw.files) if file)
-    return has_map and any(entry.dtype in FORMATS for entry in raw.tensors.values())
+    return has_map and bool(raw.fp8_keys())
 
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:

@@ -10,7 +10,6 @@ from float8.checkpoint.formats.scale_keys import pair
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.metadata import blame, get, read_json, sizes
-from float8.recipe import FORMATS
 
 _SETTINGS = ("qformat_weight", "qscheme_weight", "qscheme_act", "qdynamic_act", "block_size_out", "block_size_in")
 
@@ -21,7 +20,7 @@ def _params_file(raw: RawCheckpoint) -> Path | None:
 
 
 def _detect(raw: RawCheckpoint) -> bool:
-    if (file := _params_file(raw)) is None or not any(entry.dtype in FORMATS for entry in raw.tensors.values()):
+    if (file := _params_file(raw)) is None or not raw.fp8_keys():
         return False
     return any(map(read_json(file).get, ("quantization", "quantization_config")))
 

@@ -50,6 +50,19 @@ def _evident_block(shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> Bloc
     )
 
 
+class Scheme(NamedTuple):
+    """Holds what servers know of a recipe."""
+
+    block: Block
+    activations: str
+
+
+def scheme_of(entry: Entry) -> Scheme | None:
+    if entry.recipe is None:
+        return None
+    return Scheme(block_of(entry.recipe), entry.recipe.activations.replace("auto", "dynamic"))
+
+
 class Parts(NamedTuple):
     """What a file stores for one fp8 weight."""
 

@@ -6,11 +6,6 @@ from float8.checkpoint.formats.scale_keys import pair, plain_cast, refuse_other_
 from float8.checkpoint.formats.settings import check_settings
 from float8.checkpoint.lazy_tensors import Entry
 from float8.metadata import CheckpointError, blame
-from float8.recipe import FORMATS
-
-
-def _fp8_data(raw: RawCheckpoint) -> list[str]:
-    return [name for name, entry in raw.tensors.items() if entry.dtype in FORMATS]
 
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:
@@ -18,10 +13,10 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
         refuse_other_schemes(raw.tensors)
         key = next((name for name, entry in raw.tensors.items() if entry.dtype.itemsize == 1), None)
         raise CheckpointError(f"quant_method {method!r} is not an fp8 format that is read", raw.config.file, key)
-    if method is not None and (bare := _fp8_data(raw)):
+    if method is not None and (bare := raw.fp8_keys()):
         message = f"the config says {method}, but the file lacks the metadata that describes this weight"
         raise CheckpointError(message, raw.tensors[bare[0]].file, bare[0])
-    if _fp8_data(raw):
+    if raw.fp8_keys():
         with blame(raw.config.file):
             check_settings(raw.config.quantization)
     if _has_scales(raw):
@@ -30,9 +25,9 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
 
 
 def _has_scales(raw: RawCheckpoint) -> bool:
-    return any(any(scale_keys(raw.tensors, name)) for name in _fp8_data(raw))
+    return any(any(scale_keys(raw.tensors, name)) for name in raw.fp8_keys())
 
 
 SCALED = Format("scaled fp8", _read, _has_scales)
-PLAIN_CAST = Format("plain cast", _read, lambda raw: bool(_fp8_data(raw)))
+PLAIN_CAST = Format("plain cast", _read, lambda raw: bool(raw.fp8_keys()))
 DENSE = Format("dense", _read, lambda raw: True, Dense)

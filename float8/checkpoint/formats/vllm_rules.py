@@ -2,14 +2,14 @@
 
 import collections
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.scale_keys import is_weight, layer_of
+from float8.checkpoint.formats.scales import Scheme, scheme_of
 from float8.checkpoint.lazy_tensors import Entry
 from float8.metadata import some
 from float8.names.language_models import FUSED, ONE_EXPERT
-from float8.recipe import WHOLE, Block, block_of
+from float8.recipe import WHOLE
 
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
 _EXPERT_SCHEMES = {(scales.ROW, "dynamic"), (scales.TENSOR, "static"), ((128, 128), "dynamic"), (scales.MX, "dynamic")}
@@ -32,11 +32,6 @@ _PARTS = (
 )
 _WEIGHT_ONLY_BLOCKS = "its blocks and MXFP8 need dynamic activations. Use activations='dynamic', or granularity='row'"
 _ONLY_IN = {_MXFP8: "vllm", _WEIGHT_ONLY_BLOCKS: "sglang"}  # the other rules hold for both
-
-
-class _Scheme(NamedTuple):
-    block: Block
-    activations: str
 
 
 def broken_rules(
@@ -63,15 +58,9 @@ def names_in_sglang(key: str) -> list[str]:
     return [f"{parent}.{fused}" for leaves, fused in FUSED.items() if leaf == leaves[0]]
 
 
-def _scheme(entry: Entry) -> _Scheme | None:
-    if entry.recipe is None:
-        return None
-    return _Scheme(block_of(entry.recipe), entry.recipe.activations.replace("auto", "dynamic"))
-
-
 def _alone(entries: dict[str, Entry], is_mxfp8: bool, is_compressed_tensors: bool) -> Iterator[tuple[str, str]]:
     for key, entry in entries.items():
-        if (scheme := _scheme(entry)) is None:
+        if (scheme := scheme_of(entry)) is None:
             continue
         (rows, columns), is_stack = scheme.block, len(entry.shape) == 3
         parent, _, leaf = layer_of(key).rpartition(".")
@@ -99,15 +88,15 @@ def _mamba_2_parts(entries: dict[str, Entry], mixer: str) -> tuple[int, ...]:
 
 
 def _together(entries: dict[str, Entry]) -> Iterator[tuple[str, str]]:
-    first_schemes: dict[str, _Scheme | None] = {}  # of each layer's experts
+    first_schemes: dict[str, Scheme | None] = {}  # of each layer's experts
     for key, entry in entries.items():
-        scheme, expert = _scheme(entry), ONE_EXPERT.fullmatch(key)
+        scheme, expert = scheme_of(entry), ONE_EXPERT.fullmatch(key)
         if expert and first_schemes.setdefault(expert["experts"], scheme) != scheme:
             yield key, _MIXED
         parent, _, leaf = layer_of(key).rpartition(".")
         for leaves in (leaves for leaves in FUSED if leaf == leaves[0]):
             keys = [name for each in leaves if (name := f"{parent}.{each}.weight") in entries]
-            if any(_scheme(entries[name]) != scheme for name in keys):
+            if any(scheme_of(entries[name]) != scheme for name in keys):
                 yield from ((name, _MIXED) for name in keys)
             elif scheme and any(entries[name].shape[0] % (scheme.block[0] or 1) for name in keys[:-1]):
                 yield from ((name, _PARTS) for name in keys)
