@@ -82,7 +82,8 @@ class _Origin(NamedTuple):
             return lost
         experts = self.experts_in(view)
         if op.overloadpacket in _GATHERS and view.ndim == 3:
-            if copy.ndim != 3 or (args[1] != 0 if op.overloadpacket is aten.index_select else len(args[1]) != 1):
+            is_along_experts = args[1] == 0 if op.overloadpacket is aten.index_select else len(args[1]) == 1
+            if not is_along_experts:
                 return lost
             experts = op(torch.tensor(experts, device=view.device), *args[1:]).tolist()
         return _Origin.of(copy, self.name, input_dim, experts)

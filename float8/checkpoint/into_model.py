@@ -87,7 +87,7 @@ def fill_model(
     adopts_dtypes = kinds == {(True, torch.float32)}
     default_device = torch.device("cpu" if device is None else device)
 
-    keys = _keys_by_name(model, checkpoint, list(names_by_id.values()), prefix, path)
+    keys = _keys_by_name(checkpoint, list(names_by_id.values()), prefix, path)
     present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
     absent = [names[0] for identity, names in names_by_id.items() if not present[identity]]
     missing = [name for name in absent if strict or targets[name].is_meta]
@@ -136,9 +136,7 @@ def _can_replace(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Float8Tensor)
 
 
-def _keys_by_name(
-    model: nn.Module, checkpoint: Checkpoint, tied_names: list[list[str]], prefix: str | None, path: Any
-) -> dict[str, str]:
+def _keys_by_name(checkpoint: Checkpoint, tied_names: list[list[str]], prefix: str | None, path: Any) -> dict[str, str]:
     """Returns the checkpoint's keys, by the names that they would have in the model."""
     keys = checkpoint.entries
     tensor_of = {name: index for index, names in enumerate(tied_names) for name in names}
@@ -149,10 +147,6 @@ def _keys_by_name(
                 found[key[:start]].add(tensor_of[key[start:]])
 
     if prefix is None and "" not in found:
-        # A transformers model with a head takes the checkpoint of its base model.
-        base = f"{getattr(model, 'base_model_prefix', '')}."
-        if base != "." and any(name.removeprefix(base) in keys for name in tensor_of):
-            return {base + key: key for key in keys}
         counts = {each: len(tensors) for each, tensors in found.items() if 0 in tensors}
         best = max(counts.values(), default=0)
         if len(fitting := sorted(each for each in counts if counts[each] == best)) > 1:

@@ -5,7 +5,6 @@ return an exit status. A ValueError, an OSError or a missing package is shown as
 """
 
 import argparse
-import importlib.metadata
 import sys
 import warnings
 from collections.abc import Sequence
@@ -16,17 +15,9 @@ from float8.cli import check, compare, convert, inspect, quantize
 SUBCOMMANDS: list[Any] = [quantize, compare, convert, inspect, check]
 
 
-class _Version(argparse.Action):
-    """Looks the version up only on request, so that the command also runs from a checkout that is not installed."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print("float8", importlib.metadata.version("float8"))
-        parser.exit()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="float8", description="FP8 weights that simply work in PyTorch.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=check.release(), help="show the version and exit")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in SUBCOMMANDS:
         name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0]

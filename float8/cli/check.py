@@ -81,9 +81,14 @@ def _device(name: str | None) -> Device:
     return describe(probe.device)
 
 
-def _versions(device: Device) -> str:
+def release() -> str:
+    """Names this release of float8. The command also runs from a checkout that is not installed."""
     version = next((found.version for found in importlib.metadata.distributions(name="float8")), "(not installed)")
-    software = f"float8 {version}, torch {torch.__version__}, Python {platform.python_version()}"
+    return f"float8 {version}"
+
+
+def _versions(device: Device) -> str:
+    software = f"{release()}, torch {torch.__version__}, Python {platform.python_version()}"
     hardware = str(device.handle)
     if device.handle.type == "cuda":
         hardware += f": {torch.cuda.get_device_name(device.handle)}"

@@ -132,10 +132,8 @@ class WeightMerge:
                 if _is_plain_matrix(base) and (prepared := casts.prepare_merge(*arguments)):
                     self._prepared[_kind(base)] = prepared
                 return casts.merge_lora(*arguments)
-            matrix, rounding = (
-                values[index] if is_stack else values,
-                casts.stochastic_rounding(key, index * qdata.numel()),
-            )
+            matrix = values[index] if is_stack else values
+            rounding = casts.stochastic_rounding(key, index * qdata.numel())
             grown = reference.grown_scale(scale, reference.block_amax(matrix, block), qdata.dtype)
             return reference.encode(matrix, grown, block, qdata.dtype, rounding), grown
 

@@ -1,5 +1,6 @@
 """`quantize_` and `dequantize_`: a model's weights change their storage, and no module changes."""
 
+import contextlib
 import dataclasses
 import hashlib
 import math
@@ -83,9 +84,8 @@ def quantize_(
     refuse_weights_kept_by_hooks(model, "quantize_")
     chosen = [weight for weight in weights if not weight.skipped]
     products = [weight for weight in chosen if not is_convolution(weight.owners[0])]
-    if input_scales is not None and all(
-        each.activations != "static" for each in (recipe, *(w.recipe for w in weights))
-    ):
+    recipes = [recipe, *(weight.recipe for weight in weights)]
+    if input_scales is not None and all(each.activations != "static" for each in recipes):
         raise ValueError("input_scales have no effect without activations='static'")
     scales = _input_scales_of(products, input_scales or {}, are_needed=batches is None)
     _check_values(chosen, store)
@@ -114,14 +114,12 @@ def quantize_(
 def _fit(
     model: nn.Module, weights: list[Weight], batches: list[Any], input_scales: dict[str, Tensor], store: WeightStore
 ) -> dict[str, WeightReport]:
-    reports, bar = {}, ProgressBar(lambda done, total: f"{done} of {total} weights fitted")
-    try:
+    reports = {}
+    with contextlib.closing(ProgressBar(lambda done, total: f"{done} of {total} weights fitted")) as bar:
         for weight, stored, fallback in fit_weights(model, weights, batches, input_scales):
             report = _convert(weight, store, stored)
             reports[weight.name] = dataclasses.replace(report, fitted=not fallback, fallback=fallback)
             bar.show(len(reports), len(weights))
-    finally:
-        bar.close()
     return reports
 
 

@@ -36,6 +36,13 @@ def format_of(run, path):
     return json.loads(run(f"inspect {path} --json"))["format"]
 
 
+def test_version_of_a_checkout_that_is_not_installed(capsys, monkeypatch):
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **query: iter(()))
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == "float8 (not installed)\n"
+
+
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])

@@ -11,17 +11,8 @@ _HARMLESS = {
     *("quant_method", "version", "producer", "provider", "global_compression_ratio"),
     # Which layers are fp8, and in what dtypes and shapes, which the tensors themselves show.
     *("ignore", "ignored_layers", "exclude", "exclude_modules", "modules_to_not_convert", "modules_to_convert"),
-    *(
-        "fmt",
-        "expert_dtype",
-        "scale_fmt",
-        "scale_dtype",
-        "scale_format",
-        "scale_type",
-        "zp_dtype",
-        "zero_point_type",
-        "quantize_kv_a",
-    ),
+    *("fmt", "expert_dtype", "scale_fmt", "scale_dtype", "scale_format", "scale_type"),
+    *("zp_dtype", "zero_point_type", "quantize_kv_a"),
     *("weight_per_tensor", "act_per_tensor", "is_checkpoint_fp8_serialized", "use_ue8m0_for_qscales"),
     # How the stored values were chosen.
     *("observer", "observer_kwargs", "observer_cls", "round_method", "scale_calculation_mode", "scaling_mode"),
