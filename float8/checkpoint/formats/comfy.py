@@ -13,8 +13,9 @@ from torch import Tensor
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import Format, RawCheckpoint, Writer
-from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair, plain_cast
+from float8.checkpoint.formats.scale_keys import beside, is_weight, only_linear, pair
 from float8.checkpoint.formats.settings import check_settings
+from float8.checkpoint.formats.unmarked import plain_cast
 from float8.checkpoint.layouts import in_comfyui_layout
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry
 from float8.kernels.gemm import mxfp8

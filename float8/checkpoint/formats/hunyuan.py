@@ -4,7 +4,8 @@ import dataclasses
 from pathlib import Path
 
 from float8.checkpoint.formats.base import Format, RawCheckpoint
-from float8.checkpoint.formats.scale_keys import pair, plain_cast
+from float8.checkpoint.formats.scale_keys import pair
+from float8.checkpoint.formats.unmarked import plain_cast
 from float8.checkpoint.io.data_file import DataFile
 from float8.checkpoint.io.torch_file import TorchFile
 from float8.checkpoint.lazy_tensors import Entry

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from float8.checkpoint.formats import scales
 from float8.checkpoint.formats.base import RawCheckpoint
@@ -13,7 +12,7 @@ from float8.checkpoint.formats.scales import Parts
 from float8.checkpoint.formats.settings import check_headers
 from float8.checkpoint.lazy_tensors import Entry
 from float8.metadata import CheckpointError, blame, dtype_name
-from float8.recipe import FORMATS, Recipe
+from float8.recipe import FORMATS
 
 # Beside `L.weight`, after `L.`; and after the whole name of any parameter.
 _SCALE_LEAVES, _SCALE_ENDINGS = ("scale_weight", "qscale_weight"), ("_scale", "_scale_inv", "_weight_scale")
@@ -31,39 +30,6 @@ EMBEDDING = re.compile(
 # ModelOpt leaves what it calibrated with beside the scales that it derived from that.
 _CALIBRATION = re.compile(r"(?P<layer>.*)(weight|input|output)_quantizer\._(?P<kind>amax|scale)")
 _FOR_THE_CACHE = re.compile(r"(^|\.)((k|v|q|kv|prob|output|prob_output)_scale|\w+_fake_quantizer\.qscale_act)$")
-
-
-def plain_cast(raw: RawCheckpoint, parts: Parts) -> Entry:
-    """Weights stay fp8. Any dense dtype holds the other tensors exactly."""
-    data, ndim = parts.data, len(parts.data.shape)
-    if parts.input_scale is None and not (ndim == 2 or is_weight(parts.name) or "expert" in parts.name):
-        return widened(data, parts.dtype)
-    one = Entry.of(torch.ones((), dtype=torch.float32, device="cpu"), data.file)
-    if not raw.is_plain_cast and not _may_be_large(raw, parts.name):
-        data = data.then(_refuse_if_scaled)
-    parts = parts._replace(data=data, scale=one)
-    if ndim == 3 and "expert" not in parts.name:
-        return parts.filters(Recipe("tensor", "none", data.dtype))
-    return parts.weight(scales.TENSOR, "none" if parts.input_scale is None else "static")
-
-
-def _may_be_large(raw: RawCheckpoint, name: str) -> bool:
-    """T5's embeddings do reach the hundreds. If scales are lost, the other fp8 matrices show it."""
-    matrices = (key for key, entry in raw.tensors.items() if entry.dtype in FORMATS and len(entry.shape) == 2)
-    return bool(EMBEDDING.search(name)) and not all(map(EMBEDDING.search, matrices))
-
-
-def _refuse_if_scaled(data: Tensor) -> Tensor:
-    """A scale puts the largest value in the upper half of the range, where a model's own weights hardly ever are."""
-    if data.numel():
-        codes = max(int(data.view(torch.int8).max()), int(data.view(torch.uint8).max()) - 128)  # of either sign
-        half = torch.tensor(FORMATS[data.dtype].largest / 2, device="cpu").to(data.dtype)
-        if codes >= int(half.view(torch.uint8)):
-            raise ValueError(
-                "it is fp8 with no scale, yet fills the format's range. Its scale is likely lost, which makes it far "
-                "too large. If the file is a plain cast of such large weights, pass plain_cast=True (--plain-cast)"
-            )
-    return data
 
 
 def layer_of(name: str) -> str:
