@@ -62,7 +62,7 @@ def remove_from_config(model: Any, key: str) -> None:
 
 
 class SingleFile(NamedTuple):
-    """How `from_single_file` treats a class."""
+    """Says how `from_single_file` treats a class."""
 
     convert: Callable[..., dict[str, Tensor]] | None = None  # takes the original layout's `checkpoint`, and a `config`
     subfolder: str | None = None  # where a pipeline keeps its config

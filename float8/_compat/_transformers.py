@@ -39,12 +39,12 @@ class Destination(NamedTuple):
 
     @property
     def converts_whole_layer(self) -> bool:
-        """Whether the converter's pattern names a module, and so also takes any scales that lie beside its weight."""
+        """Tells whether the converter's pattern names a module, and so also takes the scales beside its weight."""
         return self.pattern is not None and "weight" not in self.pattern
 
     @property
     def operations(self) -> list[str]:
-        """The classes of the converter's steps, by name."""
+        """Names the classes of the converter's steps."""
         return [type(each).__name__ for each in self.converter.operations] if self.converter else []
 
 
@@ -103,7 +103,7 @@ class _SqueezeOnlyExperts(TorchFunctionMode):
 
 
 class Reversal:
-    """From a model's own names and layouts back to those of its architecture's checkpoints."""
+    """Turns a model's own names and layouts back into those of its architecture's checkpoints."""
 
     def __init__(self, model: Any) -> None:
         from transformers import conversion_mapping

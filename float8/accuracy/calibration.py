@@ -44,7 +44,7 @@ def calibrate(
 
 
 class InputRanges:
-    """The largest magnitude that each weight has met."""
+    """Tracks the largest magnitude that each weight has met."""
 
     def __init__(self) -> None:
         self._amax: dict[str, Tensor] = {}

@@ -35,7 +35,7 @@ class LayerHarm:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Print it for a table."""
+    """Says how far a model's outputs are from the reference's. Print it for a table."""
 
     kl: float | None  # from the reference, in nats, as a mean over positions. None without logits, as is top1
     top1: float | None  # the share of positions at which both models' likeliest class is the same

@@ -26,7 +26,7 @@ _WAY_OUT = "pass layers=False (--no-layers) to compare only the outputs"
 
 
 class Harms:
-    """`squares` holds, for each fp8 weight of the model, twice the summed KL, or the output's summed squared change."""
+    """Sums each fp8 weight's harm in `squares`: twice the KL, or without logits the output's squared change."""
 
     def __init__(self, reference: nn.Module, model: nn.Module, activations: str | None) -> None:
         self._reference, self._generator = reference, torch.Generator().manual_seed(0)

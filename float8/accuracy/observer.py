@@ -51,7 +51,7 @@ def observing(weights: Iterable[Weight], store: WeightStore, listener: Listener)
 
 
 class _Origin(NamedTuple):
-    """How a weight, or a copy of one, lies in memory. From that, a view's strides tell what part of it the view is."""
+    """Says how a weight, or a copy of one, lies in memory. From that, a view's strides tell which part it shows."""
 
     name: str
     inputs: int

@@ -26,7 +26,7 @@ def arguments_of(batch: Any) -> tuple[tuple, dict[str, Any]]:
 
 
 class _CopyingTensors(TorchFunctionMode):
-    """torch's own deep copy refuses a tensor that has a history, and of a slice it copies the whole storage."""
+    """Copies tensors for `deepcopy`. torch's own way refuses one with a history, and copies a slice's whole storage."""
 
     def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

@@ -184,7 +184,7 @@ def in_comfyui_layout(checkpoint: Checkpoint, model: Any, is_for_comfyui: bool) 
 
 
 def _is_fused_copy(key: str, state: dict[str, Tensor]) -> bool:
-    """Whether `fuse_qkv_projections` made it of layers that are still there."""
+    """Tells whether `fuse_qkv_projections` made this tensor of layers that are still there."""
     attention, _, layer = key.rpartition(".")[0].rpartition(".")
     return layer in FUSED_PROJECTIONS and all(
         f"{attention}.{each}.weight" in state for each in FUSED_PROJECTIONS[layer]

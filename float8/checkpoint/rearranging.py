@@ -18,7 +18,7 @@ class Step(NamedTuple):
 
 
 def rearranged(checkpoint: Checkpoint, steps: Iterable[Step], new_names: dict[str, str] | None = None) -> Checkpoint:
-    """Each step's results take the place of its keys. Other keys may get new names."""
+    """Puts each step's results in the place of its keys, and gives the other keys their `new_names`."""
     names = {key: (new_names or {}).get(key, key) for key in checkpoint.entries}
     results: list[tuple[str, Entry, str]] = []
     for step in steps:

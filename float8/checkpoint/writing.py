@@ -193,7 +193,7 @@ def _check_config(weights: _Weights, folder: Path, config: dict, options: SaveOp
 
 
 def _refuse_other_weights(folder: Path) -> None:
-    """Without an index, servers load every safetensors file in the folder, one over the other."""
+    """Refuses other safetensors files, since without an index servers load them all, one over the other."""
     if others := sorted(file.name for file in folder.glob("*.safetensors") if role_of(file.name) == Role.UNRELATED):
         raise ValueError(
             f"servers would also load {some(others)} in {folder}. Save to another folder. {ANOTHER_READER}"
@@ -221,7 +221,7 @@ def _is_file(path: Path, format: str, writer: Writer) -> bool:
 
 
 def _is_tied_head(name: str, checkpoint: Checkpoint, writer: Writer) -> bool:
-    """Other formats store a tied tensor under each name, except where transformers ties it again by itself."""
+    """Tells whether transformers ties this head again by itself, so that it need not be stored twice."""
     ties_again = writer.needs_config and (checkpoint.config or {}).get("tie_word_embeddings", False)
     return bool(ties_again) and name in checkpoint.ties and name.endswith("lm_head.weight")
 

@@ -51,7 +51,7 @@ def _default_text() -> str:
 
 
 def _without_nan(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON has no number for NaN or inf, and null says that there are no logits."""
+    """Spells NaN and inf as text, since JSON has no number for them and null says that there are no logits."""
     return {
         key: str(value) if isinstance(value, float) and not math.isfinite(value) else value for key, value in fields
     }

@@ -101,7 +101,7 @@ def _matches(flag: str, checkpoints: dict[str, Checkpoint], arguments: argparse.
 
 
 def _is_wanted(component: str, checkpoint: Checkpoint, included: Matches, excluded: Matches) -> bool:
-    """A component that would be left alone is taken by a glob that begins with its name."""
+    """Tells whether to quantize a component. A glob that begins with its name takes one that would be left alone."""
     entries = checkpoint.entries.values()
     if checkpoint.has_fp8 or checkpoint.entries.keys() <= set().union(*excluded.values()):
         return False

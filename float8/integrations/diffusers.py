@@ -38,7 +38,7 @@ class Float8Quantizer(DiffusersQuantizer):
             )
 
     def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> torch.dtype:
-        """diffusers loads in the default dtype anyway, but would not record that in the config."""
+        """Names the default dtype, in which diffusers loads anyway, so that the config records it."""
         return torch_dtype or torch.get_default_dtype()
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
@@ -66,11 +66,11 @@ class Float8Quantizer(DiffusersQuantizer):
             self.fp8_names = set(self.chosen)
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, torch.dtype]:
-        """For the sizes by which device_map="auto" plans."""
+        """Counts fp8 weights as bytes in the sizes by which device_map="auto" plans."""
         return dict.fromkeys(self.fp8_names, torch.uint8)
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
-        """diffusers would only log these."""
+        """Raises for keys that are missing or left over, which diffusers would only log."""
         if self.stored is not None:
             extra = sorted(self.fp8_names - model.state_dict().keys())
             if problem := mismatch(sorted(missing_keys), extra, "the fp8 weights "):
@@ -97,7 +97,7 @@ class Float8Quantizer(DiffusersQuantizer):
     def get_state_dict_and_metadata(
         self, state_dict: dict[str, Any], safe_serialization: bool = False
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The native format, in safetensors or in a pickle."""
+        """Returns the native format, for safetensors or for a pickle."""
         entries = {name: Entry.of(w, name) for name, w in state_dict.items() if isinstance(w, Float8Tensor)}
         if any(state_dict[name].is_meta for name in entries):
             raise ValueError("the model's weights are offloaded, and hold no values; save it before offloading")
@@ -117,7 +117,7 @@ register_quantizer("float8", Float8Quantizer, Float8Config)
 
 
 def update_quantizer(model: Any) -> None:
-    """`save_pretrained` needs one exactly while the model has fp8 weights, whoever quantized them."""
+    """Gives the model a quantizer exactly while it has fp8 weights, since `save_pretrained` needs one for them."""
     has_fp8 = any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
     if has_fp8 and getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Float8Quantizer(config := Float8Config())

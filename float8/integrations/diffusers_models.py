@@ -23,7 +23,7 @@ _DENOISER_PREFIX = "model.diffusion_model."  # beside it, a file may hold a VAE 
 
 
 def dtype_option(options: dict[str, Any]) -> Any:
-    """Takes it out of the options, under either of its names."""
+    """Takes the dtype out of the options, under either of its names."""
     older_name = options.pop("torch_dtype", None)
     return options.pop("dtype", None) or older_name
 
@@ -71,7 +71,7 @@ def _converter_options(model_class: type) -> list[str]:
 
 
 def _has_names_of(model: nn.Module, checkpoint: Checkpoint) -> bool:
-    """Under any prefix."""
+    """Tells whether the checkpoint has all of the model's names, under any prefix."""
     endings = {key.split(".", depth)[-1] for key in checkpoint.entries for depth in range(key.count(".") + 1)}
     return endings >= model.state_dict().keys()
 

@@ -67,7 +67,7 @@ def _model(checkpoint: Checkpoint, source: Any, model_class: Any, options: dict[
 
 
 def _pipeline(pipeline: Pipeline, pipeline_class: Any, options: dict[str, Any]) -> Any:
-    """float8 opens the models that have fp8 weights, and diffusers all else."""
+    """Opens the models that have fp8 weights, and leaves the rest of the pipeline to diffusers."""
     import diffusers
 
     if options.get("device_map") is not None:

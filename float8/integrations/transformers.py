@@ -184,7 +184,7 @@ class Float8Quantizer(HfQuantizer):
         return None if is_bare else super().get_new_dtype(converter, param, dtype)
 
     def _join_first(self, converter: Any, dtype: torch.dtype | None) -> None:
-        """Data must have its scales before it is stacked or split."""
+        """Makes the converter join data with its scales before it stacks or splits them."""
 
         def join(tensors: dict, full_layer_name: str, **context: Any) -> dict:
             return {pattern: self._join(full_layer_name, pattern, values, dtype) for pattern, values in tensors.items()}

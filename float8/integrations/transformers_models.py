@@ -68,7 +68,7 @@ def transformers_model(checkpoint: Checkpoint, model_class: Any, options: dict[s
 
 
 def _class_and_config(checkpoint: Checkpoint, model_class: Any, options: dict[str, Any]) -> tuple[Any, Any, dict]:
-    """Also returns the options that the config did not take."""
+    """Returns the model's class, its config, and the options that the config did not take."""
     import transformers
 
     fields, config_class = checkpoint.config or {}, getattr(model_class, "config_class", None)

@@ -17,7 +17,7 @@ _GROUPED, _INTERLEAVED = "grouped_by_expert", "rank_major"
 
 
 def targeted_parameter(layer: str, meaning: Link, layers: Layers, targets: list[str]) -> str | None:
-    """PEFT wraps a module once for each of its `target_parameters`, so the last has the shortest keys."""
+    """Finds the parameter that a layer's name means. PEFT wraps once for each, so the last has the shortest keys."""
     module = meaning.names[0]
     names = {attribute: f".{module}.{attribute}" for attribute in layers.parameters[module]}
     wrapped = [attribute for attribute, name in names.items() if name.endswith(tuple(f".{each}" for each in targets))]
@@ -61,7 +61,7 @@ def stacked(updates: dict[int, Update], experts: int) -> Update:
 
 
 def _is_grouped_by_expert(config: dict[str, Any], attribute: str) -> bool:
-    """PEFT interleaves the experts' columns in lora_B. Unsloth once kept each expert's together, and now says which."""
+    """Tells whether lora_B keeps each expert's columns together, as Unsloth once did. PEFT interleaves them."""
     record = get(config, "unsloth_fused_expert_lora", dict, {})
     own = get(get(record, "parameters", dict, {}), attribute, dict, {})
     refuse_unknown(record, ("lora_A_layout", "lora_B_layout", "parameters"))
@@ -80,7 +80,7 @@ def _is_grouped_by_expert(config: dict[str, Any], attribute: str) -> bool:
 
 
 def _gives_stored_orientation(config: dict[str, Any], owner: Owner, change: LowRank) -> bool:
-    """Whether lora_B @ lora_A is added to an expert as it is stored, or transposed. PEFT has changed that twice."""
+    """Tells whether lora_B @ lora_A is added to an expert as it is stored, or transposed. PEFT changed that twice."""
     is_marked = bool(getattr(owner.module, "is_transposed", False))
     before_0_19, in_0_19_0, since = False, is_marked, not is_marked
     version = get(config, "peft_version", str, "")

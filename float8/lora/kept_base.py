@@ -38,7 +38,7 @@ def protect(parameter: Tensor, is_merged: bool) -> None:
 
 
 class KeptBase:
-    """The base and the LoRAs of one weight, both on the host. Tied parameters share it."""
+    """Keeps the base and the LoRAs of one weight on the host. Tied parameters share it."""
 
     def __init__(self, name: str, merge: WeightMerge, base: Tensor, merged: Tensor, is_on_disk: bool = False) -> None:
         self.name = name  # as the call that set the LoRAs knew the weight
@@ -59,19 +59,13 @@ class KeptBase:
             self.merge.rest_on_host()
 
     def is_base(self, found: tuple, current: Tensor) -> bool:
-        """Tells whether `current`, whose fingerprint is `found`, is the base.
-
-        accelerate's own files hold it densely.
-        """
+        """Tells whether `current`, with the fingerprint `found`, is the base. accelerate's files hold it densely."""
         base = self.values.to(current.dtype)
         is_widened = isinstance(base, Float8Tensor) and not isinstance(current, Float8Tensor)
         return found == fingerprint(base.dequantize() if is_widened else base)
 
     def latest(self, current: Tensor) -> Tensor | None:
-        """Returns the base, given what the parameter holds now.
-
-        None if that is a change which still contains the LoRAs.
-        """
+        """Returns the base, given what the parameter holds now, or None after a change that still has the LoRAs."""
         base = self.values
         if current.shape != base.shape:
             return current

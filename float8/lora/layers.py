@@ -92,10 +92,7 @@ def _matrix(tensor: Tensor) -> Tensor:
 
 
 def _magnitude(parts: Parts) -> Tensor | None:
-    """Reads DoRA's magnitudes.
-
-    PEFT's are for the outputs, and the shape of LyCORIS's says if they are for the inputs.
-    """
+    """Takes out DoRA's magnitudes. PEFT's are for the outputs, and the shape of LyCORIS's says what they are for."""
     if "magnitude" in parts:
         return parts.pop("magnitude").reshape(-1, 1)
     return _matrix(parts.pop("dora_scale")) if "dora_scale" in parts else None

@@ -19,7 +19,7 @@ MERGING_FORWARD = "_float8_merging_forward"  # an attribute of a module whose fo
 
 
 class MergedOnLoad:
-    """The LoRAs of a weight whose parameter holds the base, except during the forward of the module that loads it."""
+    """Records the LoRAs of a weight that holds its base, except during the forward of the module that loads it."""
 
     def __init__(self, name: str, merge: WeightMerge, owners: list[Owner], loaders: list[nn.Module]) -> None:
         self.name = name  # as the call that set the LoRAs knew the weight
@@ -34,7 +34,7 @@ class MergedOnLoad:
 
 
 class EarlyMerge(NamedTuple):
-    """Of a prefetched weight. It swaps the data, as the hook does: a new Float8Tensor takes longer than a launch."""
+    """Swaps a prefetched weight's data, as the hook does, since a new Float8Tensor takes longer than a launch."""
 
     weight: Float8Tensor
     base: tuple[Tensor, Tensor]  # data and scale
@@ -59,10 +59,7 @@ class MergingForward:
 
     @classmethod
     def of(cls, module: nn.Module) -> "MergingForward":
-        """Returns the module's wrapper.
-
-        It stays for good, since other hooks may refer to it, and idles without merges.
-        """
+        """Returns the module's wrapper. It stays for good, since hooks may refer to it, and idles without merges."""
         if MERGING_FORWARD not in vars(module):
             vars(module)[MERGING_FORWARD] = forward = cls(module)
             wrap_loaded_forward(module, forward._around)
@@ -114,7 +111,7 @@ def _revision(base: Float8Tensor, group: Any) -> Hashable:
 
 
 def _merge(forward: MergingForward) -> None:
-    """Changes nothing unless all succeed."""
+    """Puts the merged weights in the place of their bases. It changes nothing unless all merges succeed."""
     merged: dict[Owner, Any] = {}
     for owner, merge in forward.merges.items():
         if owner.module is not forward.module and loads_weights(owner.module):

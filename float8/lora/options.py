@@ -71,6 +71,6 @@ def _patterns(fields: dict[str, Any], option: str) -> dict[re.Pattern, float]:
 
 
 def _for_layer(patterns: dict[re.Pattern, float], layer: str, default: float | None) -> float | None:
-    """PEFT matches a pattern against the end of a layer's name, or with ^ against all of it."""
+    """Returns the number of the first pattern that matches the end of a layer's name, or with ^ all of it."""
     names = (layer.removeprefix("base_model.model."), layer.partition(".")[2])
     return next((number for pattern, number in patterns.items() if any(map(pattern.fullmatch, names))), default)

@@ -14,7 +14,7 @@ from float8.names.adapters import Names
 
 
 def in_diffusers_names(lora: Lora, pipeline: Any, names: Names) -> Lora:
-    """The same adapters under names that all match, or else `lora` itself."""
+    """Returns the same adapters under names that all match, or else `lora` itself."""
     is_plain = all({"up", "down"} == parts.keys() - {"alpha"} for parts in lora.layers.values())
     if not is_plain or lora.other_keys or not hasattr(pipeline, "lora_state_dict") or _matches(lora, names):
         return lora
@@ -27,7 +27,7 @@ def in_diffusers_names(lora: Lora, pipeline: Any, names: Names) -> Lora:
 
 
 def _with_unit_scales(lora: Lora) -> dict[str, torch.Tensor]:
-    """So that it does not matter whether a converter heeds alpha."""
+    """Folds each scale into its factors, so that it does not matter whether a converter heeds alpha."""
     tensors = {}
     for layer, parts in lora.layers.items():
         keys, scale = lora.keys[layer], updates_of(layer, parts, lora.options_of(layer))["weight"].scale

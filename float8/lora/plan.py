@@ -43,7 +43,7 @@ class _Change(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """For one model."""
+    """Holds the updates of one model's parameters."""
 
     model: nn.Module
     component: str  # its name in the pipeline, or ""
@@ -56,7 +56,7 @@ class Plan(NamedTuple):
 
 
 def matrix_shape(owner: Owner) -> tuple[int, ...]:
-    """Of the parameter as updates see it: [outputs, inputs], or a stack of those."""
+    """Returns the parameter's shape as updates see it: [outputs, inputs], or a stack of those."""
     shape = tuple(owner.parameter.shape)
     if is_transposed(owner):
         return *shape[:-2], shape[-1], shape[-2]
@@ -110,7 +110,7 @@ def lora_pairs(loras: Loras) -> list[tuple[Source, Strength]]:
 def _in_other_denoisers(
     lora: Lora, models: dict[str, nn.Module], changed: set[str], strengths: Strengths, strict: bool
 ) -> Iterator[_Change]:
-    """A file does not say which of a pipeline's denoisers it is for. Its keys mean the first, unless a glob says."""
+    """Yields the changes to further denoisers that a glob names. A file's own keys mean only the first."""
     denoisers = sorted(filter(is_denoiser, models), key=len)
     for other in denoisers[1:]:
         if other not in changed and strengths.names(other):
@@ -226,7 +226,7 @@ def _check(plan: Plan) -> None:
 
 
 def _check_ties(name: str, owners: list[Owner], updates: list[Update]) -> None:
-    """An adapter acts on one layer, but a merge reaches all that share the weight, as only a `diff` is meant to."""
+    """Refuses an adapter on a tied weight, since a merge reaches all of its layers, as only a `diff` is meant to."""
     others = [owner for owner in owners if owner.module is not owners[0].module]
     is_one_kind = all(type(owner.module) is type(owners[0].module) for owner in others)
     if others and not (is_one_kind and all(isinstance(update.change, Difference) for update in updates)):

@@ -18,7 +18,7 @@ def _largest(tensor: Tensor) -> float:
 
 
 class LowRank(NamedTuple):
-    """LoRA. For stacked experts, the factors are stacked too."""
+    """Holds a LoRA's two factors. For stacked experts, they are stacked too."""
 
     up: Tensor
     down: Tensor
@@ -44,7 +44,7 @@ class LowRank(NamedTuple):
 
 
 class Hadamard(NamedTuple):
-    """LoHa: two low-rank matrices, multiplied element by element."""
+    """Holds a LoHa's two low-rank matrices, which are multiplied element by element."""
 
     first: LowRank
     second: LowRank
@@ -64,7 +64,7 @@ class Hadamard(NamedTuple):
 
 
 class Kronecker(NamedTuple):
-    """LoKr. Part of a Kronecker product is not one itself, so it says which of its rows count."""
+    """Holds a LoKr's two factors, and the rows that count, since part of a Kronecker product is not one itself."""
 
     left: Tensor
     right: Tensor
@@ -86,7 +86,7 @@ class Kronecker(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """The change itself. That of a bias or a norm is one column."""
+    """Holds the change itself. That of a bias or a norm is one column."""
 
     values: Tensor
 
@@ -108,7 +108,7 @@ Change = LowRank | Hadamard | Kronecker | Difference
 
 
 class Update(NamedTuple):
-    """What one file does to one weight, seen as a matrix [outputs, inputs] or a stack of them."""
+    """Says what one file does to one weight, seen as a matrix [outputs, inputs] or a stack of them."""
 
     change: Change
     scale: float  # the file's own, as alpha / rank

@@ -26,7 +26,7 @@ from float8.tensor.writes import write_count
 
 
 class WeightMerge:
-    """Call it with the parameter's base, on `device`. Its updates are copies, which stay there."""
+    """Merges updates into the base that it is called with. It keeps copies of them on `device`."""
 
     def __init__(self, target: Target, seed: int, device: torch.device) -> None:
         owner, updates = target.owners[0], [update for update in target.updates if update.strength != 0]
@@ -71,10 +71,7 @@ class WeightMerge:
             return self._merge_unprepared(base)
 
     def data_and_scale(self, base: Float8Tensor, revision: Hashable) -> tuple[Tensor, Tensor]:
-        """Merges into a base with no window.
-
-        Those of one `revision` hold the same bytes, so scales are grown only once.
-        """
+        """Merges into a base with no window. Bases of one `revision` are equal, so scales are grown only once."""
         if self._write_count != write_count() or revision not in (None, self._revision):
             self._revision = revision
             self._forget_base()
@@ -112,7 +109,7 @@ class WeightMerge:
         return self._key
 
     def _sum(self, values: Tensor) -> Tensor:
-        """Takes and gives the parameter's shape."""
+        """Adds the updates to values that have the parameter's shape."""
         if self._is_transposed:
             return add_updates(values.mT, self.updates).mT
         return add_updates(values.reshape(self._shape), self.updates).view(values.shape)

@@ -15,27 +15,24 @@ def is_stack(attribute: str, parameter: Tensor) -> bool:
 
 
 class Surroundings:
-    """The shapes that a module holds. Each set is found once, however many of its children ask."""
+    """Finds the shapes that a module holds only once, however many of its children ask."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
     @functools.cached_property
     def shapes(self) -> set[Size]:
-        """The shapes of all of its parameters."""
+        """Returns the shapes of all of the module's parameters."""
         return {each.shape for each in self.module.parameters() if not nn.parameter.is_lazy(each)}
 
     @functools.cached_property
     def stacks(self) -> set[Size]:
-        """The shapes of its own stacks, and of its children's."""
+        """Returns the shapes of the module's own stacks, and of its children's."""
         return {stack.shape for each in (self.module, *self.module.children()) for stack in _stacks_of(each)}
 
 
 def holds_experts(module: nn.Module, name: str, parent: Surroundings, parameter: Tensor) -> bool:
-    """Tells whether a stack of the module's has a matrix for each expert.
-
-    `name` is what the parent calls the module.
-    """
+    """Tells whether the module's stack has a matrix for each expert. `name` is what the parent calls the module."""
     count, *sizes = parameter.shape
     if "expert" in f"{type(module).__name__} {name}".lower():
         return True

@@ -56,10 +56,7 @@ class Matcher:
                     self._globs[name].append(glob)
 
     def matching(self, names: Sequence[str], heads: Sequence[str]) -> list[Override]:
-        """Returns the globs that cover a weight with these names, in order.
-
-        `heads` names the heads that it is a part of.
-        """
+        """Returns, in order, the globs that cover a weight with these names, which is a part of these `heads`."""
         own = _spellings([*names, *(name.rpartition(".")[0] for name in names), *heads])
         globs = {glob for name in _spellings(names) for glob in self._globs.get(name, ())}
         return [

@@ -17,7 +17,7 @@ class WeightReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Print it for a table. `bytes_before` and `bytes_after` count all of the model's parameters."""
+    """Says what `quantize_` did, and prints as a table. The bytes count all of the model's parameters."""
 
     weights: tuple[WeightReport, ...]
     bytes_before: int

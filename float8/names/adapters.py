@@ -31,7 +31,7 @@ _PREFIXES = {
 
 
 def plain_name(name: str) -> str:
-    """Without the parts that torch.compile and PEFT add."""
+    """Removes the parts of a name that torch.compile and PEFT add."""
     return ".".join(part for part in name.split(".") if part not in (COMPILED_CHILD, "base_layer"))
 
 
@@ -40,7 +40,7 @@ def _layer_of(key: str) -> str:
 
 
 class Layers:
-    """One model's parameters by layer, and the names by which files know those layers."""
+    """Holds one model's parameters by layer, and the names by which files know those layers."""
 
     def __init__(self, model: nn.Module) -> None:
         # A parameter that is neither a weight nor a bias is also a layer of its own, with itself as the weight.
@@ -94,7 +94,7 @@ class Layers:
         return next((self._meanings[each] for each in spellings if each in self._meanings), set())
 
     def fused_copies(self, layer: str) -> list[tuple[str, int]]:
-        """The layers in which `fuse_qkv_projections` repeated this one, and its first row in each."""
+        """Returns the layers in which `fuse_qkv_projections` repeated this one, and its first row in each."""
         parent, _, last = layer.rpartition(".")
         return [
             (f"{parent}.{fused}", sum(self.outputs(f"{parent}.{part}") for part in parts[: parts.index(last)]))
@@ -107,7 +107,7 @@ class Layers:
 
 
 class Names:
-    """Of one model, under "", or of a pipeline's components."""
+    """Finds layers among a pipeline's components, or in one model whose component is ""."""
 
     def __init__(self, models: dict[str, nn.Module]) -> None:
         self.layers = {component: Layers(model) for component, model in models.items()}
@@ -125,7 +125,7 @@ class Names:
                 self.layers[component].learn(name.removeprefix(prefix) for name in unknown if name.startswith(prefix))
 
     def find(self, name: str) -> tuple[str, Link] | None:
-        """The component and its layers."""
+        """Returns the component and the layers that a file means by this name, or None."""
         found: set[tuple[str, Link]] = set()
         for prefix, component in self._components.items():
             if component is not None and name.startswith(prefix):

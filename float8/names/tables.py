@@ -26,7 +26,7 @@ def within(own: str, original: str, table: Table) -> Table:
 
 
 class Link(NamedTuple):
-    """Where one of a file's tensors or layers lies in the model."""
+    """Says where one of a file's tensors or layers lies in the model."""
 
     names: tuple[str, ...]  # It joins these along its outputs.
     order: tuple[int, ...] = ()  # The model takes the file's equal runs of outputs in this order.
@@ -39,7 +39,7 @@ class Link(NamedTuple):
 
     @property
     def is_renaming(self) -> bool:
-        """Whether the file holds the model's tensor as it is."""
+        """Tells whether the file holds the model's tensor as it is."""
         return self == Link(self.names[:1])
 
     def in_model_order(self, rows: Tensor) -> Tensor:

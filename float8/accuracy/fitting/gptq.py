@@ -78,9 +78,8 @@ def fit_matrices(matrices: Sequence[Tensor], factors: Factors, recipe: Recipe) -
 def _round_columns(columns: Tensor, scales: Tensor, groups: Tensor, lower: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the bytes of `columns` [K, N], where column j has the scales `scales[groups[j]]`.
 
-    Each becomes its own error.
-
-    A large model takes a million turns of the inner loop, so that reads nothing back and launches only eight kernels.
+    Each column is overwritten with its rounding error. A large model takes a million turns of the inner loop, so that
+    loop reads nothing back and launches only eight kernels.
     """
     codes = torch.empty_like(columns, dtype=torch.uint8)
     for start in reversed(range(0, len(columns), PANEL)):

@@ -22,7 +22,7 @@ class _Sum:
 
 
 class Hessians:
-    """It holds at most one sum for each matrix, however many inputs there are."""
+    """Sums XᵀX over the inputs X of each matrix. It holds at most one sum for each, however many inputs there are."""
 
     def __init__(self) -> None:
         self._sums: dict[Matrix, _Sum] = {}
@@ -57,10 +57,7 @@ class Hessians:
         self._latest, self._met_by = None, {}
 
     def drain(self) -> Iterator[tuple[list[Matrix], Tensor, int]]:
-        """Yields each set of matrices with the same inputs, their Hessian, and its count of rows.
-
-        None is kept for longer.
-        """
+        """Yields and forgets each set of matrices with the same inputs, with their Hessian and its count of rows."""
         self._add_latest()
         sums, self._sums = collections.deque(dict.fromkeys(self._sums.values())), {}
         while sums:

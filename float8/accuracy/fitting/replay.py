@@ -85,7 +85,7 @@ class _Dependents(TorchDispatchMode):
 
 
 class Replay:
-    """One batch's way through the model. It holds the tensors that the forward holds between two blocks."""
+    """Runs one batch through the model, and holds the tensors that the forward holds between two blocks."""
 
     def __init__(self, model: nn.Module, batch: Any, blocks: Sequence[nn.Module], may_skip: bool) -> None:
         self._model, self._batch, self._blocks, self.may_skip = model, batch, blocks, may_skip

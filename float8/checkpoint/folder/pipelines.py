@@ -53,7 +53,7 @@ class Pipeline:
         self._index_file = DataFile(self.index_path)
 
     def check_unchanged(self) -> None:
-        """A save replaces the index, so if that is still the same, all that was read belongs together."""
+        """Raises if a save has replaced the index, since what was read might then not belong together."""
         self._index_file.check_unchanged()
 
     @property
@@ -116,7 +116,7 @@ def _is_in_own_folder(name: str, index_value: object) -> bool:
 
 
 def _location_in(index_value: object) -> dict:
-    """A modular index gives a component as [library, class, where it is loaded from]."""
+    """Returns where a component is loaded from, which a modular index gives as [library, class, location]."""
     is_modular = isinstance(index_value, list) and len(index_value) == 3 and isinstance(index_value[2], dict)
     return index_value[2] if is_modular else {}  # type: ignore[index]
 
@@ -137,7 +137,7 @@ def _relocated(index: dict, staged: Path) -> dict:
 
 
 def _module_of(index_value: object) -> list[str]:
-    """The index gives a class as [library, name], where the library may be a file that came with the pipeline."""
+    """Returns the library of an index's [library, class], which may be a file that came with the pipeline."""
     return [str(index_value[0])] if isinstance(index_value, list) and index_value else []
 
 

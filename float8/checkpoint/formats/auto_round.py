@@ -24,7 +24,7 @@ _CACHE = ("static_kv_dtype", "static_kv_granularity", "static_attention_dtype", 
 
 
 def _detect(raw: RawCheckpoint) -> bool:
-    """Its export for `quant_method: "fp8"` has all the same settings."""
+    """Also takes AutoRound's export for `quant_method: "fp8"`, which has all the same settings."""
     method, has_version = raw.config.method, "autoround_version" in raw.config.quantization
     return bool(raw.fp8_keys()) and (method == "auto-round" or (method == "fp8" and has_version))
 

@@ -20,7 +20,7 @@ from float8.tensor import Float8Tensor
 
 @dataclass
 class RawCheckpoint:
-    """The tensors as the files hold them, with data and scales apart."""
+    """Holds the tensors as the files do, with data and scales apart."""
 
     files: list[Path]
     folder: Path | None
@@ -35,11 +35,11 @@ class RawCheckpoint:
         return [key for key, entry in self.tensors.items() if entry.dtype in FORMATS]
 
     def distinct_metadata(self) -> Iterable[tuple[Path, dict[str, str]]]:
-        """Some writers repeat the whole checkpoint's in every shard."""
+        """Returns each different header once, since some writers repeat the whole checkpoint's in every shard."""
         return {frozenset(metadata.items()): (file, metadata) for file, metadata in self.metadata.items()}.values()
 
     def dense_dtype(self) -> torch.dtype:
-        """What fp8 weights stand for, in formats that do not record it: the config's dtype, or the other tensors'."""
+        """Returns the dtype that fp8 weights stand for, where it is not recorded: the config's, or other tensors'."""
         dense = {key: entry for key, entry in self.tensors.items() if entry.dtype in DENSE_DTYPES}
         fp8 = set(self.fp8_keys())
         biases = [entry.dtype for key, entry in dense.items() if key.removesuffix("bias") + "weight" in fp8]
@@ -60,26 +60,26 @@ class Writer:
 
     @classmethod
     def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool, is_checked: bool) -> Checkpoint:
-        """With the names and layouts that the format's readers want. `model` is the one it came from, if any."""
+        """Gives the checkpoint the names and layouts that its readers want. `model` is the one it came from, if any."""
         return checkpoint
 
     @functools.cached_property
     def is_mxfp8(self) -> bool:
-        """Whether there are groups of 32, and all have powers of two as scales. Only their values tell."""
+        """Tells whether there are groups of 32, and all have powers of two as scales. It has to read them."""
         groups = [e for e in self.checkpoint.entries.values() if e.recipe and block_of(e.recipe) == scales.MX]
         return bool(groups) and all(map(scales.is_mxfp8, groups))
 
     def obstacle(self, name: str, entry: Entry) -> str | None:
-        """Why this weight cannot be stored in fp8 under any recipe."""
+        """Says why this weight cannot be stored in fp8 under any recipe, or returns None."""
         is_linear = all(layer.is_linear for layer in self.checkpoint.layers.get(name, ()))
         return None if is_linear else "a weight that is not a Linear layer's"
 
     def nearest(self, recipe: Recipe) -> Recipe:
-        """The most similar recipe that the format holds."""
+        """Returns the most similar recipe that the format holds."""
         return recipe
 
     def split(self, name: str, w: Float8Tensor) -> dict[str, Tensor]:
-        """The tensors that store a weight. It also runs on the meta device."""
+        """Returns the tensors that store a weight. It also runs on the meta device."""
         raise NotImplementedError
 
     def parts(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -90,14 +90,14 @@ class Writer:
         return []
 
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
-        """For the header of the file that holds these entries."""
+        """Returns the header of the file that holds these entries."""
         return {}
 
     def quantization_config(self, entries: dict[str, Entry]) -> dict[str, Any]:
         return {"quant_method": "float8"}  # which other libraries do not know
 
     def guard(self, entries: dict[str, Entry]) -> str | None:
-        """The error with which transformers is to refuse the checkpoint, if it would misread it."""
+        """Returns the error with which transformers is to refuse the checkpoint, if it would misread it."""
         return GUARD
 
 

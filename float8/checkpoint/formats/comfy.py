@@ -98,7 +98,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
 
 
 def _musubi_group(parts: scales.Parts) -> int | None:
-    """musubi-tuner shapes its scales [rows, groups, 1], for equal groups along each row."""
+    """Returns the size of a group if the scales are shaped [rows, groups, 1], as musubi-tuner writes them."""
     match parts.data.shape, parts.required_scale().shape:
         case (rows, columns), (scale_rows, groups, 1) if rows == scale_rows and groups and not columns % groups:
             return columns // groups
@@ -106,7 +106,7 @@ def _musubi_group(parts: scales.Parts) -> int | None:
 
 
 def _settings_by_weight(raw: RawCheckpoint, tensors: dict[str, Entry]) -> dict[str, dict[str, Any]]:
-    """Also takes the tensors that hold settings out of `tensors`."""
+    """Returns each weight's settings, and takes the tensors that held them out of `tensors`."""
     found: list[tuple[Any, str, Any]] = []
     for key in [key for key in tensors if _leaf(key) == _PER_LAYER]:
         entry = tensors.pop(key)
@@ -137,7 +137,7 @@ def _settings_by_weight(raw: RawCheckpoint, tensors: dict[str, Entry]) -> dict[s
 
 
 def _prefix(names: list[str], tensors: dict[str, Entry]) -> str:
-    """What the keys have in front of the names that the header gives them."""
+    """Finds what the keys have in front of the names that the header gives them."""
     prefixes = [key.removesuffix(names[0]) for key in tensors if names and f".{key}".endswith(f".{names[0]}")]
     fitting = [p for p in prefixes if all(p + n in tensors and tensors[p + n].dtype.itemsize == 1 for n in names)]
     return min(fitting, key=len, default="")
@@ -203,13 +203,13 @@ class Comfy(Writer):
         return [f"ComfyUI drops the scales of {model}. {advice}"]
 
     def metadata(self, entries: dict[str, Entry], ties: dict[str, str]) -> dict[str, str]:
-        """A header without `layers` stops ComfyUI's loaders."""
+        """Gives a file that ComfyUI would misread a header without `layers`, which stops its loaders."""
         model = _misread_model(entries)
         return {} if model is None else {_HEADER: json.dumps({_REFUSAL: f"ComfyUI drops the scales of {model}"})}
 
 
 def _misread_model(entries: dict[str, Entry]) -> str | None:
-    """What the file is, if ComfyUI would open it and then run fp8 data without its scales."""
+    """Names the kind of model, if ComfyUI would open it and then run fp8 data without its scales."""
     fp8 = [name for name, entry in entries.items() if entry.recipe]
     if any(_CLIP_LAYER.search(name) for name in fp8):
         return _CLIP

@@ -70,7 +70,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
 
 
 def _refuse_unfolded_transforms(config: dict[str, Any]) -> None:
-    """A transform of a weight was applied before it was stored, and asks nothing of a reader."""
+    """Refuses transforms that run with the model. Those of a weight were applied before it was stored."""
     check_settings(config, "config_groups")
     for name, transform in expect(config.get("config_groups") or {}, dict, "the groups of transform_config").items():
         check_settings(transform, "type", "apply", "randomize", "head_dim", "precision")
@@ -168,7 +168,7 @@ class CompressedTensors(ServingWriter):
         return config.get("is_encoder_decoder") or is_backbone or bool(folder and (folder / "modules.json").is_file())
 
     def _cache_scheme(self, entries: dict[str, Entry]) -> dict[str, Any] | None:
-        """The source's. Formats that have no place for one leave only its scales."""
+        """Returns the source's scheme for the cache. Formats that have no place for one leave only its scales."""
         stated = self.checkpoint.quantization.get("kv_cache_scheme")
         stated = stated if isinstance(stated, dict) else None
         shapes = {entry.shape for name, entry in entries.items() if name.endswith(("attn.k_scale", "attn.v_scale"))}
@@ -176,7 +176,7 @@ class CompressedTensors(ServingWriter):
 
 
 def _each_expert(name: str) -> str:
-    """A pattern for the layers inside `name`. It leaves the start open, which servers rename only in plain names."""
+    """Returns a pattern for the layers inside `name`. Its start is open, since servers rename only plain names."""
     return "re:(.*\\.)?" + re.escape(re.sub(r"^.*?\.(?=\w+\.\d+\.)", "", name)) + "\\..*"
 
 

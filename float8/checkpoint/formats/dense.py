@@ -18,7 +18,7 @@ _CACHE_SCALE = re.compile(r".*attn\.(\w+\.)?(q|k|v|kv|prob)_scale")
 class Dense(Writer):
     @classmethod
     def arranged(cls, checkpoint: Checkpoint, model: Any, requantize: bool, is_checked: bool) -> Checkpoint:
-        """A tensor that the model keeps in another dtype than its own, such as a float32 router, stays in it."""
+        """Casts to bfloat16, except tensors that the model keeps in another dtype, such as a float32 router."""
         own_dtype, has_fp8 = checkpoint.main_dtype(), checkpoint.has_fp8
         entries = {
             key: _in_bfloat16(entry) if entry.recipe or entry.dtype == own_dtype else entry

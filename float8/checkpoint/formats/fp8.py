@@ -34,7 +34,7 @@ class Fp8(ServingWriter):
 
     @functools.cached_property
     def _block(self) -> Block:
-        """The config has room for only one. Splitting experts inside a block leaves finer ones, which all can take."""
+        """Chooses the config's one block size. Splitting experts inside a block leaves finer ones, which all take."""
         blocks = [block_of(entry.recipe) for entry in self.checkpoint.entries.values() if entry.recipe]
         blocks = [block for block in blocks if WHOLE not in block] or [(128, 128)]
         rows, columns = statistics.mode(blocks)

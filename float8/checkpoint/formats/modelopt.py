@@ -47,7 +47,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
 
 
 def _settings_of(layer: str, config: dict[str, Any]) -> dict[str, Any]:
-    """With mixed precision, all of a layer's experts are listed under the name of their module."""
+    """Returns a layer's settings. With mixed precision, experts are listed under the name of their module."""
     listed = get(config, "quantized_layers", dict, {})
     names = (layer.rsplit(".", depth)[0] for depth in range(layer.count(".") + 1))
     return next((get(listed, name, dict) for name in names if name in listed), config)

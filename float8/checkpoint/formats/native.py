@@ -66,7 +66,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
 
 
 def _descriptions(raw: RawCheckpoint) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of weights and of ties, each with its file. transformers' save_pretrained repeats all of them in every shard."""
+    """Returns the weights and the ties, each with its file. save_pretrained repeats all of them in every shard."""
     sections: dict[str, dict[str, Any]] = {"weights": {}, "ties": {}}
     for file, metadata in raw.distinct_metadata():
         with blame(file):

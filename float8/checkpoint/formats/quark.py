@@ -57,7 +57,7 @@ def _read(raw: RawCheckpoint) -> dict[str, Entry]:
 
 
 def _with_flat_names(tensors: dict[str, Entry]) -> dict[str, Entry]:
-    """Some exports keep the names that Quark has in memory, such as `weight_quantizer.scale` for `weight_scale`."""
+    """Renames the keys that some exports keep from memory, such as `weight_quantizer.scale` for `weight_scale`."""
     renamed: dict[str, Entry] = {}
     for key, entry in tensors.items():
         if (name := re.sub(r"_quantizer\.(scale|zero_point)$", r"_\1", key)) != key and name in tensors:

@@ -37,7 +37,7 @@ def layer_of(name: str) -> str:
 
 
 def beside(name: str, leaf: str) -> str:
-    """The key of something else in the layer of the weight `name`."""
+    """Returns the key of something else in the layer of the weight `name`."""
     return name.removesuffix("weight") + leaf
 
 
@@ -54,7 +54,7 @@ def widened(data: Entry, dtype: torch.dtype) -> Entry:
 
 
 def scale_keys(tensors: dict[str, Entry], name: str) -> tuple[list[str], list[str]]:
-    """The keys of a tensor's scales, and of its input scales."""
+    """Returns the keys of a tensor's scales, and those of its input scales."""
 
     def present(leaves: tuple[str, ...], endings: tuple[str, ...]) -> list[str]:
         keys = [name + ending for ending in endings] + [beside(name, leaf) for leaf in leaves if is_weight(name)]
@@ -65,7 +65,7 @@ def scale_keys(tensors: dict[str, Entry], name: str) -> tuple[list[str], list[st
 
 
 def shared_scale_key(tensors: dict[str, Entry], name: str) -> str | None:
-    """A table that is stored in pieces, `T.shard_0.weight` and so on, may have one scale for all: `T.weight_scale`."""
+    """Finds the one scale `T.weight_scale` of a table that is stored in pieces, as `T.shard_0.weight` and so on."""
     whole = re.sub(r"\w+\.weight$", "weight", name)
     keys = (whole + ending for ending in _SCALE_ENDINGS if whole not in tensors)
     return next((key for key in keys if key in tensors and math.prod(tensors[key].shape) == 1), None)
@@ -123,7 +123,7 @@ def refuse_unclaimed(entries: dict[str, Entry]) -> None:
 
 
 def only_linear(name: str, entry: Entry) -> str | None:
-    """The obstacle in formats whose readers look for scales in Linear layers alone."""
+    """Says why a weight cannot be stored for readers that look for scales in Linear layers alone."""
     if entry.transposed:
         return "transposed experts" if len(entry.shape) == 3 else "a transposed weight"
     if entry.columns:

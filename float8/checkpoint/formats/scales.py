@@ -29,7 +29,7 @@ def require_fp8(data: Entry) -> None:
 
 
 def fits(shape: Sequence[int], scale_shape: tuple[int, ...], block: Block) -> bool:
-    """Whether scales of this shape are a known spelling of the block's grid."""
+    """Tells whether scales of this shape are a known spelling of the block's grid."""
     *experts, rows, columns = grid = grid_shape(shape, block)
     spellings = [grid, (*experts, rows, 1, columns, 1)]
     if block == ROW:
@@ -40,7 +40,7 @@ def fits(shape: Sequence[int], scale_shape: tuple[int, ...], block: Block) -> bo
 
 
 def _evident_block(shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> Block:
-    """For files that state no block size. Any other grid could stand for many."""
+    """Finds the block of a file that states none. Only one scale in all, or one for each row, leaves no doubt."""
     for block in (TENSOR, ROW):
         if fits(shape, scale_shape, block):
             return block
@@ -64,7 +64,7 @@ def scheme_of(entry: Entry) -> Scheme | None:
 
 
 class Parts(NamedTuple):
-    """What a file stores for one fp8 weight."""
+    """Holds what a file stores for one fp8 weight."""
 
     name: str
     data: Entry  # [..., out, in]
@@ -78,7 +78,7 @@ class Parts(NamedTuple):
         return self.scale
 
     def weight(self, block: Any, activations: str, cap: float | None = None, transposed: bool = False) -> Entry:
-        """From another tool's settings. A block of None is told from the scale's shape, where it can be."""
+        """Makes an entry from another tool's settings. A block of None is told from the scale's shape."""
         scale, shape = self.required_scale(), self.data.shape
         require_fp8(self.data)
         block = block or _evident_block(shape, scale.shape)
@@ -89,13 +89,13 @@ class Parts(NamedTuple):
         return self.matrices(recipe, transposed)
 
     def filters(self, recipe: Recipe) -> Entry:
-        """A convolution's weight, whose scales are those of the matrix [out, in * kernel]."""
+        """Makes the entry of a convolution's weight, whose scales are those of the matrix [out, in * kernel]."""
         rows, columns = self.data.shape[0], self.data.shape[1:]
         matrix = self._replace(data=reshaped(self.data, (rows, math.prod(columns)))).matrices(recipe)
         return matrix.then(lambda w: w._with(columns=columns), shape=self.data.shape, columns=columns)
 
     def matrices(self, recipe: Recipe, transposed: bool = False) -> Entry:
-        """Shapes are checked now, and values when it is read."""
+        """Makes the entry of a matrix or a stack of them. Shapes are checked now, and values when it is read."""
         name, data, _, input_scale, dtype = self
         scale = self.required_scale()
         require_fp8(data)
@@ -152,7 +152,7 @@ def reshaped(entry: Entry, shape: tuple[int, ...]) -> Entry:
 
 
 def unswizzled(scale: Entry, data: Entry, block: Block) -> Entry:
-    """The reverse of `mxfp8.swizzled`."""
+    """Undoes `mxfp8.swizzled`."""
     require_fp8(data)
     *experts, rows, columns = grid = grid_shape(data.shape, block)
     down, across = -(-rows // 128), -(-columns // 4)

@@ -64,7 +64,7 @@ class ServingWriter(Writer):
         return next(filter(None, faults), None)
 
     def misreading(self, name: str, entry: Entry) -> str | None:
-        """What transformers would get wrong about an fp8 weight, without an error."""
+        """Says what transformers would get wrong about an fp8 weight, without an error."""
         if len(entry.shape) > 2:
             return f"drops the scales of stacked experts, such as {name}"
         is_unstacked = (self.checkpoint.config or {}).get("model_type") in self.unstacked_by_transformers
@@ -91,7 +91,7 @@ class ServingWriter(Writer):
         return list(dict.fromkeys([own, *(layer.name for layer in self.checkpoint.layers.get(key, ()))]))
 
     def dense_layers(self, entries: dict[str, Entry]) -> list[str]:
-        """Those that readers must be told to leave alone. A layer's experts have one name, if all are dense."""
+        """Lists the layers that readers must leave alone. A layer's experts have one name, if all are dense."""
         unstored = [key for key in (*self.checkpoint.layers, "lm_head.weight") if key not in entries]
         weights = [
             key

@@ -33,7 +33,7 @@ def check_settings(fields: Any, *understood: str) -> None:
 
 
 def check_headers(raw: RawCheckpoint) -> None:
-    """A header is free text, mostly about the model. Only a key about how the weights are stored is refused."""
+    """Refuses a header's unknown keys about how the weights are stored. The rest is free text about the model."""
     for file, metadata in raw.distinct_metadata():
         for key, text in metadata.items():
             if key in raw.claimed_metadata or key.startswith(_TRAINING_NOTES) or text.lower() in ("", "false", "none"):

@@ -75,7 +75,7 @@ def _unpickle(name: str, value: StandIn, file: TorchFile) -> Entry:
 
 
 def _subclass_parts(value: Any) -> tuple[str, torch.dtype, tuple[int, ...], dict[str, Any]]:
-    """The class name, dtype, shape and attributes of a wrapper subclass."""
+    """Returns the class name, dtype, shape and attributes of a pickled wrapper subclass."""
     match torch_file.unwrapped(value):
         case StandIn(args=(_, StandIn() as cls, (_, torch.dtype() as dtype, shape, *_), dict(attributes))):
             return cls.class_name, dtype, sizes(shape, "a tensor's shape", least=0), attributes
@@ -142,7 +142,7 @@ def _detect(raw: RawCheckpoint) -> bool:
 
 
 def _read(raw: RawCheckpoint) -> dict[str, Entry]:
-    """Flattened safetensors."""
+    """Reads subclasses that were flattened into safetensors."""
     entries, dtype = dict(raw.tensors), raw.dense_dtype()
     described: dict[str, tuple[Any, str | None]] = {}
     for file, metadata in raw.distinct_metadata():

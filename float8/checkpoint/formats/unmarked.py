@@ -34,7 +34,7 @@ def _has_scales(raw: RawCheckpoint) -> bool:
 
 
 def plain_cast(raw: RawCheckpoint, parts: scales.Parts) -> Entry:
-    """Weights stay fp8. Any dense dtype holds the other tensors exactly."""
+    """Reads fp8 data that has no scale. Weights stay fp8, and any dense dtype holds the other tensors exactly."""
     data, ndim = parts.data, len(parts.data.shape)
     if parts.input_scale is None and not (ndim == 2 or is_weight(parts.name) or "expert" in parts.name):
         return widened(data, parts.dtype)
@@ -48,13 +48,13 @@ def plain_cast(raw: RawCheckpoint, parts: scales.Parts) -> Entry:
 
 
 def _may_be_large(raw: RawCheckpoint, name: str) -> bool:
-    """T5's embeddings do reach the hundreds. If scales are lost, the other fp8 matrices show it."""
+    """Excuses embeddings, since T5's reach the hundreds. If scales are lost, the other fp8 matrices show it."""
     matrices = (key for key, entry in raw.tensors.items() if entry.dtype in FORMATS and len(entry.shape) == 2)
     return bool(EMBEDDING.search(name)) and not all(map(EMBEDDING.search, matrices))
 
 
 def _refuse_if_scaled(data: Tensor) -> Tensor:
-    """A scale puts the largest value in the upper half of the range, where a model's own weights hardly ever are."""
+    """Refuses data that reaches the upper half of the range, as scaled data does and raw weights hardly ever do."""
     if data.numel():
         codes = max(int(data.view(torch.int8).max()), int(data.view(torch.uint8).max()) - 128)  # of either sign
         half = torch.tensor(FORMATS[data.dtype].largest / 2, device="cpu").to(data.dtype)

@@ -80,7 +80,7 @@ def _alone(entries: dict[str, Entry], is_mxfp8: bool, is_compressed_tensors: boo
 
 
 def _mamba_2_parts(entries: dict[str, Entry], mixer: str) -> tuple[int, ...]:
-    """How many of in_proj's outputs are the gate, and how many are B. Only the layer's other weights tell."""
+    """Counts in_proj's outputs that are the gate, and those that are B. Only the layer's other weights tell."""
     convolution, output = entries.get(f"{mixer}.conv1d.weight"), entries.get(f"{mixer}.out_proj.weight")
     if convolution is None or output is None or f"{mixer}.dt_bias" not in entries:
         return ()

@@ -31,7 +31,7 @@ _MAX_EXPANSION, _FREE_BYTES = 16, 64 * 2**20
 
 
 class TorchFile:
-    """`values` holds each pickled object under its name, which joins the keys and indices that lead to it with dots."""
+    """Holds each pickled object in `values`, under the keys and indices that lead to it, joined with dots."""
 
     def __init__(self, file: DataFile, stream: BinaryIO, more_globals: Collection[str]) -> None:
         self.path, self._file = file.path, file

@@ -49,7 +49,7 @@ _ACE_STEP = {
 
 
 def _under(module: str, table: Table) -> Table:
-    """The file holds a larger model, of which the denoiser is one module."""
+    """Puts the original names inside `module`, for a file that holds a larger model around the denoiser."""
     return {own: f"{module}.{original}" for own, original in (table | {"*": "*"}).items()}
 
 
