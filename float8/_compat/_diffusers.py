@@ -62,7 +62,7 @@ def remove_from_config(model: Any, key: str) -> None:
 
 
 class SingleFile(NamedTuple):
-    """How `from_single_file` treats a class."""
+    """Says how `from_single_file` treats a class."""
 
     convert: Callable[..., dict[str, Tensor]] | None = None  # takes the original layout's `checkpoint`, and a `config`
     subfolder: str | None = None  # where a pipeline keeps its config
@@ -74,6 +74,10 @@ def single_file(model_class: type) -> SingleFile:
     name = single_file_model._get_single_file_loadable_mapping_class(model_class)
     found: Any = single_file_model.SINGLE_FILE_LOADABLE_CLASSES.get(name, {})
     return SingleFile(found.get("checkpoint_mapping_fn"), found.get("default_subfolder"))
+
+
+def is_diffusers_class(model_class: Any) -> bool:
+    return hasattr(model_class, PRECISION_CRITICAL)
 
 
 def is_controlnet_list(class_name: str) -> bool:

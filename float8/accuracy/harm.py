@@ -19,7 +19,6 @@ from float8._compat.classes import is_a
 from float8.accuracy.outputs import Output
 from float8.accuracy.running import arguments_of, copy_of
 from float8.model.selection import Owner, as_matrices, owners_by_parameter
-from float8.offload.dispatched import Dispatched
 from float8.offload.weight_store import WeightStore, loads_weights
 from float8.tensor import Float8Tensor
 
@@ -27,7 +26,7 @@ _WAY_OUT = "pass layers=False (--no-layers) to compare only the outputs"
 
 
 class Harms:
-    """`squares` holds, for each fp8 weight of the model, twice the summed KL, or the output's summed squared change."""
+    """Sums each fp8 weight's harm in `squares`: twice the KL, or without logits the output's squared change."""
 
     def __init__(self, reference: nn.Module, model: nn.Module, activations: str | None) -> None:
         self._reference, self._generator = reference, torch.Generator().manual_seed(0)
@@ -35,7 +34,7 @@ class Harms:
         # A tied weight goes by the name of its first owner.
         originals = {owner.name: owners[0] for owners in owners_by_parameter(reference) for owner in owners}
         self._pairs: list[tuple[Owner, Owner]] = []
-        for owner, *_ in owners_by_parameter(model, Dispatched(model).ties()):
+        for owner, *_ in owners_by_parameter(model, self._store.ties()):
             if isinstance(owner.parameter, Float8Tensor):
                 original = originals.get(owner.name)
                 if original is None or original.parameter.shape != owner.parameter.shape:

@@ -12,7 +12,7 @@ from float8.checkpoint import Checkpoint, Entry, open_checkpoint
 from float8.checkpoint.formats.native import Native
 from float8.checkpoint.intended_readers import refuse_wrappers
 from float8.integrations.config import Float8Config
-from float8.metadata import CheckpointError, some
+from float8.metadata import CheckpointError, mismatch, some
 from float8.model.conversion import dequantize_, quantize_weight
 from float8.model.selection import Weight, select_weights
 from float8.recipe import FORMATS
@@ -38,7 +38,7 @@ class Float8Quantizer(DiffusersQuantizer):
             )
 
     def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> torch.dtype:
-        """diffusers loads in the default dtype anyway, but would not record that in the config."""
+        """Names the default dtype, in which diffusers loads anyway, so that the config records it."""
         return torch_dtype or torch.get_default_dtype()
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
@@ -54,8 +54,8 @@ class Float8Quantizer(DiffusersQuantizer):
             if bare := [name for name, tensor in state_dict.items() if tensor.dtype in FORMATS]:
                 raise ValueError(f"{some(bare)} are fp8 already, and may have scales; use float8.from_pretrained")
             return state_dict
-        entries, holders = self.stored.entries, {name: self.stored.ties.get(name, name) for name in self.stored.entries}
-        return {name: entries[name].read() for name, holder in holders.items() if holder in state_dict}
+        stored = self.stored
+        return {name: entry.read() for name, entry in stored.entries.items() if stored.holder_of(name) in state_dict}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         model.is_quantized = False  # or diffusers would refuse to cast it
@@ -66,18 +66,15 @@ class Float8Quantizer(DiffusersQuantizer):
             self.fp8_names = set(self.chosen)
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, torch.dtype]:
-        """For the sizes by which device_map="auto" plans."""
+        """Counts fp8 weights as bytes in the sizes by which device_map="auto" plans."""
         return dict.fromkeys(self.fp8_names, torch.uint8)
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
-        """diffusers would only log these."""
+        """Raises for keys that are missing or left over, which diffusers would only log."""
         if self.stored is not None:
             extra = sorted(self.fp8_names - model.state_dict().keys())
-            problems = [f"it lacks {some(sorted(missing_keys))}"] if missing_keys else []
-            if extra:
-                problems.append(f"the model has no place for the fp8 weights {some(extra)}")
-            if problems:
-                raise CheckpointError("; ".join(problems), self.stored.folder)
+            if problem := mismatch(sorted(missing_keys), extra, "the fp8 weights "):
+                raise CheckpointError(problem, self.stored.folder)
         return missing_keys
 
     def check_if_quantized_param(self, model: Any, param_value: Tensor, param_name: str, *_: Any, **__: Any) -> bool:
@@ -100,7 +97,7 @@ class Float8Quantizer(DiffusersQuantizer):
     def get_state_dict_and_metadata(
         self, state_dict: dict[str, Any], safe_serialization: bool = False
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The native format, in safetensors or in a pickle."""
+        """Returns the native format, for safetensors or for a pickle."""
         entries = {name: Entry.of(w, name) for name, w in state_dict.items() if isinstance(w, Float8Tensor)}
         if any(state_dict[name].is_meta for name in entries):
             raise ValueError("the model's weights are offloaded, and hold no values; save it before offloading")
@@ -120,7 +117,7 @@ register_quantizer("float8", Float8Quantizer, Float8Config)
 
 
 def update_quantizer(model: Any) -> None:
-    """`save_pretrained` needs one exactly while the model has fp8 weights, whoever quantized them."""
+    """Gives the model a quantizer exactly while it has fp8 weights, since `save_pretrained` needs one for them."""
     has_fp8 = any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
     if has_fp8 and getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Float8Quantizer(config := Float8Config())
