@@ -26,6 +26,7 @@ from float8.model.set_loras_state import refuse_set_loras
 from float8.offload.weight_store import refuse_weights_kept_by_hooks
 from float8.recipe import DENSE_DTYPES
 from float8.tensor import Float8Tensor, quantize
+from float8.tensor.writes import has_same_storage, read_only_reason
 
 
 def load_(
@@ -87,7 +88,7 @@ def fill_model(
     adopts_dtypes = kinds == {(True, torch.float32)}
     default_device = torch.device("cpu" if device is None else device)
 
-    keys = _keys_by_name(checkpoint, list(names_by_id.values()), prefix, path)
+    keys = _keys_by_name(model, checkpoint, list(names_by_id.values()), prefix, path)
     present = {identity: [keys[n] for n in names if n in keys] for identity, names in names_by_id.items()}
     absent = [names[0] for identity, names in names_by_id.items() if not present[identity]]
     missing = [name for name in absent if strict or targets[name].is_meta]
@@ -136,7 +137,9 @@ def _can_replace(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Float8Tensor)
 
 
-def _keys_by_name(checkpoint: Checkpoint, tied_names: list[list[str]], prefix: str | None, path: Any) -> dict[str, str]:
+def _keys_by_name(
+    model: nn.Module, checkpoint: Checkpoint, tied_names: list[list[str]], prefix: str | None, path: Any
+) -> dict[str, str]:
     """Returns the checkpoint's keys, by the names that they would have in the model."""
     keys = checkpoint.entries
     tensor_of = {name: index for index, names in enumerate(tied_names) for name in names}
@@ -147,6 +150,10 @@ def _keys_by_name(checkpoint: Checkpoint, tied_names: list[list[str]], prefix: s
                 found[key[:start]].add(tensor_of[key[start:]])
 
     if prefix is None and "" not in found:
+        # A model with a head takes its base model's checkpoint, also beside a transformers that has no conversions.
+        base = f"{getattr(model, 'base_model_prefix', '')}."
+        if base != "." and any(name.removeprefix(base) in keys for name in tensor_of):
+            return {base + key: key for key in keys}
         counts = {each: len(tensors) for each, tensors in found.items() if 0 in tensors}
         best = max(counts.values(), default=0)
         if len(fitting := sorted(each for each in counts if counts[each] == best)) > 1:
@@ -215,15 +222,25 @@ def _buffer_owners(model: nn.Module) -> dict[int, list[Owner]]:
     return owners
 
 
+def _is_written_in_place(target: Any, value: Tensor) -> bool:
+    """Keeps an fp8 weight that trains if it can, since an optimizer, DDP or compiled code may refer to it."""
+    if target.is_meta or value.dtype != target.dtype:
+        return False
+    if not isinstance(value, Float8Tensor):
+        return True
+    has_same_form = has_same_storage(target, value) and target.recipe == value.recipe
+    return target.requires_grad and has_same_form and not read_only_reason(target)
+
+
 def _assign(target: Tensor, value: Tensor, owners: list[Owner]) -> None:
-    is_fp8 = isinstance(value, Float8Tensor)
+    becomes_fp8 = isinstance(value, Float8Tensor) and not isinstance(target, Float8Tensor)
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if value.is_inference() != target.is_inference():
             value = value.clone()
-        if not (target.is_meta or is_fp8) and value.dtype == target.dtype:
+        if _is_written_in_place(target, value):
             target.copy_(value)
         elif owners[0].attribute in own_parameters(owners[0].module):
-            replace_parameter(owners, value, requires_grad=target.requires_grad and not is_fp8)
+            replace_parameter(owners, value, requires_grad=target.requires_grad and not becomes_fp8)
         else:
             for owner in owners:
                 own_buffers(owner.module)[owner.attribute] = value

@@ -44,6 +44,23 @@ def test_references_to_parameters_stay_good(saved, tmp_path):
     assert all(old is new for old, new in zip(held, model.parameters(), strict=True))
 
 
+def test_weights_that_train_go_on_training_under_the_same_optimizer(saved, device, tmp_path):
+    model = quantized_mlp(device=device).requires_grad_(True)
+    optimizer, x = float8.AdamW(model.parameters(), lr=0.1), torch.randn(4, model[0].in_features).to(model[0].bias)
+    earlier = model(x)  # Its graph refers to the parameters, as DDP and compiled code do.
+    float8.load_(model, tmp_path)
+    assert_same_state(model.state_dict(), saved.state_dict())
+    (model(x) - earlier.detach() - 1).square().sum().backward()
+    optimizer.step()
+    assert not torch.equal(model[0].weight.detach().dequantize().cpu(), saved[0].weight.dequantize())
+
+
+def test_weights_that_train_still_do_with_the_checkpoints_recipe(saved, tmp_path):
+    float8.load_(model := quantized_mlp(Recipe("tensor")).requires_grad_(True), tmp_path)
+    assert_same_state(model.state_dict(), saved.state_dict())
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
 def test_a_dense_checkpoint_is_quantized_for_a_quantized_model(tmp_path):
     float8.save(dense := mlp(), tmp_path)
     float8.load_(model := quantized_mlp(Recipe((8, 16)), device="meta"), tmp_path)
@@ -112,6 +129,13 @@ def test_a_model_with_a_head_takes_its_base_models_checkpoint(tmp_path):
     float8.save(original.model, tmp_path)
     float8.load_(model := on_meta(tmp_path), tmp_path)
     assert_same_state(model.state_dict(), original.state_dict())
+
+
+def test_a_base_models_checkpoint_needs_none_of_the_conversions_that_old_transformers_lacks(saved, tmp_path):
+    model = nn.ModuleDict({"body": mlp()})
+    model.base_model_prefix = "body"
+    float8.load_(model, tmp_path)
+    assert_same_state(model.body.state_dict(), saved.state_dict())
 
 
 def test_a_bad_checkpoint_changes_nothing(saved, tmp_path):
