@@ -62,6 +62,14 @@ def is_in_checkpoint() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
+def is_in_autograd_function() -> bool:
+    """Tells whether this runs in the `forward` of a `torch.autograd.Function`, as a reentrant checkpoint does at first.
+
+    Unlike `no_grad`, that turns forward mode off too. Compiled code says no, since Dynamo has no guard for that state.
+    """
+    return not (torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 # Tensor subclasses, and their storage.
 disabled_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass

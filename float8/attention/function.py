@@ -61,6 +61,8 @@ def _operator_arguments(
         return "takes plain tensors of [batch, heads, tokens, size]"
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "has no gradient, and the call needs one"
+    if _torch.is_in_autograd_function():  # A checkpoint runs it again for the gradient, and both runs must agree.
+        return "has no gradient, and an autograd function around the call may need one"
     if dropout_p != 0 or not (scale is None or scale > 0):
         return "takes no dropout, and only a positive scale"
     if query.shape[2] < TILE or key.shape[2] < TILE:

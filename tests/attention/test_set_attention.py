@@ -279,12 +279,29 @@ def test_compare_measures_its_cost():
     assert 0 < float8.compare(reference, model, [inputs]).kl < 1e-3
 
 
-def test_a_model_that_trains_gets_the_gradients_of_torch(calls):
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_a_model_that_trains_gets_the_gradients_of_torch(checkpointing, calls):
     model, run = made(llama)
-    with torch.enable_grad():
-        (expected,) = torch.autograd.grad(run(model).sum(), weight := model.model.layers[0].self_attn.k_proj.weight)
-        float8.set_attention(model, "fp8")
-        assert torch.equal(torch.autograd.grad(run(model).sum(), weight)[0], expected) and not calls
+    if checkpointing:
+        model.train().gradient_checkpointing_enable(checkpointing)
+
+    @torch.enable_grad()
+    def gradient():
+        model.zero_grad()
+        run(model).square().sum().backward()
+        return model.model.layers[0].self_attn.k_proj.weight.grad
+
+    expected = gradient()
+    float8.set_attention(model, "fp8")
+    assert torch.equal(gradient(), expected) and not calls
+
+
+def test_inference_mode_is_not_taken_for_training(calls):
+    model, run = made(llama)
+    float8.set_attention(model, "fp8")
+    with torch.inference_mode():
+        run(model)
+    assert calls
 
 
 def test_another_backend_is_refused_with_advice_that_works(calls):
