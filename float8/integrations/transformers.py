@@ -282,6 +282,11 @@ class Float8Quantizer(HfQuantizer):
         if getattr(model, internals.HAS_ADAPTER, False):
             return None, {}  # it saves only the adapter
         refuse_set_loras(model, "save_pretrained")
+        if any(isinstance(local_part(w), Float8Tensor) for name, w in state.items() if name not in fp8):
+            raise ValueError(
+                "the model is sharded, and transformers ignores save_pretrained's state_dict for fp8 weights. Gather "
+                "them with torch's get_model_state_dict and full_state_dict=True, and pass the result to float8.save"
+            )
         if not fp8:
             _detach(model)
             return None, {}

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from architectures import build
 from support import assert_equal, assert_same_storage, kept_share, relative_error, weight
 from test_distributed import Product, line, mlp, quantized, tensor_parallel
 from torch import nn
@@ -149,10 +150,10 @@ def test_ddp_raises_on_every_rank_if_recipes_differ(pools):
 
 def replicas_are_slices_through_blocks():
     for index in (slice(2, 6), (slice(None), slice(4))):
-        for build in (replica, lambda w: nn.ParameterList([w])):
+        for make in (replica, lambda w: nn.ParameterList([w])):
             w = weight(8, 16, granularity="tensor")
             before = w.clone()
-            nn.parallel.DistributedDataParallel(build(w[index]))
+            nn.parallel.DistributedDataParallel(make(w[index]))
             assert_same_storage(w, before)
 
     # Only the receiver raises, so this leaves out what DDP does after its broadcast.
@@ -311,3 +312,15 @@ def test_a_checkpoint_of_two_ranks_resumes_on_two_or_on_another_number(pools, tm
     pools[2].run(train_and_save, granularity, tmp_path)
     pools[2].run(resume, granularity, tmp_path, granularity == "row")
     pools[other_ranks].run(resume, granularity, tmp_path)
+
+
+def save_pretrained_refuses_shards(folder):
+    float8.quantize_(model := build("llama"))
+    fully_shard(model, mesh=line())
+    with pytest.raises(ValueError, match=r"is sharded.*get_model_state_dict"):
+        model.save_pretrained(folder)
+
+
+def test_save_pretrained_says_how_to_save_a_sharded_model(pools, tmp_path):
+    pools[2].run(save_pretrained_refuses_shards, tmp_path)
+    assert not list(tmp_path.iterdir())
