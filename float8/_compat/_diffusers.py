@@ -76,6 +76,13 @@ def single_file(model_class: type) -> SingleFile:
     return SingleFile(found.get("checkpoint_mapping_fn"), found.get("default_subfolder"))
 
 
+def renamed_attention_keys(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """Maps the keys that early releases gave attention, such as `query` and `proj_attn`, to the model's own."""
+    old_keys = {key: key for key in keys}
+    model._fix_state_dict_keys_on_load(old_keys)
+    return {old: new for new, old in old_keys.items() if new != old}
+
+
 def is_diffusers_class(model_class: Any) -> bool:
     return hasattr(model_class, PRECISION_CRITICAL)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from float8._compat._diffusers import FUSED_PROJECTIONS
+from float8._compat._diffusers import FUSED_PROJECTIONS, is_diffusers_class, renamed_attention_keys
 from float8._compat._transformers import Reversal, converted, destinations, has_conversions
 from float8.checkpoint.architecture import NoModel, meta_model
 from float8.checkpoint.lazy_tensors import Checkpoint, Entry, Layer, stored_the_other_way
@@ -119,8 +119,21 @@ def _layer(parameter: str, model: nn.Module, is_converted_whole: bool = False) -
     return Layer(name, isinstance(module, nn.Linear) or is_stack, is_converted_whole and not is_stack)
 
 
+def with_current_attention_names(checkpoint: Checkpoint, model: Any = None) -> Checkpoint:
+    """Renames the attention in a file of diffusers' first releases. Without a model, it goes by the config's."""
+    if not any(key.endswith(".proj_attn.weight") for key in checkpoint.entries):
+        return checkpoint
+    if model is None:
+        with contextlib.suppress(NoModel):
+            model = meta_model(checkpoint.config)
+    if not is_diffusers_class(type(model)):
+        return checkpoint
+    return rearranged(checkpoint, [], renamed_attention_keys(model, checkpoint.entries))
+
+
 def in_model_layout(checkpoint: Checkpoint, model: Any) -> Checkpoint:
-    """Takes a denoiser's original names, and renames and stacks as transformers does when it loads."""
+    """Takes a denoiser's original names, and renames and stacks as diffusers and transformers do when they load."""
+    checkpoint = with_current_attention_names(checkpoint, model)
     if architecture := architecture_of(model, model.state_dict()):
         if off := [name for name in architecture.switched_on_by(checkpoint.entries) if not model.config.get(name)]:
             raise CheckpointError(f"its marker needs a model that is built with {off[0]}=True", checkpoint.folder)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from float8.checkpoint import Checkpoint
 from float8.checkpoint.folder.pipelines import Pipeline
+from float8.checkpoint.layouts import with_current_attention_names
 from float8.checkpoint.requantizing import quantized
 from float8.checkpoint.weight_selection import choose_weights, with_unstored_names
 from float8.checkpoint.writing import WRITERS
@@ -62,11 +63,11 @@ def run(arguments: argparse.Namespace) -> None:
     text = None if arguments.calibration is None else text_files.read_text(arguments.calibration)
     arguments.format = arguments.format or format_for(arguments.reader)
     source = output.open_source(arguments)
-    checkpoints = output.checkpoints_in(source)
+    checkpoints = {name: with_current_attention_names(each) for name, each in output.checkpoints_in(source).items()}
     included, excluded = (_matches(flag, checkpoints, arguments) for flag in ("include", "exclude"))
     if not isinstance(source, Pipeline):
         output.protect_source(source, arguments)
-        _quantize(source, included[""], excluded[""], arguments.out, text, arguments)
+        _quantize(checkpoints[""], included[""], excluded[""], arguments.out, text, arguments)
         return
     if text is not None:
         raise ValueError(f"--calibration is for language models, and {arguments.source} is a pipeline")

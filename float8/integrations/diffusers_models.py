@@ -12,6 +12,7 @@ from float8.checkpoint import Checkpoint, Entry
 from float8.checkpoint.architecture import named_class
 from float8.checkpoint.folder.config import without_quantization
 from float8.checkpoint.into_model import fill_model
+from float8.checkpoint.layouts import with_current_attention_names
 from float8.checkpoint.rearranging import rearranged
 from float8.metadata import CheckpointError
 from float8.model.pipelines import is_denoiser
@@ -48,6 +49,7 @@ def diffusers_model(checkpoint: Checkpoint, source: Any, model_class: Any, optio
         architecture = architecture_of(model, model.state_dict())
         if switches := architecture and architecture.switched_on_by(checkpoint.entries):
             model = model_class.from_config(config, **switches)
+    checkpoint = with_current_attention_names(checkpoint, model)
     if not checkpoint.entries.keys() >= model.state_dict().keys():
         # Such files mix dtypes freely, since ComfyUI casts each weight as it uses it.
         dtype = dtype or next((entry.dtype for entry in checkpoint.entries.values() if entry.recipe), None)

@@ -5,6 +5,7 @@ import pickle
 
 import diffusers
 import pytest
+import safetensors.torch
 import torch
 from denoisers import DENOISERS, flux_pipeline, fp8_flux, offload_dense_to_disk, original_layout, run_flux
 from diffusers import FluxTransformer2DModel
@@ -210,3 +211,33 @@ def test_the_config_is_what_diffusers_expects_of_a_quantizer(dtype, tmp_path):
     loaded = type(model).from_pretrained(tmp_path, quantization_config=Float8Config(), torch_dtype=dtype)
     assert loaded.config["_pre_quantization_dtype"] == loaded.dtype == (dtype or torch.float32)
     assert loaded.config["quantization_config"].to_diff_dict() == {"quant_method": "float8"}
+
+
+def early_unet():
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
+    return diffusers.UNet2DModel(block_out_channels=[64], layers_per_block=1, **blocks)
+
+
+def early_vae():
+    """diffusers also has a converter for this class, which is not the one that such a file needs."""
+    return diffusers.AutoencoderKL(block_out_channels=[64])
+
+
+@pytest.mark.parametrize("build", [early_unet, early_vae])
+def test_the_attention_names_of_diffusers_first_releases(build, tmp_path):
+    (dense := build()).save_pretrained(old := tmp_path / "old")
+    state = dense.state_dict()
+    for new_name, old_name in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+        state = {key.replace(f".{new_name}.", f".{old_name}."): tensor for key, tensor in state.items()}
+    safetensors.torch.save_file(state, old / "diffusion_pytorch_model.safetensors")
+
+    assert_same_model(float8.from_pretrained(old), dense)
+    float8.load_(loaded := build(), old)
+    assert_same_model(loaded, dense)
+    assert float8.load(old).keys() == state.keys()
+
+    assert not main(["quantize", str(old), str(tmp_path / "fp8")])
+    float8.quantize_(dense)
+    assert any(".to_q." in name for name, w in dense.named_parameters() if isinstance(w, Float8Tensor))
+    for library in float8, type(dense):
+        assert_same_model(library.from_pretrained(tmp_path / "fp8"), dense)
