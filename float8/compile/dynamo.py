@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils.weak import TensorWeakRef
 
 from float8._compat._torch import (
     AttrSource,
@@ -54,6 +55,11 @@ def _forget_weights(output: Any) -> None:
         for tensor in list(table):
             if isinstance(tensor, Float8Tensor) and not is_fake(tensor) and id(tensor) not in needed_by_backend:
                 del table[tensor]
+    # Guards lie in cycles, which outlive a long compilation. Without its reference, a guard looks the weight up.
+    for guard in output.guards:
+        options = getattr(guard.create_fn, "keywords", {})
+        if isinstance(reference := options.get("value"), TensorWeakRef) and isinstance(reference(), Float8Tensor):
+            del options["value"]
 
 
 def assemble(

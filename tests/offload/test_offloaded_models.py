@@ -1,6 +1,7 @@
 """What reads or replaces the parameters of a model that is offloaded."""
 
 import copy
+import gc
 import weakref
 
 import pytest
@@ -31,6 +32,20 @@ def test_weights_are_not_replaced_behind_the_hooks(kind, tmp_path):
     if kind != "sequential":
         with pytest.raises(ValueError, match="dequantize_ before offloading"):
             float8.dequantize_(model)
+
+
+@pytest.mark.parametrize("kind", ["streamed blocks", "streamed leaves"])
+def test_compiled_blocks_are_streamed_without_a_garbage_collection(kind, fresh_compiler):
+    """Dynamo collects only young objects, which misses those of a long compilation."""
+    with streams_on_the_cpu(), torch._dynamo.config.patch(run_gc_after_compile=False):
+        OFFLOADS[kind](model := fp8_flux(), "cpu", None)
+        expected = run_flux(model)
+        model.compile_repeated_blocks(backend="eager")
+        gc.disable()
+        try:
+            assert_equal(run_flux(model), expected)
+        finally:
+            gc.enable()
 
 
 def test_a_save_does_not_lose_loras_that_are_merged_on_load(tmp_path):
