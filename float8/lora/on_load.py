@@ -78,11 +78,18 @@ class MergingForward:
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._merge(self)
         try:
-            return self._forward(*args, **kwargs)
-        finally:
+            return self._run_merged(*args, **kwargs)
+        except BaseException:  # Ctrl-C may also come halfway through merging or restoring.
             self._restore(self)
+            raise
+
+    def _run_merged(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands apart, since Dynamo compiles nothing of a function whose graph breaks within a `try`."""
+        self._merge(self)
+        result = self._forward(*args, **kwargs)
+        self._restore(self)
+        return result
 
 
 def _merge_early(forward: MergingForward, group: Any) -> None:
@@ -130,8 +137,10 @@ def _merge(forward: MergingForward) -> None:
 
 
 def _restore(forward: MergingForward) -> None:
-    while forward.early:
-        forward.early.popitem()[1].swap_out()
-    while forward.bases:
-        owner, base = forward.bases.popitem()
+    """Puts the bases back. It forgets them only afterwards, so a second call completes one that was interrupted."""
+    for early in forward.early.values():
+        early.swap_out()
+    for owner, base in forward.bases.items():
         own_parameters(owner.module)[owner.attribute] = base
+    forward.early.clear()
+    forward.bases.clear()

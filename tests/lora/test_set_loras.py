@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 import sys
 from pathlib import Path
 from unittest import mock
@@ -29,6 +30,7 @@ import float8
 from float8 import Float8Tensor
 from float8.kernels.casts import prepare_merge
 from float8.kernels.casts.cuda.merge_lora import PreparedMerge
+from float8.lora import on_load
 from float8.model.selection import owners_by_parameter
 from float8.offload.weight_store import WeightStore
 
@@ -122,6 +124,41 @@ def test_no_recompile(device, offload, loras, dynamic, fresh_compiler):
         torch.testing.assert_close(run_flux(model, device), run_flux(merged(each, device), device))
         counts.append(counter.frame_count)
     assert 0 < counts[0] == counts[-1]
+
+
+def interrupting_at(count):
+    """Returns a trace function that acts as Ctrl-C would, before this many lines of merging on load have run."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if event == "line" and next(lines) == count:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename == on_load.__file__ else None
+
+    return trace
+
+
+def test_an_interrupt_at_any_line_leaves_the_base_in_place():
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))), torch.randn(2, 16)
+    float8.quantize_(model)
+    base, block, previous_trace = model(x), model[0], sys.gettrace()
+    group_offloading.apply_group_offloading(blocks := nn.ModuleDict({"all": model}), "cpu", num_blocks_per_group=1)
+    float8.set_loras(blocks, random_lora(blocks))
+    expected, weights = block(x), list(block.parameters())
+    for count in itertools.count():
+        sys.settrace(interrupting_at(count))
+        try:
+            block(x)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(previous_trace)
+        assert [*map(id, block.parameters())] == [*map(id, weights)]
+        assert_equal(block(x), expected)
+    assert count > 20
+    float8.set_loras(blocks, [])
+    assert_equal(block(x), base)
 
 
 def test_the_host_holds_only_the_base_of_offloaded_weights(loras):
