@@ -22,7 +22,7 @@ _SHARED = (
     *(aten.clone.default, aten._to_copy.default, aten.empty_like.default),
     *(aten._pin_memory.default, aten.is_pinned.default, aten.record_stream.default),
     *(aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default),
-    *(aten._reshape_alias.default, aten.is_set_to.default, *writes.BATCH_NORMS),
+    *(aten._reshape_alias.default, aten.is_set_to.default, aten._foreach_copy_.default, *writes.BATCH_NORMS),
 )
 Float8ConvWeight._operators.update({op: OPERATORS[op] for op in _SHARED})
 

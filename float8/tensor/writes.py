@@ -30,7 +30,6 @@ _PARTIAL_FILLS = {aten.masked_fill_, aten.index_fill_, aten.clamp_, aten.clamp_m
 # These copy in values that may be an update or a replacement. Each has the name of the argument that holds them.
 _COPIES = {
     aten.copy_: "src",
-    aten._foreach_copy_: "src",
     aten.index_copy_: "source",
     aten.index_put_: "values",
     aten._index_put_impl_: "values",
@@ -247,6 +246,15 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if isinstance(source, Float8Tensor) and source._input_scale is not None and w._input_scale is not None:
         w._input_scale.copy_(source._input_scale)
     return w
+
+
+@handles(OPERATORS, aten._foreach_copy_.default)
+def _copy_each(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    """Leaves each pair to `copy_`, which keeps an fp8 source's bytes and scales."""
+    if len(targets) != len(sources):
+        raise RuntimeError(f"cannot copy {len(sources)} tensors into {len(targets)}")
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
 
 
 def copy_to_replica(w: Float8Tensor, source: Float8Tensor) -> Tensor:

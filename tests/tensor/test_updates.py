@@ -124,6 +124,22 @@ def test_torchs_moving_average_follows(average):
     assert kept_share(averaged.module.weight.dequantize() - before, change) == pytest.approx(1 - 0.98**50, abs=0.04)
 
 
+@pytest.mark.parametrize(
+    ("layer", "recipe"),
+    [(lambda: nn.Linear(64, 64), Recipe("tensor", "static")), (lambda: nn.Conv2d(16, 16, 3), Recipe())],
+)
+def test_a_list_of_weights_is_restored_exactly(device, layer, recipe):
+    """diffusers' EMAModel does this around a validation."""
+    stored, model = layer().to(device), layer().to(device)
+    for each, input_scale in ((stored, 0.5), (model, 0.25)):
+        scales = {"weight": input_scale} if recipe.activations == "static" else None
+        float8.quantize_(each, recipe, convolutions=True, input_scales=scales)
+    stored.weight.add_(stored.weight * 0.6)  # Its scales grow, as in training.
+    torch._foreach_copy_(*([each.data for each in module.parameters()] for module in (model, stored)))
+    assert_same_storage(model.weight, stored.weight)
+    assert_equal([model.weight.input_scale, model.bias], [stored.weight.input_scale, stored.bias])
+
+
 def test_the_bytes_follow_the_seed_and_not_the_caller():
     base, delta = weight_and_update()
     results = []
