@@ -7,6 +7,7 @@ from torch import nn
 from float8._compat import _accelerate
 from float8._compat._torch import is_managed_by_fsdp, local_part
 from float8._compat.classes import is_a
+from float8.offload.weight_store import refuse_weights_kept_by_hooks
 from float8.tensor import Float8Tensor
 
 
@@ -42,6 +43,8 @@ def set_gradients(model: nn.Module, precision: Literal["fp8"] | None) -> None:
             )
         if local_part(parameter)._layout.fp8_gradients != is_on:
             _refuse_stand_in(model, name, parameter)
+    if any(local_part(parameter)._layout.fp8_gradients != is_on for parameter in parameters.values()):
+        refuse_weights_kept_by_hooks(model, "set_gradients")
     for parameter in parameters.values():
         local_part(parameter)._set_fp8_gradients(is_on)
 

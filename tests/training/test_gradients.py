@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import build
+from denoisers import OFFLOADS, fp8_flux, run_flux, streams_on_the_cpu
 from planning import matmul_of, operands_of
 from support import E4M3, E5M2, FNUZ, assert_equal, exact, relative_error, weight
 from torch import func, nn
@@ -510,6 +511,19 @@ def test_weights_that_accelerate_replaces_keep_their_setting(before, after):
         float8.set_gradients(model, after)
     unmoved = block(precision=before, trains=False)
     assert_equal(step(unmoved, model), step(unmoved))
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "fp8"), ("fp8", None)])
+def test_weights_that_diffusers_streams_keep_their_setting(before, after):
+    float8.set_gradients(model := fp8_flux(), before)
+    with streams_on_the_cpu():
+        OFFLOADS["streamed blocks"](model, "cpu", None)
+        float8.set_gradients(model, before)
+        with pytest.raises(ValueError, match="set_gradients before offloading"):
+            float8.set_gradients(model, after)
+        run_flux(model)
+    weights = [each for each in model.parameters() if isinstance(each, float8.Float8Tensor)]
+    assert {each._layout.fp8_gradients for each in weights} == {before is not None}
 
 
 def test_the_operators_fakes():
