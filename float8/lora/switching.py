@@ -106,10 +106,15 @@ def _apply(switch: _Switch, store: WeightStore, seed: int) -> None:
             record = MergedOnLoad(switch.name, merge, owners, loaders)
         else:
             record, values = _merge_now(switch, merge, store, device)
+            _record(owners, record)  # Before the write too, so that Ctrl-C cannot leave a merge without its base.
     if values is not None:
         protect(owners[0].parameter, False)
         store.write(owners, values, in_place=True)
         protect(owners[0].parameter, isinstance(record, KeptBase))
+    _record(owners, record)
+
+
+def _record(owners: list[Owner], record: KeptBase | MergedOnLoad | None) -> None:
     for owner in owners:
         record_loras(owner.module, owner.attribute, record)
 

@@ -161,6 +161,21 @@ def test_an_interrupt_at_any_line_leaves_the_base_in_place():
     assert_equal(block(x), base)
 
 
+@pytest.mark.parametrize("has_written", [False, True])
+def test_an_interrupted_call_keeps_the_base(loras, has_written):
+    model, write = fp8_flux(), WeightStore.write
+
+    def interrupted(*arguments, **options):
+        if has_written:
+            write(*arguments, **options)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(WeightStore, "write", interrupted), pytest.raises(KeyboardInterrupt):
+        float8.set_loras(model, loras[0])
+    float8.set_loras(model, [])
+    assert_same_parameters(model, fp8_flux())
+
+
 def test_the_host_holds_only_the_base_of_offloaded_weights(loras):
     OFFLOADS["blocks"](model := fp8_flux(), "cpu", None)
     float8.set_loras(model, loras[0])
