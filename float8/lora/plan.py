@@ -223,6 +223,20 @@ def _check(plan: Plan) -> None:
         _check_ties(name, owners, updates)
     if plan.targets:
         plan.store.refuse_unseen_offloading([target.owners[0] for target in plan.targets.values()])
+        _refuse_offloaded_ties(plan)
+
+
+def _refuse_offloaded_ties(plan: Plan) -> None:
+    """Refuses the ties that `_check_ties` cannot see, since accelerate gives each layer a placeholder of its own."""
+    ties = plan.store.ties()
+    for name, (owners, _) in zip(plan.names, plan.targets.values(), strict=True):
+        if source := ties.get(owners[0].name):
+            others = {each for each in ties if ties[each] == source} - {owner.name for owner in owners}
+            if others:
+                raise ValueError(
+                    f"{name} is tied to {some(sorted(others))} and offloaded by accelerate, so a merge would undo "
+                    "that tie. Run an adapter unmerged with PEFT, and merge a diff before offloading"
+                )
 
 
 def _check_ties(name: str, owners: list[Owner], updates: list[Update]) -> None:

@@ -73,6 +73,19 @@ def test_loras_reach_a_weight_that_a_failed_forward_left_loaded(merge, is_fp8):
         assert_equal(model(x), expected(x))
 
 
+@pytest.mark.parametrize("merge", [float8.apply_lora_, float8.set_loras])
+@pytest.mark.parametrize("shapes", [{"0.diff": (64, 64)}, {"0.lora_A.weight": (2, 64), "0.lora_B.weight": (64, 2)}])
+def test_a_merge_does_not_undo_an_offloaded_tie(merge, shapes):
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))), torch.randn(4, 64)
+    model[1].weight = model[0].weight
+    OFFLOADS["sequential"](model, "cpu", None)
+    expected = model(x)
+    with pytest.raises(ValueError, match=r"0\.weight is tied to 1\.weight"):
+        merge(model, {key: torch.randn(shape) for key, shape in shapes.items()})
+    assert_equal(model(x), expected)
+    assert merge(model, {"2.diff": torch.randn(64, 64)}) == ["2.weight"]
+
+
 def test_a_weight_remembers_its_product_but_not_its_old_data(monkeypatch):
     w, x = torch.nn.Parameter(float8.quantize(torch.randn(64, 64)), requires_grad=False), torch.randn(4, 64)
     for _ in range(3):
