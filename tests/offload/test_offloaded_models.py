@@ -1,6 +1,7 @@
 """What reads or replaces the parameters of a model that is offloaded."""
 
 import copy
+import gc
 import weakref
 
 import pytest
@@ -33,6 +34,20 @@ def test_weights_are_not_replaced_behind_the_hooks(kind, tmp_path):
             float8.dequantize_(model)
 
 
+@pytest.mark.parametrize("kind", ["streamed blocks", "streamed leaves"])
+def test_compiled_blocks_are_streamed_without_a_garbage_collection(kind, fresh_compiler):
+    """Dynamo collects only young objects, which misses those of a long compilation."""
+    with streams_on_the_cpu(), torch._dynamo.config.patch(run_gc_after_compile=False):
+        OFFLOADS[kind](model := fp8_flux(), "cpu", None)
+        expected = run_flux(model)
+        model.compile_repeated_blocks(backend="eager")
+        gc.disable()
+        try:
+            assert_equal(run_flux(model), expected)
+        finally:
+            gc.enable()
+
+
 def test_a_save_does_not_lose_loras_that_are_merged_on_load(tmp_path):
     OFFLOADS["blocks"](model := fp8_flux(), "cpu", None)
     float8.set_loras(model, random_lora(model))
@@ -56,6 +71,19 @@ def test_loras_reach_a_weight_that_a_failed_forward_left_loaded(merge, is_fp8):
         merge(each, lora)
     for _ in range(2):
         assert_equal(model(x), expected(x))
+
+
+@pytest.mark.parametrize("merge", [float8.apply_lora_, float8.set_loras])
+@pytest.mark.parametrize("shapes", [{"0.diff": (64, 64)}, {"0.lora_A.weight": (2, 64), "0.lora_B.weight": (64, 2)}])
+def test_a_merge_does_not_undo_an_offloaded_tie(merge, shapes):
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))), torch.randn(4, 64)
+    model[1].weight = model[0].weight
+    OFFLOADS["sequential"](model, "cpu", None)
+    expected = model(x)
+    with pytest.raises(ValueError, match=r"0\.weight is tied to 1\.weight"):
+        merge(model, {key: torch.randn(shape) for key, shape in shapes.items()})
+    assert_equal(model(x), expected)
+    assert merge(model, {"2.diff": torch.randn(64, 64)}) == ["2.weight"]
 
 
 def test_a_weight_remembers_its_product_but_not_its_old_data(monkeypatch):
