@@ -2,13 +2,14 @@
 
 Run: python benchmarks/attention.py {errors,kl,denoiser,kernels,wan} ... [--layers N]
 
-`errors`, `kl` and `denoiser` also run on a CPU, by the reference. `wan` has random weights.
+`errors` and `kl` also run on a CPU, by the reference, and `denoiser` always does. `wan` has random weights.
 """
 
 import argparse
 import contextlib
 import copy
 import functools
+import gc
 import os
 
 import torch
@@ -121,7 +122,7 @@ def uniform(query, key, value):
 def denoiser(arguments):
     from diffusers import DDIMPipeline
 
-    pipeline = DDIMPipeline.from_pretrained(DDPM).to(DEVICE)
+    pipeline = DDIMPipeline.from_pretrained(DDPM)  # It stays on the CPU, since a GPU would convolve in TF32.
     pipeline.set_progress_bar_config(disable=True)
 
     def images(context):
@@ -133,7 +134,7 @@ def denoiser(arguments):
     print_header(f"{DDPM}: {IMAGES} images' PSNR against float32, in dB", "", "median", "lowest")
     contexts = {
         "attention in eight bits": AttendingWith(rounded),
-        "autocast to bf16": torch.autocast(DEVICE, torch.bfloat16),
+        "autocast to bf16": torch.autocast("cpu", torch.bfloat16),
         "uniform attention": AttendingWith(uniform),
     }
     for name, context in contexts.items():
@@ -161,6 +162,7 @@ def with_fp8_attention(model):
 def wan_step_milliseconds(convert, layers):
     from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
 
+    gc.collect()  # The contender before this one lies in reference cycles.
     with torch.device(DEVICE):
         model = WanTransformer3DModel(num_layers=layers).bfloat16()
     convert(model)
