@@ -43,7 +43,7 @@ def check_complete(model: Any, missing: Collection[str], unused: Collection[str]
     lacking = [name for name in state if name in missing and not may_be_new(name)]
     extra = sorted(name for name in unused if not may_be_left(name))
     if problem := mismatch(lacking, extra, "the fp8 weights "):
-        advice = "If it was saved from another class, pass that as model_class. For a wrapper, use float8.load_"
+        advice = "If it was saved from another class, pass model_class. For a wrapper, build that and use float8.load_"
         raise CheckpointError(f"it does not fit a {type(model).__name__}: {problem}. {advice}", source)
 
 
