@@ -10,7 +10,7 @@ from torch import Tensor
 
 from float8.tensor import as_strided, copies, writes  # noqa: F401  # they register the handlers that are shared here
 from float8.tensor.base import Float8ConvWeight
-from float8.tensor.dense_view import DenseView
+from float8.tensor.dense_view import weight_from_bucket
 from float8.tensor.views import view_columns
 from float8.tensor.wrapper import OPERATORS, handles
 
@@ -33,8 +33,8 @@ handles(Float8ConvWeight._operators, aten.view.default, aten._unsafe_view.defaul
 def _copy(w: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not isinstance(w, Float8ConvWeight) or source.shape != w.shape:
         return NotImplemented
-    if isinstance(source, DenseView) and source._is_for_bucket and source._source.shape == w.shape:
-        source = source._source
+    if (received := weight_from_bucket(source, w.shape)) is not None:
+        source = received
     matrix = source._with(columns=()) if isinstance(source, Float8ConvWeight) else source.flatten(1)
     w._with(columns=()).copy_(matrix, non_blocking)
     return w

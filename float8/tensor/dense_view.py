@@ -83,6 +83,13 @@ class DenseView(Wrapper):
         return f"DenseView({self._source!r})" if is_tracing() else repr(self.dequantize())
 
 
+def weight_from_bucket(tensor: Tensor, shape: torch.Size) -> Float8Tensor | None:
+    """Returns the fp8 weight of this shape that DDP has flattened into `tensor`, if there is one."""
+    if isinstance(tensor, DenseView) and tensor._is_for_bucket and tensor._source.shape == shape:
+        return tensor._source
+    return None
+
+
 @handles(DEFAULTS, "view")
 def dense_view(op: Any, tensor: Float8Tensor | DenseView, *args: Any, **kwargs: Any) -> Any:
     source, steps = (tensor._source, tensor._steps) if isinstance(tensor, DenseView) else (tensor._with(), ())

@@ -16,7 +16,7 @@ from float8._compat import _torch
 from float8._compat._torch import tree_leaves, tree_map_only
 from float8.recipe import DENSE_DTYPES, FORMATS, block_of
 from float8.tensor.base import UNCUT, Float8Tensor, wrap
-from float8.tensor.dense_view import DenseView
+from float8.tensor.dense_view import DenseView, weight_from_bucket
 from float8.tensor.reads import dequantized
 from float8.tensor.requantizing import as_words, requantize
 from float8.tensor.views import handles_fp8
@@ -159,7 +159,7 @@ def _write(op: Any, *args: Any, **kwargs: Any) -> Any:
     if packet in _FILLS or packet in _PARTIAL_FILLS:
         _store_nearest(staging.weight, staging.finish(), staging.covers_all and packet in _FILLS)
     elif packet in _COPIES and not named.get("accumulate"):
-        (source,) = tree_leaves(named[_COPIES[packet]])
+        source = named[_COPIES[packet]]
         covers_all = staging.covers_all and _COPIES[packet] == "src"
         _store_requantized(staging.weight, staging.finish(), _precision_of(source), covers_all)
     else:
@@ -231,8 +231,8 @@ def _copy(w: Float8Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return w
     if source.shape != w.shape:
         return NotImplemented
-    if isinstance(source, DenseView) and source._is_for_bucket and source._source.shape == w.shape:
-        return copy_to_replica(w, source._source)
+    if (received := weight_from_bucket(source, w.shape)) is not None:
+        return copy_to_replica(w, received)
     if has_same_storage(w, source):
         _store(w, *source._without_window()._inner_tensors(), non_blocking=non_blocking)  # type: ignore[attr-defined]
         return w
