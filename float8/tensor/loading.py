@@ -35,17 +35,14 @@ def as_loaded_into(target: Tensor, value: Tensor) -> Tensor:
         return torch.empty_like(target).copy_(value)  # an fp8 blank holds zeros, of which nothing is an update
 
 
-def _require_known_blocks(key: str, target: Float8Tensor) -> None:
-    """Raises if scales of the target's shape could belong to other blocks than the target's."""
+def _doubt_about_blocks(target: Float8Tensor) -> str | None:
+    """Says which other blocks than the target's would have scales of the same shape, if any."""
     for size, side, direction in zip(target._qdata.shape[-2:], target._block, ("high", "wide"), strict=True):
         count = count_blocks(size, side)
         others = [other for other in _USUAL_BLOCK_SIDES if other != side and count_blocks(size, other) == count]
         if count > 1 and others:
-            raise ValueError(
-                f"{key}_scale does not say whether its blocks are {side} {direction}, as the model's are, or "
-                f"{others[0]}. Read the checkpoint with float8.load_(model, path), which knows its recipe. To resume "
-                "a Trainer, do that before you make the optimizer"
-            )
+            return f"whether its blocks are {side} {direction}, as the model's are, or {others[0]}"
+    return None
 
 
 def _join_scales(state_dict: dict[str, Any], key: str, target: Float8Tensor) -> None:
@@ -64,8 +61,12 @@ def _join_scales(state_dict: dict[str, Any], key: str, target: Float8Tensor) -> 
     qdata, scale, *input_scale = (state_dict.pop(name) for name in keys)
     if not all((each.isfinite() & (each >= 0)).all() for each in (scale, *input_scale)):
         raise ValueError(f"{key} has a scale that is negative or not finite")
-    if target.is_meta or not all(map(has_same_bytes, own, (qdata, scale))):
-        _require_known_blocks(key, target)
+    doubt = _doubt_about_blocks(target)
+    if doubt and (target.is_meta or not all(map(has_same_bytes, own, (qdata, scale)))):
+        raise ValueError(
+            f"{key}_scale does not say {doubt}. Read the checkpoint with float8.load_(model, path), which knows its "
+            "recipe. To resume a Trainer, do that before you make the optimizer"
+        )
     joined = Float8Tensor(qdata, scale, target.recipe, target.dtype, *input_scale)
     state_dict[key] = joined._with(transposed=target._layout.transposed)
 
