@@ -35,15 +35,16 @@ def set_gradients(model: nn.Module, precision: Literal["fp8"] | None) -> None:
             "the model has no fp8 weight that takes part in a product, so set_gradients has nothing to change. "
             "Call float8.quantize_(model) first"
         )
+    changing = {name for name, each in parameters.items() if local_part(each)._layout.fp8_gradients != is_on}
     for name, parameter in parameters.items():
         owner = model.get_submodule(name.rpartition(".")[0])
         if is_on and _is_tensor_parallel(owner, parameter):
             raise ValueError(
                 f"{name} is a DTensor outside FSDP, as in tensor parallelism, so it cannot have fp8 gradients"
             )
-        if local_part(parameter)._layout.fp8_gradients != is_on:
+        if name in changing:
             _refuse_stand_in(model, name, parameter)
-    if any(local_part(parameter)._layout.fp8_gradients != is_on for parameter in parameters.values()):
+    if changing:
         refuse_weights_kept_by_hooks(model, "set_gradients")
     for parameter in parameters.values():
         local_part(parameter)._set_fp8_gradients(is_on)
