@@ -1,7 +1,5 @@
 """Multiplies activations by an fp8 weight."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -10,16 +8,11 @@ from float8.reference.casts import dequantize_rows, quantize, row_chunks
 
 
 def quantize_activations(
-    x: Tensor,
-    weight_block: Block,
-    weight_dtype: torch.dtype,
-    input_scale: Tensor | None,
-    cap: float,
-    quantizer: Callable[..., tuple[Tensor, Tensor]] = quantize,
+    x: Tensor, weight_block: Block, weight_dtype: torch.dtype, input_scale: Tensor | None, cap: float
 ) -> Quantized:
     """Returns x [M, K] in fp8, with one stored scale, or with one for each group as wide as the weight's blocks."""
     block = (1, weight_block[1]) if input_scale is None else (WHOLE, WHOLE)
-    return Quantized(*quantizer(x, block, activation_dtype(weight_dtype), 0.0, cap, input_scale), block)
+    return Quantized(*quantize(x, block, activation_dtype(weight_dtype), 0.0, cap, input_scale), block)
 
 
 def linear(x: Tensor, qdata: Tensor, scale: Tensor, block: Block, bias: Tensor | None) -> Tensor:

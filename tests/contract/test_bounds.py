@@ -20,7 +20,9 @@ from float8.kernels.runtime.device import describe
 
 CPU = describe(torch.device("cpu"))
 KERNELS = {kernel.name: kernel for kernel in registry.subjects()}
-REFERENCE_CASTS = [f"reference_{name}" for name in ("quantize", "dequantize", "stochastic_round", "merge_lora")]
+REFERENCE_CASTS = [
+    f"reference_{name}" for name in ("quantize", "dequantize", "round_trip", "stochastic_round", "merge_lora")
+]
 ARITHMETIC = {name: subject.kernel.arithmetic for name, subject in KERNELS.items()}
 HARD_SUMS = [case for case in products.COMMON if case.gate == SUMS]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,12 +27,18 @@ def _merge_in_chunks(
     return reference.merge_lora(qdata, scale, block, adapters, stochastic_rounding(seed, first_index))
 
 
+def _quantize_and_dequantize(x: Tensor, block: Block, *options: Any) -> Tensor:
+    return dequantize(*quantize(x, block, *options), block, x.dtype)
+
+
 def _cast(name: str, definition: Callable, *faster: Kernel) -> Operation:
     return Operation(name, [*faster, torch_kernel(f"reference_{name}", definition)], f"{__name__}.contract")
 
 
 QUANTIZE = _cast("quantize", reference.quantize, cuda_quantize.KERNEL, *cpu.QUANTIZE)
 DEQUANTIZE = _cast("dequantize", reference.dequantize, cuda_dequantize.KERNEL, plain.DEQUANTIZE, *cpu.DEQUANTIZE)
+# It gives the values that fp8 leaves of x, in x's dtype.
+ROUND_TRIP = _cast("round_trip", _quantize_and_dequantize, cuda_quantize.ROUND_TRIP)
 STOCHASTIC_ROUND = _cast("stochastic_round", stochastic.stochastic_round, cuda_rounding.KERNEL, *cpu.STOCHASTIC_ROUND)
 MERGE_LORA = _cast("merge_lora", _merge_in_chunks, cuda_merge_lora.KERNEL)
 

@@ -85,6 +85,15 @@ class QuantizeCase(_MatrixCase):
 
 
 @dataclass(frozen=True)
+class RoundTripCase(QuantizeCase):
+    def expected(self, arithmetic: Arithmetic) -> list[Expected]:
+        qdata, *fitted = (each.values for each in super().expected(arithmetic))
+        scale = fitted[0] if fitted else self.operands()[1].double()  # type: ignore[union-attr]
+        dense = qdata * oracle.spread(scale, self.block, qdata.shape)
+        return [Expected("out", dense.float().to(self.dtype).double())]
+
+
+@dataclass(frozen=True)
 class DequantizeCase(_MatrixCase):
     block: Block = ROW
 
@@ -186,6 +195,7 @@ QUANTIZE = [
     QuantizeCase(515, 257, BLOCK, gate=REPEAT),
     QuantizeCase(8, 4096, zero_rows=2**19),
 ]
+ROUND_TRIP = [RoundTripCase(19, 1024, (1, 32)), *(RoundTripCase(**vars(case)) for case in QUANTIZE)]
 DEQUANTIZE = [
     DequantizeCase(131, 1032, BLOCK, layout="padded"),
     DequantizeCase(4, 1024, TENSOR),
@@ -224,6 +234,7 @@ MERGE_LORA = [
 _CASES = {
     "quantize": QUANTIZE,
     "dequantize": DEQUANTIZE,
+    "round_trip": ROUND_TRIP,
     "stochastic_round": STOCHASTIC_ROUND,
     "merge_lora": MERGE_LORA,
 }
@@ -232,6 +243,7 @@ _NEAREST = Bug("nearest in place of stochastic rounding")
 _HALF_STEPS = "true ? uint4{0x80008000, 0x80008000, 0x80008000, 0x80008000} : {old}"
 CONTROLS = [
     patched("cuda_quantize", LOST_NAN, "ptx.cuh", "max.NaN.f32", "max.f32"),
+    patched("cuda_round_trip", LOST_NAN, "ptx.cuh", "max.NaN.f32", "max.f32"),
     patched("cuda_stochastic_round", _NEAREST, "stochastic_round.cu", "random_for_eight", _HALF_STEPS),
     patched("cuda_merge_lora", _NEAREST, "merge_lora.cu", "random_for_eight", _HALF_STEPS),
     patched("cpu_portable_stochastic_round", _NEAREST, "stochastic_round.cpp", "2 * random + 1", "Ints{} + 0x10000"),

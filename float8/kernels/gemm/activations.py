@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8 import reference
 from float8.kernels import casts
 from float8.kernels.casts.problems import Quantize
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import aligned
-from float8.kernels.specs import TensorSpec
+from float8.kernels.specs import TensorOrSpec, TensorSpec
 from float8.recipe import WHOLE, Quantized, activation_dtype
 
 # "auto" gains nothing by quantizing activations for a product that only waits for its weight, or for one so small that
@@ -37,13 +36,18 @@ def objection_to_fp8(p: Matmul) -> str | None:
 
 def quantized(p: Matmul, x: Tensor, input_scale: Tensor | None) -> Quantized:
     """Quantizes some or all of x's rows, as a matrix."""
-    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-    return reference.quantize_activations(rows, p.block, p.weight.dtype, input_scale, p.activation_cap, casts.quantize)
+    call = _quantizing(p, _as_matrix(x), input_scale)
+    qdata, scale = casts.QUANTIZE(call)
+    return Quantized(qdata, scale, call.block)
 
 
 def rounded(p: Matmul, x: Tensor, input_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Rounds rows of x to the values that fp8 would leave them, if the recipe demands that."""
-    return casts.dequantize(*quantized(p, x, input_scale), dtype) if p.must_quantize_activations else x
+    if not p.must_quantize_activations:
+        return x
+    if dtype == x.dtype:
+        return casts.ROUND_TRIP(_quantizing(p, _as_matrix(x), input_scale))
+    return casts.dequantize(*quantized(p, x, input_scale), dtype)
 
 
 def as_fp8(p: Matmul, multiply: Multiply) -> Multiply:
@@ -57,6 +61,17 @@ def as_fp8(p: Matmul, multiply: Multiply) -> Multiply:
     return quantize_and_multiply
 
 
+def as_rounded(p: Matmul, multiply: Multiply) -> Multiply:
+    shape, run = (p.m, p.k), casts.ROUND_TRIP.plan(problem := _quantizing(p, *_specs(p)))
+    options = problem[1:-1]
+
+    def round_and_multiply(operands: Operands) -> list[Tensor]:
+        x = run(Quantize(operands.x.view(shape), *options, operands.input_scale))
+        return multiply(operands._replace(x=x, input_scale=None))
+
+    return round_and_multiply
+
+
 def widened(p: Matmul, multiply: Multiply) -> Multiply:
     def widen_and_multiply(operands: Operands) -> list[Tensor]:
         qdata, scale, block = operands.x
@@ -65,16 +80,27 @@ def widened(p: Matmul, multiply: Multiply) -> Multiply:
     return widen_and_multiply
 
 
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+
+
+def _specs(p: Matmul) -> tuple[TensorSpec, TensorSpec | None]:
+    """Returns those of x as a matrix, and of its stored scales. Experts have a stored scale for each row."""
+    x = TensorSpec((p.m, p.k), (p.k, 1), p.dtype, p.device)
+    return x, x.new(p.m if p.grouping else 1, 1, dtype=torch.float32) if p.activations == "static" else None
+
+
+def _quantizing(p: Matmul, x: TensorOrSpec, scale: TensorOrSpec) -> Quantize:
+    block = (1, p.block[1]) if scale is None else (1 if p.grouping else WHOLE, WHOLE)
+    return Quantize(x, block, activation_dtype(p.weight.dtype), 0.0, p.activation_cap, scale)
+
+
 def _plan_quantizer(p: Matmul) -> Callable[[Operands], Quantized]:
     shape, is_static = (p.m, p.k), p.activations == "static"
     if p.x_is_fp8:
         return lambda operands: operands.x._replace(qdata=operands.x.qdata.view(shape))
-    x, block = TensorSpec(shape, (p.k, 1), p.dtype, p.device), (1, p.block[1])
-    scale = x.new(p.m if p.grouping else 1, 1, dtype=torch.float32) if is_static else None
-    if is_static:
-        block = 1 if p.grouping else WHOLE, WHOLE
-    options = block, activation_dtype(p.weight.dtype), 0.0, p.activation_cap
-    run = casts.QUANTIZE.plan(Quantize(x, *options, scale))
+    run = casts.QUANTIZE.plan(problem := _quantizing(p, *_specs(p)))
+    block, options = problem.block, problem[1:-1]
 
     def quantize(operands: Operands) -> Quantized:
         scale = _input_scales_of_rows(operands) if is_static and p.grouping else operands.input_scale

@@ -31,7 +31,7 @@ def _dequantized_microseconds(p: Matmul) -> float:
         return NO_ESTIMATE
     pieces, size = count_blocks(p.n, _rows_per_piece(p)), p.dtype.itemsize
     dequantizing = costs.streaming(p.device, (1 + size) * p.n * p.k, launches=2 * costs.UNOVERLAPPED * pieces)
-    rounding_x = 2 * costs.streaming(p.device, (1 + size) * p.m * p.k) if p.must_quantize_activations else 0
+    rounding_x = costs.streaming(p.device, 2 * size * p.m * p.k) if p.must_quantize_activations else 0
     rate = p.device.rates.library if size == 2 else 64  # wider dtypes have no tensor cores
     return dequantizing + rounding_x + costs.microseconds(library_work(p, rate, value_bytes=size), p.device)
 

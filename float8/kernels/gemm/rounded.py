@@ -37,11 +37,11 @@ def before_another(matmul: Callable[[], Operation]) -> MatmulKernel:
         return None if fastest(p).is_cuda else "needs a CUDA kernel to be the fastest for the product in 16 bits"
 
     def microseconds(p: Matmul) -> float:
-        return costs.streaming(p.device, 6 * p.m * p.k, launches=2) + fastest(p).microseconds(in_16_bits(p))
+        return costs.streaming(p.device, 4 * p.m * p.k) + fastest(p).microseconds(in_16_bits(p))
 
     def plan(p: Matmul) -> Multiply:
         kernel = matmul().choose(in_16_bits(p))
-        return activations.as_fp8(p, activations.widened(p, matmul().prepare(kernel, in_16_bits(p))))
+        return activations.as_rounded(p, matmul().prepare(kernel, in_16_bits(p)))
 
     arithmetic = Arithmetic(rounds_x_first=True)
     return MatmulKernel("rounded_matmul", refusal, plan, arithmetic=arithmetic, estimate=microseconds)

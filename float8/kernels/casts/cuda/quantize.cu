@@ -1,10 +1,11 @@
 // Quantizes x [rows, columns] to nearest, in groups of `width` consecutive values of a row. A team of threads keeps
 // a group in registers between finding its amax and encoding it, so x is read once.
 //
-// Macros: DENSE, FP8   the types of x and of the result
+// Macros: DENSE, FP8   the types of x and of its codes
 //         TEAM         threads per group: a power of two
 //         VECTORS      how many vectors of eight each thread holds; TEAM x VECTORS x 8 >= width
 //         STORED_SCALE each row's scale is given
+//         ROUND_TRIP   the result is x dequantized again, in its own type, and no scale is written
 //         ALIGNED      every group starts and ends on a whole vector
 //         and those of activation.cuh, which then gives the values to quantize
 #include "activation.cuh"
@@ -12,7 +13,7 @@
 
 struct Arguments {
   const DENSE::Bits* x;
-  u8* codes;
+  u8* out;
   float* scale;
   i64 x_stride, columns, scale_row_stride, scale_group_stride;
   u32 groups, groups_per_row, width;
@@ -50,16 +51,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a
   } else {
     amax = team_max(amax);
     scale = scale_for<FP8>(amax, a.amax_min, a.amax_max);
-    if (member == 0 && length > 0) a.scale[row * a.scale_row_stride + group_in_row * a.scale_group_stride] = scale;
+    if (!ROUND_TRIP && member == 0 && length > 0)
+      a.scale[row * a.scale_row_stride + group_in_row * a.scale_group_stride] = scale;
   }
 
   const Divisor divisor(scale, amax);
-  u8* codes = a.codes + row * a.columns + first_column;
+  const i64 first = row * a.columns + first_column;
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
     const int offset = (v * TEAM + member) * 8;
     held[v].widen(values);
     divisor.divide(values);
-    store_codes<ALIGNED>(codes + offset, length - offset, encode_eight_nearest<FP8>(values));
+    const uint2 codes = encode_eight_nearest<FP8>(values);
+    if constexpr (ROUND_TRIP) {
+      decode_eight<FP8>(codes, values);
+#pragma unroll
+      for (float& value : values) value *= scale;
+      store_dense<DENSE, ALIGNED>(reinterpret_cast<DENSE::Bits*>(a.out) + first + offset, length - offset, values);
+    } else {
+      store_codes<ALIGNED>(a.out + first + offset, length - offset, codes);
+    }
   }
 }

@@ -1,5 +1,6 @@
 """Launches quantize.cu, which has a scale for each row or each group within a row, or else stored scales."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +15,18 @@ from float8.reference.routing import Activation
 
 _GROUP_BYTES = 512 * 256  # what a block of threads holds in registers
 _STORED_SCALE_WIDTH = 1024
+_NO_ACTIVATION = Activation()
 
 
 def _group_width(p: Quantize) -> int:
     columns = p.x.shape[1]
     return min(columns, _STORED_SCALE_WIDTH if p.scale else p.block[1] or columns)
+
+
+def _grid(p: Quantize) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns the scales' shape and strides. They are column-major, as cuBLAS wants those of activation groups."""
+    rows, groups_per_row = p.x.shape[0], count_blocks(p.x.shape[1], _group_width(p))
+    return (rows, groups_per_row), (1, rows if groups_per_row > 1 else 1)
 
 
 def team_size(vectors: int) -> int:
@@ -38,10 +46,10 @@ def refusal(p: Quantize) -> str | None:
     return None if is_contiguous else "needs rows, and stored scales, that are contiguous"
 
 
-def plan(p: Quantize, activation: Activation = Activation()) -> Run:  # noqa: B008
-    """Plans to quantize what the activation makes of x, which has the shape that `p` gives for x."""
+def _plan_launch(p: Quantize, activation: Activation, is_round_trip: bool) -> Callable[[Tensor, Tensor, int], None]:
+    """Returns a function of x, the result, and the scales' address."""
     (rows, columns), (stride, _), dense, device, is_aligned = p.x
-    width, has_stored_scale = _group_width(p), p.scale is not None
+    width = _group_width(p)
     vectors, groups_per_row = count_blocks(width, 8), count_blocks(columns, width)
     team = team_size(vectors)
     variant = compiler.variant(
@@ -52,12 +60,13 @@ def plan(p: Quantize, activation: Activation = Activation()) -> Run:  # noqa: B0
         GATED=activation.gated,
         TEAM=team,
         VECTORS=count_blocks(vectors, team),
-        STORED_SCALE=has_stored_scale,
+        STORED_SCALE=p.scale is not None,
+        ROUND_TRIP=is_round_trip,
         ALIGNED=is_aligned and (columns | width | stride) % 8 == 0,
     )
     threads = max(team, 128)
     launch = Launch(variant, device, count_blocks(rows * groups_per_row, threads // team), threads)
-    grid_strides = 1, rows if groups_per_row > 1 else 1  # column-major, as cuBLAS wants the scales of activation groups
+    _, grid_strides = _grid(p)
     pack = compiler.struct_of("quantize.cu").packer(
         x_stride=stride,
         columns=columns,
@@ -69,15 +78,33 @@ def plan(p: Quantize, activation: Activation = Activation()) -> Run:  # noqa: B0
         amax_min=p.amax_min,
         amax_max=p.amax_max,
     )
-    new_qdata = allocator(device, (rows, columns), p.dtype)
-    new_scale = allocator(device, (rows, groups_per_row), torch.float32, grid_strides)
+    return lambda x, out, scale: launch(pack(x=x.data_ptr(), out=out.data_ptr(), scale=scale))
+
+
+def plan(p: Quantize, activation: Activation = _NO_ACTIVATION) -> Run:
+    """Plans to quantize what the activation makes of x, which has the shape that `p` gives for x."""
+    launch, has_stored_scale = _plan_launch(p, activation, is_round_trip=False), p.scale is not None
+    grid_shape, grid_strides = _grid(p)
+    new_qdata = allocator(p.x.device, p.x.shape, p.dtype)
+    new_scale = allocator(p.x.device, grid_shape, torch.float32, grid_strides)
 
     def run(call: Any) -> tuple[Tensor, Tensor]:
         qdata, scale = new_qdata(), call.scale if has_stored_scale else new_scale()
-        launch(pack(x=call.x.data_ptr(), codes=qdata.data_ptr(), scale=scale.data_ptr()))
+        launch(call.x, qdata, scale.data_ptr())
         return qdata, scale
 
     return run
 
 
+def plan_round_trip(p: Quantize) -> Run:
+    launch, allocate = _plan_launch(p, _NO_ACTIVATION, is_round_trip=True), allocator(p.x.device, p.x.shape, p.x.dtype)
+
+    def run(call: Any) -> Tensor:
+        launch(call.x, out := allocate(), 0 if call.scale is None else call.scale.data_ptr())
+        return out
+
+    return run
+
+
 KERNEL = Kernel("cuda_quantize", refusal, plan)
+ROUND_TRIP = Kernel("cuda_round_trip", refusal, plan_round_trip)
