@@ -24,9 +24,12 @@ def _group_width(p: Quantize) -> int:
 
 
 def _grid(p: Quantize) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Returns the scales' shape and strides. They are column-major, as cuBLAS wants those of activation groups."""
+    """Returns the scales' shape and strides.
+
+    They are column-major, as cuBLAS wants those of activation groups, and each column is aligned for TMA.
+    """
     rows, groups_per_row = p.x.shape[0], count_blocks(p.x.shape[1], _group_width(p))
-    return (rows, groups_per_row), (1, rows if groups_per_row > 1 else 1)
+    return (rows, groups_per_row), (1, 4 * count_blocks(rows, 4) if groups_per_row > 1 else 1)
 
 
 def team_size(vectors: int) -> int:

@@ -12,6 +12,7 @@ from float8.contract.controls import LOST_NAN, LOW_PRECISION, ROUNDED_IN_CUDA, W
 from float8.contract.memory import as_integers
 from float8.kernels.gemm import MATMUL, rounded
 from float8.kernels.gemm.contract.products import WIDE_SUMS
+from float8.kernels.gemm.cuda import sm90_gemm
 from float8.kernels.gemm.problem import Matmul, Multiply
 from float8.kernels.runtime.device import Device
 
@@ -147,11 +148,15 @@ def _in_the_sm90_kernels() -> Iterator[Control]:
         name, LOW_PRECISION, file, "factors.add(totals[piece][i], sums[i], piece, i)", ROUNDED_IN_CUDA("{old}")
     )
     other_row = OTHER_ROW.where(lambda case: case.block == (1, 128))
-    yield patched(name, other_row, file, "first_column + run % 2", "first_column")
+    yield patched(name, other_row, "sm90_gemm_scales.cuh", "first_column + run % 2", "first_column")
     first_block = Bug("the first block's scales for all of x").where(
-        lambda case: case.m % 4 == 0 and case.block == BLOCK
+        lambda case: case.activations == "dynamic" and case.block == BLOCK
     )
-    yield patched(name, first_block, file, "block_of_step<STEP>(a, step)", "0")
+    yield patched(name, first_block, "sm90_gemm_scales.cuh", "block_of_step<STEP>(a, step)", "0")
+    first_span = Bug("the first span's scales for all of the weight").where(
+        lambda case: case.block == BLOCK and case.k > 4096 and case.tiling == sm90_gemm.TILINGS[-1]
+    )
+    yield patched(name, first_span, "sm90_gemm_scales.cuh", "first_step * STEP", "0")
 
     rounding = f"{{old}} wgmma_wait<0>(), pin(sums); for (float& sum : sums) sum = {ROUNDED_IN_CUDA('sum')}; pin(sums);"
     name, file = "sm90_mixed_gemm", "widening.cuh"

@@ -253,7 +253,7 @@ def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: ScaleLayout) -> lis
         (m - 1, 2 * n - unit, 4 * k - 16),
         (2 * m + 1, 2 * n + unit, 17 * k + 16),
         (min(m, 17), 8, 144),  # fewer steps than splits
-        (2308, n + 8, 144),  # more than one band of tiles, and a last one whose scales TMA can load
+        (2308, n + 8, 144),  # more than one band of tiles
     ]
     activations = "dynamic" if kernel.multiplies_fp8 else "none"
     forced = functools.partial(ProductCase, tiling=tiling, multiprocessors=2, layout=placement(layout))
@@ -261,6 +261,9 @@ def edge_cases(kernel: MatmulKernel, tiling: Tiling, layout: ScaleLayout) -> lis
         forced(*size, layout.block, activations, kernel.multiplies_fp8 or index == 0)
         for index, size in enumerate(sizes)
     ]
+    cases[3] = replace(cases[3], has_bias=False)
+    if kernel.multiplies_fp8 and layout.block[1] > 32:  # One stored scale for x takes another way to the sums.
+        cases.append(replace(cases[0], activations="static"))
     if kernel.multiplies_fp8 and layout.block[1] == 32:  # The tensor cores may apply powers of two themselves.
         cases += [replace(case, is_mxfp8=True, has_two_other_scales=True) for case in cases[:3]]
     return [*cases, *_at_other_gates(cases[2], cases[0])]

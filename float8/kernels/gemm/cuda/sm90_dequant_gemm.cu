@@ -38,6 +38,7 @@ constexpr int BUFFERS = SPLITS > 1 ? count_buffers(CONSUMER_WARPS) : 1;
 constexpr int STAGES = (SHARED_BYTES - 16 - BUFFERS * (sizeof(Parts) + sizeof(Barrier))) /
                        ((2 * X_ROWS + ROWS) * DEPTH + sizeof(Scales) + 2 * sizeof(Barrier));
 using State = PipelineState<STAGES>;
+using Place = ScalePlace<STAGES, SPAN>;
 
 // Swizzled boxes come first, since they need to start at multiples of 1024 bytes.
 struct Shared {
@@ -86,18 +87,8 @@ inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   }
 }
 
-// Where a step's scales are. There are as many spans as stages, so none is overwritten while a stage needs it.
-struct ScalePlace {
-  u32 span = STAGES - 1, step;
-
-  void start_tile() { step = SPAN - 1; }
-  void advance() {
-    if (SPAN == 1 || ++step == SPAN) step = 0, span = span + 1 < STAGES ? span + 1 : 0;
-  }
-};
-
 inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
-  ScalePlace place;
+  Place place;
   produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
     const Tile tile = own_tile(work, index);
     const auto scales_of = [&](int row) { return scales_of_row(a, tile.group, tile.column + row); };
@@ -151,7 +142,7 @@ struct Consumer {
     return start + start / 128 % (DEPTH / 16) * 16 + first_column;
   }
 
-  Slice load(const Shared& shared, u32 stage, ScalePlace place, int column) const {
+  Slice load(const Shared& shared, u32 stage, Place place, int column) const {
     Slice slice;
     const u8* weight = shared.weight[stage];
     if constexpr (TRANSPOSED) {
@@ -170,7 +161,7 @@ struct Consumer {
   }
 
   // Whatever cannot change the cell is left out, so that the compiler sees which loads are the same.
-  float scale_of(const Shared& shared, ScalePlace place, int lower, int octet_column, int odd) const {
+  float scale_of(const Shared& shared, Place place, int lower, int octet_column, int odd) const {
     if constexpr (!BLOCK_SCALES) return 1.f;
     const float* cells = shared.scales[place.span].cells[(CELL_ROWS > 1 ? even_row : row(lower)) / CELL_ROWS];
     const u32 column = octet_column + (CELL_COLUMNS < 8 ? first_column + odd : 0);
@@ -206,12 +197,12 @@ inline void start_product(Sums& sums, const Dequantized& weight, const Shared& s
 }
 
 // While the tensor cores multiply one slice, the threads dequantize the next, and the one after that is loaded.
-inline void sum_tile(Sums& sums, Shared& shared, const Scheduler& work, State& at, ScalePlace& place,
+inline void sum_tile(Sums& sums, Shared& shared, const Scheduler& work, State& at, Place& place,
                      const Consumer& me) {
   if (work.first_step == work.end_step) return;
   Dequantized weights[2];
   shared.pipeline.wait(at);
-  place.start_tile(), place.advance();
+  place.start_span();
   Slice next = me.load(shared, at.stage, place, 0);
   u32 stage, last_stage;
 #pragma unroll 1
@@ -239,7 +230,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
   let_next_kernel_start();
   if constexpr (GROUPED) zero_leftover_rows(a, 32 * CONSUMER_WARPS);
   State at;
-  ScalePlace place;
+  Place place;
   for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
     const Tile tile = own_tile(work, index);
     const Epilogue upper = Epilogue::load(a, tile.group, tile.column + me.row(0));

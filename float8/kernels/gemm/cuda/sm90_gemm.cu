@@ -10,134 +10,74 @@
 //         SHORT_BLOCKS             scales that change along k may differ for each row of the weight
 //         HELD_SCALES              how many of the weight's scales a thread has registers for
 //         SPLITS                   this many blocks share one tile, each summing a part of k
+#include "sm90_gemm_scales.cuh"
 #include "sm90_gemm_store.cuh"
 #include "wgmma.cuh"
-
-// Bands of this many rows make the tiles that run together cover about a square. Groups are seldom that tall.
-constexpr int BAND_ROWS = GROUPED ? 0 : 2048;
-using Order = OrderOfTiles<TILE_M, (TILE_N << SHARES_X), BAND_ROWS>;
-using Scheduler = TileScheduler<Order, STEP, CLUSTER, (SPLITS > 1)>;
-
-inline Tile own_tile(const Scheduler& work, u32 index) {
-  Tile tile = work.tile(index);
-  tile.column += SHARES_X * work.rank * TILE_N;
-  return tile;
-}
-
-// The first tile's scales come from far away, and nothing else would hide that.
-inline void prefetch_scales(const Arguments& a, Tile tile, int first_step) {
-  const i64 block = block_of_step<STEP>(a, first_step + threadIdx.x);
-  if (threadIdx.x < TILE_N)
-    prefetch_to_l2(scales_of_row(a, tile.group, tile.column + threadIdx.x) + block * a.scale_column_stride);
-}
 
 // Wide tiles need the producers' registers, and only a whole warpgroup can hand them over.
 constexpr bool MOVES_REGISTERS = (CONSUMERS > 1 || BLOCK_SCALES) && RESIDENT * CONSUMERS * (PIECES + 1) * TILE_N >= 512;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 1 ? 216 : CONSUMERS == 2 ? 232 : 160;
 constexpr int THREADS = 32 * CONSUMER_WARPS + (MOVES_REGISTERS ? 128 : 32 + BLOCK_SCALES * SCALE_THREADS);
 
-// TMA disturbs the consumers less than the copiers do, but it needs a step's scales of x to lie in aligned fours.
-inline bool tma_loads_x_scales(const Arguments& a) {
-  const bool is_aligned = u64(a.x_scale) % 16 == 0 && (a.x_scale_column_stride | a.m) % 4 == 0;
-  return BLOCK_SCALES && !GROUPED && a.x_scale_row_stride == 1 && is_aligned;
-}
-
-inline u32 count_copiers(const Arguments& a) {
-  return BLOCK_SCALES * (tma_loads_x_scales(a) ? min(TILE_N / SCALE_RUN, SCALE_THREADS) : SCALE_THREADS);
-}
+// The producer's whole warp stays together if it finds groups or copies scales.
+constexpr bool PRODUCES_AS_WARP = GROUPED || SPAN > 1;
 
 inline void produce(Shared& shared, const Arguments& a, Scheduler work) {
   using WeightRows = Rows<TILE_N, false>;
   if constexpr (!GROUPED)
-    if (const Tile first = own_tile(work, work.first); first.row < TILE_M)
+    if (const Tile first = own_tile(work, work.first); first.row < TILE_M && (!PRODUCES_AS_WARP || is_elected()))
       WeightRows(a.weight, first.column, a.n, work.rank).prefetch_start(work.first_step, work.end_step);
   wait_for_previous_kernel();
 
   State at;
+  Place place;
   for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
     const Tile tile = own_tile(work, index);
     const Rows<TILE_M, SHARES_X> x(a.x, tile.row, a.m, work.rank);
     const WeightRows weight(a.weight, tile.group * a.weight_group_rows + tile.column, a.n, work.rank);
-    const u32 scale_bytes = tma_loads_x_scales(a) ? x.bytes / BOX_BYTES * sizeof(float) : 0;
-    for_each_step(at, work.first_step, work.end_step, [&](int step) {
-      Barrier& filled = shared.pipeline.acquire(at, x.bytes + weight.bytes + scale_bytes);
+    const auto load_step = [&](int step) {
+      Barrier& filled = shared.pipeline.acquire(at, x.bytes + weight.bytes + tma_loads_x_scales(a) * sizeof(XScales));
       weight.load(shared.weight[at.stage], step, filled, /* is_read_once */ tile.has_all_rows);
       x.load(shared.x[at.stage], step, filled);
-#if BLOCK_COLUMNS
-      const float* scales = a.x_scale + tile.row + wide_product(block_of_step<STEP>(a, step), a.x_scale_column_stride);
-      if (scale_bytes) load_bytes(&shared.scales[at.stage].x, scales, scale_bytes, filled);
-#endif
-    });
+      if (tma_loads_x_scales(a)) load_x_scales(shared, a, tile, step, at.stage, work.rank);
+    };
+    if constexpr (SPAN == 1) {
+      for_each_step(at, work.first_step, work.end_step, load_step);
+    } else {
+      for (int step = work.first_step; step < work.end_step; step += SPAN) {
+        place.start_span();
+        copy_span(shared, a, tile, step, at, place.span);
+        for_each_step<PRODUCES_AS_WARP>(at, step, min(step + SPAN, work.end_step), load_step);
+      }
+    }
   }
+  if constexpr (SPAN > 1) commit_copies(), wait_for_copies<0>();
 }
 
+// Where a consumer's operands start in a stage.
+struct Positions {
+  u32 x, weight;
+
+  Positions(const Shared& shared, u32 stage, const Consumer& me)
+      : x(position_of(shared.x[0] + me.first_row() * STEP) + stage * (TILE_M * STEP / 16)),
+        weight(position_of(shared.weight[0]) + stage * (TILE_N * STEP / 16)) {
+    asm volatile("" : "+r"(x), "+r"(weight)::"memory");  // or they would be worked out just before the product
+  }
+};
+
 // Starts one piece's product for one stage.
-inline void start_product(float (&sums)[TILE_N / 2], const Shared& shared, u32 stage, int piece, const Consumer& me) {
+inline void start_product(float (&sums)[TILE_N / 2], Positions positions, int piece) {
   wgmma_fence();
 #pragma unroll
   for (int offset = 0; offset < STEP; offset += 32) {
-    u64 left = describe_operand(shared.x[0] + me.first_row() * STEP,
-                                stage * (TILE_M * STEP / 16) + (64 * piece * STEP + offset) / 16);
-    u64 right = describe_operand(shared.weight[0], stage * (TILE_N * STEP / 16) + offset / 16);
+    u64 left = describe_operand(positions.x + (64 * piece * STEP + offset) / 16);
+    u64 right = describe_operand(positions.weight + offset / 16);
     int keeps = offset > 0;
     if constexpr (is_same<FP8, E5M2>) WGMMA_FP8(TILE_N, "e4m3.e5m2");
     else WGMMA_FP8(TILE_N, "e4m3.e4m3");
   }
   wgmma_commit();
 }
-
-#if BLOCK_COLUMNS
-inline void copy_scales(Shared& shared, const Arguments& a, const Scheduler& work) {
-  if (threadIdx.x % SCALE_THREADS >= count_copiers(a)) return;
-  produce_scales(shared.pipeline, a, work, [&](const Scheduler& work, u32 index) {
-    const Tile tile = own_tile(work, index);
-    const auto x_scales_of = [&](int row) { return x_scales_of_row(a, tile.row + row); };
-    const auto scales_of = [&](int row) { return scales_of_row(a, tile.group, tile.column + row); };
-    const BlockScales::OfX::Copier x(a.x_scale, a.x_scale_column_stride, x_scales_of);
-    const BlockScales::OfWeight::Copier weight(a.scale, a.scale_column_stride, scales_of);
-    return [&, x, weight](u32 stage, int step) {
-      if (!tma_loads_x_scales(a)) x.copy(shared.scales[stage].x, a, step * STEP);
-      weight.copy(shared.scales[stage].weight, a, step * STEP);
-    };
-  });
-}
-
-// The block scales of a thread's sums in one step. A load from shared memory is slow while WGMMA runs, so they are
-// asked for before the product ends, as far as there are registers.
-struct Factors {
-  static constexpr int RUNS = SHORT_BLOCKS ? TILE_N / 4 : TILE_N / SCALE_RUN;
-  static constexpr int EARLY = RUNS < HELD_SCALES ? RUNS : HELD_SCALES;
-  const BlockScales& staged;
-  u32 first_column;
-  float of_row[PIECES][2], of_run[EARLY];
-
-  Factors(const Shared& shared, u32 stage, const Consumer& me)
-      : staged(shared.scales[stage]), first_column(u32(me.lane) % 4 * 2) {
-#pragma unroll
-    for (int i = 0; i < 2 * PIECES; ++i)
-      of_row[i / 2][i % 2] = staged.x.of(me.first_row() + me.row + i / 2 * 64 + i % 2 * 8, 0);
-#pragma unroll
-    for (int run = 0; run < EARLY; ++run) of_run[run] = load(run);
-  }
-
-  float load(int run) const {
-    return staged.weight.of(SHORT_BLOCKS ? run / 2 * 8 + first_column + run % 2 : run * SCALE_RUN, 0);
-  }
-
-  float add(float total, float sum, int piece, int i) const {
-    const int run = SHORT_BLOCKS ? i / 4 * 2 + i % 2 : 2 * i / SCALE_RUN;
-    const float x_scale = of_row[piece][i / 2 % 2], scale = run < EARLY ? of_run[run] : load(run);
-    return RUNS > EARLY ? fmaf(sum * scale, x_scale, total) : fmaf(sum, x_scale * scale, total);
-  }
-};
-#else
-inline void copy_scales(Shared&, const Arguments&, const Scheduler&) {}
-
-struct Factors {
-  Factors(const Shared&, u32, const Consumer&) {}
-  float add(float total, float sum, int, int) const { return fmaf(sum, 1.f, total); }
-};
-#endif
 
 inline void promote(Sums& totals, int piece, const float (&sums)[TILE_N / 2], const Factors& factors) {
 #pragma unroll
@@ -148,6 +88,7 @@ inline void promote(Sums& totals, int piece, const float (&sums)[TILE_N / 2], co
 // A narrow tile's products are too short to cover each other's latency, but it has room for two sets of sums. That
 // pays only if k is split. Otherwise narrow tiles are waiting for L2 anyway.
 constexpr bool OVERLAPS = TILE_M <= 128 && TILE_N <= 64 && SPLITS > 1 && !SHORT_BLOCKS;
+static_assert(!OVERLAPS || SPAN == 1);
 
 // Four steps, each started before the last is promoted. The compiler lets no such overlap cross the turn of a loop.
 inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consumer& me) {
@@ -157,11 +98,11 @@ inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consum
   for (int i = 0; i <= 4; ++i) {
     if (i < 4) {
       shared.pipeline.wait(at);
-      start_product(sums[i % 2], shared, at.stage, 0, me);
+      start_product(sums[i % 2], Positions(shared, at.stage, me), 0);
       at.advance();
     }
     if (i == 0) continue;
-    const Factors factors(shared, ended.stage, me);
+    const Factors factors(shared, ended.stage, Place{}, me);
     if (i < 4) wgmma_wait<1>();
     else wgmma_wait<0>();
     pin(sums[(i - 1) % 2]);
@@ -177,9 +118,11 @@ constexpr bool RELOADS_SCALES = SHORT_BLOCKS && TILE_N / 4 > HELD_SCALES;  // so
 constexpr int UNROLLED_STEPS = RELOADS_SCALES && CONSUMERS == 2 && TILE_N % 64 == 0 && !GROUPED ? 4 : 1;
 
 // Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
-// busy. So all chores, and the tile's `set_up`, come while a product runs.
+// busy. So all chores, and the tile's `set_up`, come while a product runs. With BORROWS_STAGE, each step releases the
+// stage before its own, and `follows_a_tile` tells whether there is one.
 template <class SetUp>
-inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const Consumer& me, SetUp set_up) {
+inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& place, bool follows_a_tile,
+                     const Consumer& me, SetUp set_up) {
   if (OVERLAPS || (SPLITS > 1 && steps == 0)) {
     set_up();
 #pragma unroll 1
@@ -187,25 +130,32 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, const C
     if (steps == 0) return;
   }
   bool is_filled = false;
+  u32 last_stage = at.last_stage();
+  Positions positions(shared, at.stage, me);
   const auto sum_step = [&](bool is_first) {
     const u32 stage = at.stage;
     float sums[TILE_N / 2];
     if (is_first || (!WAITS_EARLY && !is_filled)) shared.pipeline.wait(at);
-    start_product(sums, shared, stage, 0, me);
+    start_product(sums, positions, 0);
     if (is_first && !OVERLAPS) set_up();
-    const Factors factors(shared, stage, me);
+    is_first ? place.start_span() : place.advance();
+    const Factors factors(shared, stage, place, me);
+    if (BORROWS_STAGE && !is_first) shared.pipeline.release<SHARES_X>(last_stage);
     at.advance(), --steps;
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      if (piece > 0) start_product(sums, shared, stage, piece, me);
+      if (piece > 0) start_product(sums, positions, piece);
+      if (piece == PIECES - 1) positions = Positions(shared, at.stage, me);
+      if (piece == PIECES - 1 && BORROWS_STAGE && is_first && follows_a_tile) return_stage(shared, last_stage, me);
       if (piece == PIECES - 1 && WAITS_EARLY && steps > 0) shared.pipeline.wait(at);
       if (piece == PIECES - 1 && !WAITS_EARLY) is_filled = shared.pipeline.is_full(at);
       wgmma_wait<0>();
       pin(sums);
-      if (piece == PIECES - 1 && !RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
+      if (piece == PIECES - 1 && !RELOADS_SCALES && !BORROWS_STAGE) shared.pipeline.release<SHARES_X>(stage);
       promote(totals, piece, sums, factors);
     }
-    if constexpr (RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
+    if constexpr (RELOADS_SCALES && !BORROWS_STAGE) shared.pipeline.release<SHARES_X>(stage);
+    last_stage = stage;
   };
   sum_step(true);
 #pragma unroll UNROLLED_STEPS
@@ -225,6 +175,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
   let_next_kernel_start();
   if constexpr (GROUPED) zero_leftover_rows(a, 32 * CONSUMER_WARPS);
   State at;
+  Place place;
   for (u32 index = work.first; work.reaches(a, index); index += work.stride) {
     if constexpr (GROUPED)
       if (const Tile tile = own_tile(work, index); tile.row + me.first_row() >= tile.end_row) {
@@ -233,18 +184,17 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
       }
     Tile tile;
     Sums totals = {};
-    sum_tile(totals, shared, work.end_step - work.first_step, at, me, [&] {
+    sum_tile(totals, shared, work.end_step - work.first_step, at, place, index != work.first, me, [&] {
       tile = own_tile(work, index);
-      load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
+      if (has_epilogue_inputs(a)) load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
     });
-    wait_for_copies<0>();
-    sync_warpgroup(me.warpgroup);
+    if (has_epilogue_inputs(a)) wait_for_copies<0>(), sync_warpgroup(me.warpgroup);
     if constexpr (SPLITS > 1) {  // this is the block's only tile
       const int buffer = me.warp % BUFFERS, owner = me.warp / BUFFERS;
       if (tile.row + 16 * me.warp >= a.m) return;
       if (!reduce_splits(totals[0], shared.staging[buffer], shared.reduced[buffer], owner, work.rank)) return;
     }
-    store_tile(totals, shared, a, tile, me);
+    store_tile(totals, shared, a, tile, at.last_stage(), me);
   }
   if (me.lane == 0) wait_for_tma_stores<0>();
   if constexpr (SHARES_X) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals
@@ -261,6 +211,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // tells the compiler that the lanes agree
 
   if (threadIdx.x == 32) a.weight.prefetch(), a.x.prefetch(), a.out_map.prefetch();
+  if (threadIdx.x == 64 && tma_loads_x_scales(a)) a.x_scale_map.prefetch();
   if (warp == 0) {
     shared.pipeline.init(CONSUMER_WARPS << SHARES_X, count_copiers(a));
     if (SPLITS > 1 && threadIdx.x < BUFFERS) shared.reduced[threadIdx.x].init(1);
@@ -275,7 +226,7 @@ sm90_gemm(const __grid_constant__ Arguments a) {
     consume(shared, a, work, Consumer(warp));
   } else {
     if constexpr (MOVES_REGISTERS) shrink_registers<CONSUMERS < 3 ? 40 : 32>();
-    if (warp == CONSUMER_WARPS && is_producer()) produce(shared, a, work);
+    if (warp == CONSUMER_WARPS && is_producer<PRODUCES_AS_WARP>()) produce(shared, a, work);
     if (BLOCK_SCALES && warp >= (THREADS - SCALE_THREADS) / 32) copy_scales(shared, a, work);
     __syncwarp();
     if constexpr (SHARES_X) sync_cluster();

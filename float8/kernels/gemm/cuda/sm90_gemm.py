@@ -10,7 +10,8 @@ from float8.kernels.gemm import kernel
 from float8.kernels.gemm.cuda import matmul, sm90
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import Arithmetic
-from float8.kernels.runtime.cuda.launch import allocator, operand_maps, tensor_map
+from float8.kernels.runtime.cuda.launch import allocator, operand_maps, scale_map, tensor_map
+from float8.recipe import count_blocks
 
 _GROUPED_LOADING = 1.5  # as measured. Few blocks share an expert's weights, so more of their loads miss L2
 
@@ -81,18 +82,26 @@ def plan(p: Matmul, tiling: Tiling) -> Multiply:
     out_layout = p.m, 2 * p.n, 2 * p.n, (16, 2 * (32 if weight_rows % 64 else 64))
     static_strides, device = (bool(p.grouping), 0) if p.activations == "static" else None, p.device.handle.index
     allocate = allocator(p.device, p.out_shape, p.dtype)
+    x_grid, may_map_scales = (count_blocks(p.k, p.block[1]), p.m), p.has_block_scales and not p.grouping
 
     def multiply(operands: Operands) -> list[Tensor]:
         x, (weight,), (bias,), offsets = operands.x, operands.weights, operands.biases, operands.offsets
         out = allocate()
         row_stride, column_stride = static_strides or x.scale.stride()
+        x_scale = x.scale.data_ptr()
+        # TMA takes them if each step's scales are contiguous, and start on a 16-byte boundary.
+        has_map = (
+            may_map_scales and row_stride == 1 and column_stride >= p.m and (4 * column_stride | x_scale) % 16 == 0
+        )
         arguments = pack(
             x=operand_maps(device, x.qdata.data_ptr(), *x_layout),
             weight=operand_maps(device, weight.qdata.data_ptr(), *weight_layout),
             out=out.data_ptr(),
             offsets=0 if offsets is None else offsets.data_ptr(),
             out_map=tensor_map(device, out.data_ptr(), *out_layout),
-            x_scale=x.scale.data_ptr(),
+            has_x_scale_map=has_map,
+            x_scale_map=scale_map(device, x_scale, *x_grid, column_stride, x_rows) if has_map else b"",
+            x_scale=x_scale,
             x_scale_row_stride=row_stride,
             x_scale_column_stride=column_stride,
             scale=weight.scale.data_ptr(),

@@ -159,19 +159,29 @@ def _load(kernel: Variant, device: Device, shared_bytes: int) -> Any:
 @functools.lru_cache(maxsize=2**14)  # torch's allocator hands out the same addresses again and again
 def tensor_map(index: int, address: int, rows: int, row_bytes: int, stride: int, box: tuple[int, int]) -> bytes:
     """Returns TMA's description of a matrix of bytes. A box is (rows, bytes), and is swizzled over its width."""
+    return _encoded_map(index, address, (rows, row_bytes), stride, box, "UINT8", swizzle=f"{box[1]}B")
+
+
+@functools.lru_cache(maxsize=2**14)
+def scale_map(index: int, address: int, rows: int, columns: int, stride: int, box_columns: int) -> bytes:
+    """Returns the same for a matrix of float32, whose stride counts values. A box is a part of one row."""
+    return _encoded_map(index, address, (rows, columns), 4 * stride, (1, box_columns), "FLOAT32", swizzle="NONE")
+
+
+def _encoded_map(index: int, address: int, shape: tuple, stride: int, box: tuple, dtype: str, swizzle: str) -> bytes:
     from cuda.bindings import driver
 
     with _in_primary_context(index):
         encoded = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype}"),
             2,
             address,
-            [driver.cuuint64_t(row_bytes), driver.cuuint64_t(rows)],
+            [driver.cuuint64_t(size) for size in reversed(shape)],
             [driver.cuuint64_t(stride)],
-            [driver.cuuint32_t(box[1]), driver.cuuint32_t(box[0])],
+            [driver.cuuint32_t(size) for size in reversed(box)],
             [driver.cuuint32_t(1)] * 2,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1]}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -3,10 +3,8 @@
 #include "epilogue.cuh"
 #include "sm90_gemm_layout.cuh"
 
-// Rows past the end have the last row's.
-inline const float* x_scales_of_row(const Arguments& a, int row) {
-  return a.x_scale + i64(min(row, a.m - 1)) * a.x_scale_row_stride;
-}
+// Block scales are already in the totals, so without a bias those need only be rounded.
+inline bool has_epilogue_inputs(const Arguments& a) { return !BLOCK_SCALES || a.bias; }
 
 // Starts the copies that `epilogue_of_octet` reads. They have the whole product to arrive in.
 inline void load_epilogue_inputs(EpilogueInputs& inputs, const Arguments& a, Tile tile, const Consumer& me) {
@@ -50,26 +48,52 @@ inline void store_rows(const u8* box, const Arguments& a, int row, int end_row, 
   }
 }
 
-// Each warp fills its boxes, and TMA writes them out while the next tile is being multiplied.
-inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me) {
-  const EpilogueInputs& inputs = shared.epilogue[me.warpgroup];
-  uint2 results[PIECES][OCTETS];  // all at once, since no read of `inputs` can overtake a store to a box
+using Results = uint2[PIECES][OCTETS];
+
+// All come at once, since no read of `inputs` can overtake a store to a box.
+template <bool HAS_INPUTS>
+inline void finish_sums(Results& results, const Sums& sums, const EpilogueInputs& inputs, const Consumer& me) {
 #pragma unroll
   for (int octet = 0; octet < OCTETS; ++octet)
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece)
-      results[piece][octet] = epilogue_of_octet(sums[piece] + 4 * octet, inputs, piece, octet, me);
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const float* four = sums[piece] + 4 * octet;
+      if constexpr (HAS_INPUTS) results[piece][octet] = epilogue_of_octet(four, inputs, piece, octet, me);
+      else results[piece][octet] = {DENSE::narrow_pair(four[0], four[1]), DENSE::narrow_pair(four[2], four[3])};
+    }
+}
 
-  u8* boxes = shared.staging[me.warp % BUFFERS].result;
+// Returns the room for one of a warp's boxes, once TMA has read whatever was there. With BORROWS_STAGE, the middle two
+// of the four boxes take the place of the warp's own rows of x.
+inline u8* free_box(Shared& shared, int box, u32 last_stage, const Consumer& me) {
+  const bool is_borrowed = BORROWS_STAGE && (box == 1 || box == 2);
+  if (me.lane == 0 && (box == 0 || !BORROWS_STAGE)) wait_for_tma_stores<BOXES - 1>();
+  if (me.lane == 0 && box == 3 && BORROWS_STAGE) wait_for_tma_stores<2>();
+  __syncwarp();
+  return is_borrowed ? shared.x[last_stage] + (me.first_row() + 64 * (box - 1) + me.warp % 4 * 16) * STEP
+                     : shared.staging[me.warp % BUFFERS].result + box % BOXES * BOX_SIZE;
+}
+
+// Releases the borrowed stage. Only the last box may still be on its way out.
+inline void return_stage(Shared& shared, u32 stage, const Consumer& me) {
+  if (me.lane == 0) wait_for_tma_stores<1>();
+  shared.pipeline.release<SHARES_X>(stage);
+}
+
+// Each warp fills its boxes, and TMA writes them out while the next tile is being multiplied.
+inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, u32 last_stage,
+                       const Consumer& me) {
+  Results results;
+  if (has_epilogue_inputs(a)) finish_sums<true>(results, sums, shared.epilogue[me.warpgroup], me);
+  else finish_sums<false>(results, sums, shared.epilogue[me.warpgroup], me);
+
   const u32 row_start = me.lane % 16 * BOX_COLUMNS * 2, swizzle = row_start / 128 % (BOX_COLUMNS / 8);
   const u32 first_octet = kept(row_start + (me.lane / 16 ^ swizzle) * 16);
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
     for (int column = 0; column < TILE_N; column += BOX_COLUMNS) {
-      u8* box = boxes + (piece * TILE_N + column) / BOX_COLUMNS % BOXES * BOX_SIZE;
-      if (me.lane == 0) wait_for_tma_stores<BOXES - 1>();
-      __syncwarp();
+      u8* box = free_box(shared, (piece * TILE_N + column) / BOX_COLUMNS, last_stage, me);
 #pragma unroll
       for (int i = 0; i < BOX_COLUMNS / 8; i += 2) {
         const uint2 left = results[piece][column / 8 + i], right = results[piece][column / 8 + i + 1];

@@ -26,7 +26,7 @@ struct Identity {
   }
 
   u64 describe() const {
-    return u64(sizeof(words[0]) / 16) << 32 | sizeof(words[0][0]) / 16 << 16 | (shared_address(this) & 0x3ffff) / 16;
+    return u64(sizeof(words[0]) / 16) << 32 | sizeof(words[0][0]) / 16 << 16 | position_of(this);
   }
 };
 

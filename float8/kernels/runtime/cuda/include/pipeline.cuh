@@ -50,6 +50,7 @@ struct PipelineState {
   void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
+  u32 last_stage() const { return (stage ? stage : STAGES) - 1; }
 };
 
 template <int STAGES>
@@ -92,18 +93,19 @@ inline void publish_barriers() {
   else __syncthreads();
 }
 
-// One lane of the producer's warp runs its loop over tiles. With groups all do, since they find the tiles together.
-inline bool is_producer() { return GROUPED || is_elected(); }
+// One lane of the producer's warp runs its loop over tiles. AS_WARP lets all do so, as finding groups needs.
+template <bool AS_WARP = GROUPED>
+inline bool is_producer() { return AS_WARP || is_elected(); }
 
 // One lane issues a tile's loads.
-template <int STAGES, class Load>
+template <bool AS_WARP = GROUPED, int STAGES, class Load>
 inline void for_each_step(PipelineState<STAGES>& at, int first_step, int end_step, Load load) {
-  const bool issues = !GROUPED || is_elected();
+  const bool issues = !AS_WARP || is_elected();
   if (issues) {
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step, at.advance()) load(step);
   }
-  if constexpr (GROUPED) {
+  if constexpr (AS_WARP) {
     const int lane = __ffs(__ballot_sync(ALL_LANES, issues)) - 1;
     at = {__shfl_sync(ALL_LANES, at.stage, lane), __shfl_sync(ALL_LANES, at.parity, lane)};
   }

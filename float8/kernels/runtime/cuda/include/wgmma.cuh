@@ -2,12 +2,20 @@
 #pragma once
 #include "ptx.cuh"
 
-// WGMMA's descriptor of rows of 128 or 64 bytes, swizzled as TMA leaves them. Offsets count 16 bytes.
+// Where an operand starts, as WGMMA counts: in 16 bytes.
+inline u32 position_of(const void* rows) { return (shared_address(rows) & 0x3ffff) / 16; }
+
+// WGMMA's descriptor of rows of 128 or 64 bytes, swizzled as TMA leaves them.
+template <int ROW_BYTES = 128>
+inline u64 describe_operand(u32 position) {
+  constexpr u64 SWIZZLE = u64(ROW_BYTES == 128 ? 1 : 2) << 62, EIGHT_ROWS_APART = u64(8 * ROW_BYTES / 16) << 32;
+  return SWIZZLE | EIGHT_ROWS_APART | position;
+}
+
 // What changes in a loop belongs in the offset, which then costs one instruction.
 template <int ROW_BYTES = 128>
 inline u64 describe_operand(const void* rows, u32 offset) {
-  constexpr u64 SWIZZLE = u64(ROW_BYTES == 128 ? 1 : 2) << 62, EIGHT_ROWS_APART = u64(8 * ROW_BYTES / 16) << 32;
-  return SWIZZLE | EIGHT_ROWS_APART | ((shared_address(rows) & 0x3ffff) / 16 + offset);
+  return describe_operand<ROW_BYTES>(position_of(rows) + offset);
 }
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
