@@ -10,6 +10,7 @@ from float8.kernels import casts
 from float8.kernels.casts.problems import Quantize
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.kernel import aligned
+from float8.kernels.registry import Operation
 from float8.kernels.specs import TensorOrSpec, TensorSpec
 from float8.recipe import WHOLE, Quantized, activation_dtype
 
@@ -62,12 +63,10 @@ def as_fp8(p: Matmul, multiply: Multiply) -> Multiply:
 
 
 def as_rounded(p: Matmul, multiply: Multiply) -> Multiply:
-    shape, run = (p.m, p.k), casts.ROUND_TRIP.plan(problem := _quantizing(p, *_specs(p)))
-    options = problem[1:-1]
+    run, call_for = _plan_cast(p, casts.ROUND_TRIP)
 
     def round_and_multiply(operands: Operands) -> list[Tensor]:
-        x = run(Quantize(operands.x.view(shape), *options, operands.input_scale))
-        return multiply(operands._replace(x=x, input_scale=None))
+        return multiply(operands._replace(x=run(call_for(operands)), input_scale=None))
 
     return round_and_multiply
 
@@ -95,17 +94,29 @@ def _quantizing(p: Matmul, x: TensorOrSpec, scale: TensorOrSpec) -> Quantize:
     return Quantize(x, block, activation_dtype(p.weight.dtype), 0.0, p.activation_cap, scale)
 
 
+def _plan_cast(p: Matmul, cast: Operation) -> tuple[Callable, Callable[[Operands], Quantize]]:
+    """Returns the planned cast, and a function that makes its call from a product's operands."""
+    problem, shape = _quantizing(p, *_specs(p)), (p.m, p.k)
+    options = problem.block, problem.dtype, problem.amax_min, problem.amax_max
+    has_scales_by_expert = p.activations == "static" and p.grouping
+
+    def call_for(operands: Operands) -> Quantize:
+        scale = _input_scales_of_rows(operands) if has_scales_by_expert else operands.input_scale
+        return Quantize(operands.x.view(shape), *options, scale)
+
+    return cast.plan(problem), call_for
+
+
 def _plan_quantizer(p: Matmul) -> Callable[[Operands], Quantized]:
-    shape, is_static = (p.m, p.k), p.activations == "static"
     if p.x_is_fp8:
+        shape = p.m, p.k
         return lambda operands: operands.x._replace(qdata=operands.x.qdata.view(shape))
-    run = casts.QUANTIZE.plan(problem := _quantizing(p, *_specs(p)))
-    block, options = problem.block, problem[1:-1]
+    run, call_for = _plan_cast(p, casts.QUANTIZE)
 
     def quantize(operands: Operands) -> Quantized:
-        scale = _input_scales_of_rows(operands) if is_static and p.grouping else operands.input_scale
-        qdata, scale = run(Quantize(operands.x.view(shape), *options, scale))
-        return Quantized(qdata, scale, block)
+        call = call_for(operands)
+        qdata, scale = run(call)
+        return Quantized(qdata, scale, call.block)
 
     return quantize
 

@@ -16,7 +16,7 @@ from float8.kernels import casts
 from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.cuda import decode, mma_gemm, sm90_dequant_gemm, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.gemm.problem import Operands
-from float8.recipe import block_of
+from float8.recipe import Quantized, block_of
 from float8.tensor.matmul import linear_operands
 
 pytestmark = pytest.mark.gpu
@@ -296,3 +296,18 @@ def test_on_hopper_float32_goes_to_scaled_mm(granularity, kernel):
     w, x = weight(400, 1536, granularity=granularity, device="cuda"), random(301, 1536, dtype=torch.float32)
     assert float8.explain(x, w, x[0, :400]).kernel == kernel
     assert_is_product(F.linear(x, w, x[0, :400]), x, w, x[0, :400])
+
+
+@pytest.mark.parametrize("tiling", [sm90_gemm.TILINGS[0], sm90_gemm.TILINGS[-1]], ids=str)
+def test_the_scales_of_x_count_the_same_in_any_layout(hopper, tiling):
+    """TMA loads aligned columns of scales, and threads copy all others."""
+    w, x = float8.quantize(random(400, 4352), Recipe("block", "dynamic")), random(301, 4352) ** 3
+    call, (codes, scale) = operands_of(x, w), casts.quantize(x, (1, 128), E4M3)
+    multiply = sm90_gemm.plan(matmul_of(call), tiling)
+    layouts = scale, scale.contiguous(), scale.T.contiguous().T
+    assert len({each.stride() for each in layouts}) == 3
+    by_tma, *copied = (multiply(call._replace(x=Quantized(codes, each, (1, 128))))[0] for each in layouts)
+    expected = casts.dequantize(codes, scale, (1, 128), torch.float32) @ w.dequantize(torch.float32).T
+    assert relative_error(by_tma, expected) < 0.01
+    for result in copied:
+        assert_equal(result, by_tma)

@@ -21,7 +21,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Arguments a) {
-  // The last rows come first, since L2 still holds them if a kernel has just written x. A product then finds the first.
+  // The last rows come first. L2 may still hold them from the last kernel, and then holds the first for the product.
   const u32 group = (gridDim.x - 1 - blockIdx.x) * (THREADS / TEAM) + threadIdx.x / TEAM;
   const int member = threadIdx.x % TEAM;
   const i64 row = group / a.groups_per_row, group_in_row = group % a.groups_per_row;

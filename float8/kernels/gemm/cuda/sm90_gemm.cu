@@ -114,15 +114,14 @@ inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consum
 // Waiting for the next stage during a product delays this one's release, which only the widest tiles can afford.
 constexpr bool WAITS_EARLY = PIECES * TILE_N >= 192;
 constexpr bool RELOADS_SCALES = SHORT_BLOCKS && TILE_N / 4 > HELD_SCALES;  // so the stage outlasts the promotion
-// Only those loads gain from it, and the other tiles would spill.
-constexpr int UNROLLED_STEPS = RELOADS_SCALES && CONSUMERS == 2 && TILE_N % 64 == 0 && !GROUPED ? 4 : 1;
+// Only loads of scales gain from it, and the other tiles would spill.
+constexpr bool UNROLLS = CONSUMERS == 2 && TILE_N % 64 == 0 && !GROUPED;
+constexpr int UNROLLED_STEPS = UNROLLS && RELOADS_SCALES ? 4 : UNROLLS && SPAN > 1 ? 2 : 1;
 
 // Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
-// busy. So all chores, and the tile's `set_up`, come while a product runs. With BORROWS_STAGE, each step releases the
-// stage before its own, and `follows_a_tile` tells whether there is one.
+// busy. So all chores, and the tile's `set_up`, come while a product runs.
 template <class SetUp>
-inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& place, bool follows_a_tile,
-                     const Consumer& me, SetUp set_up) {
+inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& place, const Consumer& me, SetUp set_up) {
   if (OVERLAPS || (SPLITS > 1 && steps == 0)) {
     set_up();
 #pragma unroll 1
@@ -130,7 +129,6 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& 
     if (steps == 0) return;
   }
   bool is_filled = false;
-  u32 last_stage = at.last_stage();
   Positions positions(shared, at.stage, me);
   const auto sum_step = [&](bool is_first) {
     const u32 stage = at.stage;
@@ -140,22 +138,19 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& 
     if (is_first && !OVERLAPS) set_up();
     is_first ? place.start_span() : place.advance();
     const Factors factors(shared, stage, place, me);
-    if (BORROWS_STAGE && !is_first) shared.pipeline.release<SHARES_X>(last_stage);
     at.advance(), --steps;
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       if (piece > 0) start_product(sums, positions, piece);
       if (piece == PIECES - 1) positions = Positions(shared, at.stage, me);
-      if (piece == PIECES - 1 && BORROWS_STAGE && is_first && follows_a_tile) return_stage(shared, last_stage, me);
       if (piece == PIECES - 1 && WAITS_EARLY && steps > 0) shared.pipeline.wait(at);
       if (piece == PIECES - 1 && !WAITS_EARLY) is_filled = shared.pipeline.is_full(at);
       wgmma_wait<0>();
       pin(sums);
-      if (piece == PIECES - 1 && !RELOADS_SCALES && !BORROWS_STAGE) shared.pipeline.release<SHARES_X>(stage);
+      if (piece == PIECES - 1 && !RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
       promote(totals, piece, sums, factors);
     }
-    if constexpr (RELOADS_SCALES && !BORROWS_STAGE) shared.pipeline.release<SHARES_X>(stage);
-    last_stage = stage;
+    if constexpr (RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
   };
   sum_step(true);
 #pragma unroll UNROLLED_STEPS
@@ -184,7 +179,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
       }
     Tile tile;
     Sums totals = {};
-    sum_tile(totals, shared, work.end_step - work.first_step, at, place, index != work.first, me, [&] {
+    sum_tile(totals, shared, work.end_step - work.first_step, at, place, me, [&] {
       tile = own_tile(work, index);
       if (has_epilogue_inputs(a)) load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
     });
@@ -194,7 +189,7 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
       if (tile.row + 16 * me.warp >= a.m) return;
       if (!reduce_splits(totals[0], shared.staging[buffer], shared.reduced[buffer], owner, work.rank)) return;
     }
-    store_tile(totals, shared, a, tile, at.last_stage(), me);
+    store_tile(totals, shared, a, tile, me);
   }
   if (me.lane == 0) wait_for_tma_stores<0>();
   if constexpr (SHARES_X) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals

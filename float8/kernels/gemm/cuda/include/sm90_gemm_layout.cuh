@@ -38,11 +38,8 @@ inline Tile own_tile(const Scheduler& work, u32 index) {
 constexpr int SCALE_RUN = SHORT_BLOCKS ? 1 : (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128;
 constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16 rows
 constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
-// The largest tile has fewer boxes than its result needs, which leaves room for a fourth stage. Unless it has groups,
-// it keeps the last stage that it has multiplied, for two more.
-constexpr bool BORROWS_STAGE = PIECES == 2 && !GROUPED;
-constexpr int BOXES = PIECES == 1 ? TILE_N / BOX_COLUMNS : BLOCK_SCALES || BORROWS_STAGE ? 1 : 2;
-static_assert(PIECES == 1 || TILE_N == 2 * BOX_COLUMNS);
+// The largest tile fills each box several times, which leaves room for a fourth stage.
+constexpr int BOXES = PIECES * TILE_N < 256 ? PIECES * TILE_N / BOX_COLUMNS : BLOCK_SCALES ? 1 : 2;
 
 using Sums = float[PIECES][TILE_N / 2];
 

@@ -1,4 +1,4 @@
-// Scales that change along k travel with the pipeline's stages. A block's last two warps copy them there.
+// Scales that change along k travel with the pipeline's stages. As a rule a block's last two warps copy them there.
 #pragma once
 #include "pipeline.cuh"
 #include "scheduler.cuh"

@@ -50,7 +50,6 @@ struct PipelineState {
   void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
-  u32 last_stage() const { return (stage ? stage : STAGES) - 1; }
 };
 
 template <int STAGES>
