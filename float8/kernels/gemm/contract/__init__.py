@@ -24,7 +24,7 @@ def cases(operation: Operation, kernel: MatmulKernel, every_tiling: bool) -> lis
         edges: list[Any] = [case for each in forced for case in groups.edge_cases(kernel, *each)]
         return [*edges, *(groups.COMMON if kernel.tilings else groups.FOR_ANY_KERNELS)]
     if kernel.tilings:  # The largest tiling does most of the work, and has the most code of its own.
-        forced = list(dict.fromkeys([*forced, (kernel.tilings[-1], kernel.layouts[0])]))
+        forced = list(dict.fromkeys([*forced, *((kernel.tilings[-1], each) for each in kernel.layouts[:2])]))
     edges = [case for each in forced for case in products.edge_cases(kernel, *each)]
     wide_sums = products.WIDE_SUMS if kernel.arithmetic.obeys_fast_accumulation else []
     takes_groups_of_32 = kernel.arithmetic.fp8_run == 32

@@ -61,7 +61,8 @@ struct Positions {
   Positions(const Shared& shared, u32 stage, const Consumer& me)
       : x(position_of(shared.x[0] + me.first_row() * STEP) + stage * (TILE_M * STEP / 16)),
         weight(position_of(shared.weight[0]) + stage * (TILE_N * STEP / 16)) {
-    asm volatile("" : "+r"(x), "+r"(weight)::"memory");  // or they would be worked out just before the product
+    // Or they would be worked out just before the product. Smaller tiles are faster without this.
+    if constexpr (PIECES == 2) asm volatile("" : "+r"(x), "+r"(weight)::"memory");
   }
 };
 
@@ -114,14 +115,16 @@ inline void sum_four_steps(Sums& totals, Shared& shared, State& at, const Consum
 // Waiting for the next stage during a product delays this one's release, which only the widest tiles can afford.
 constexpr bool WAITS_EARLY = PIECES * TILE_N >= 192;
 constexpr bool RELOADS_SCALES = SHORT_BLOCKS && TILE_N / 4 > HELD_SCALES;  // so the stage outlasts the promotion
-// Only loads of scales gain from it, and the other tiles would spill.
-constexpr bool UNROLLS = CONSUMERS == 2 && TILE_N % 64 == 0 && !GROUPED;
-constexpr int UNROLLED_STEPS = UNROLLS && RELOADS_SCALES ? 4 : UNROLLS && SPAN > 1 ? 2 : 1;
+// The other tiles would spill, or gain nothing.
+constexpr bool UNROLLS_RELOADS = RELOADS_SCALES && CONSUMERS == 2 && TILE_N % 64 == 0 && !GROUPED;
+constexpr int UNROLLED_STEPS = UNROLLS_RELOADS ? 4 : BORROWS_STAGE ? 2 : 1;
 
 // Between one product's end and the next one's start, the tensor cores have only the other warpgroups to keep them
-// busy. So all chores, and the tile's `set_up`, come while a product runs.
+// busy. So all chores, and the tile's `set_up`, come while a product runs. With BORROWS_STAGE, each step releases the
+// stage before its own. For the first step that is the last tile's, if this one `follows_a_tile`.
 template <class SetUp>
-inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& place, const Consumer& me, SetUp set_up) {
+inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& place, bool follows_a_tile,
+                     const Consumer& me, SetUp set_up) {
   if (OVERLAPS || (SPLITS > 1 && steps == 0)) {
     set_up();
 #pragma unroll 1
@@ -129,6 +132,7 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& 
     if (steps == 0) return;
   }
   bool is_filled = false;
+  u32 previous_stage = at.previous_stage();
   Positions positions(shared, at.stage, me);
   const auto sum_step = [&](bool is_first) {
     const u32 stage = at.stage;
@@ -138,19 +142,22 @@ inline void sum_tile(Sums& totals, Shared& shared, int steps, State& at, Place& 
     if (is_first && !OVERLAPS) set_up();
     is_first ? place.start_span() : place.advance();
     const Factors factors(shared, stage, place, me);
+    if (BORROWS_STAGE && !is_first) shared.pipeline.release<SHARES_X>(previous_stage);
     at.advance(), --steps;
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       if (piece > 0) start_product(sums, positions, piece);
       if (piece == PIECES - 1) positions = Positions(shared, at.stage, me);
+      if (piece == PIECES - 1 && BORROWS_STAGE && is_first && follows_a_tile) return_stage(shared, previous_stage, me);
       if (piece == PIECES - 1 && WAITS_EARLY && steps > 0) shared.pipeline.wait(at);
       if (piece == PIECES - 1 && !WAITS_EARLY) is_filled = shared.pipeline.is_full(at);
       wgmma_wait<0>();
       pin(sums);
-      if (piece == PIECES - 1 && !RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
+      if (piece == PIECES - 1 && !RELOADS_SCALES && !BORROWS_STAGE) shared.pipeline.release<SHARES_X>(stage);
       promote(totals, piece, sums, factors);
     }
     if constexpr (RELOADS_SCALES) shared.pipeline.release<SHARES_X>(stage);
+    previous_stage = stage;
   };
   sum_step(true);
 #pragma unroll UNROLLED_STEPS
@@ -179,17 +186,19 @@ inline void consume(Shared& shared, const Arguments& a, Scheduler work, const Co
       }
     Tile tile;
     Sums totals = {};
-    sum_tile(totals, shared, work.end_step - work.first_step, at, place, me, [&] {
+    sum_tile(totals, shared, work.end_step - work.first_step, at, place, index != work.first, me, [&] {
       tile = own_tile(work, index);
       if (has_epilogue_inputs(a)) load_epilogue_inputs(shared.epilogue[me.warpgroup], a, tile, me);
     });
-    if (has_epilogue_inputs(a)) wait_for_copies<0>(), sync_warpgroup(me.warpgroup);
+    if (has_epilogue_inputs(a)) wait_for_copies<0>();
+    // A stage may be overwritten only once the whole warpgroup has multiplied it.
+    if (has_epilogue_inputs(a) || BORROWS_STAGE) sync_warpgroup(me.warpgroup);
     if constexpr (SPLITS > 1) {  // this is the block's only tile
       const int buffer = me.warp % BUFFERS, owner = me.warp / BUFFERS;
       if (tile.row + 16 * me.warp >= a.m) return;
       if (!reduce_splits(totals[0], shared.staging[buffer], shared.reduced[buffer], owner, work.rank)) return;
     }
-    store_tile(totals, shared, a, tile, me);
+    store_tile(totals, shared, a, tile, at.previous_stage(), me);
   }
   if (me.lane == 0) wait_for_tma_stores<0>();
   if constexpr (SHARES_X) sync_cluster();  // a block's barriers have to outlive its neighbour's arrivals

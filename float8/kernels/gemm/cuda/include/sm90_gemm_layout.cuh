@@ -36,10 +36,16 @@ inline Tile own_tile(const Scheduler& work, u32 index) {
 
 // Tiles start at multiples of TILE_N, so runs of this many columns never straddle two blocks of scales.
 constexpr int SCALE_RUN = SHORT_BLOCKS ? 1 : (TILE_N & -TILE_N) < 128 ? (TILE_N & -TILE_N) : 128;
+// The steps for which the weight's scales are copied at once. Small tiles mostly wait for memory, and gain nothing.
+constexpr int SPAN = BLOCK_SCALES && !SHORT_BLOCKS && !GROUPED && TILE_M * TILE_N >= 128 * 128 ? 32 : 1;
+
 constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16 rows
 constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
 // The largest tile fills each box several times, which leaves room for a fourth stage.
-constexpr int BOXES = PIECES * TILE_N < 256 ? PIECES * TILE_N / BOX_COLUMNS : BLOCK_SCALES ? 1 : 2;
+constexpr int BOXES = PIECES == 1 ? TILE_N / BOX_COLUMNS : BLOCK_SCALES ? 1 : 2;
+// One box is slow, so the tile then keeps the last stage that it has multiplied, and puts two more boxes there.
+constexpr bool BORROWS_STAGE = PIECES == 2 && SPAN > 1;
+static_assert(!BORROWS_STAGE || (TILE_N == 2 * BOX_COLUMNS && BOX_SIZE == 16 * STEP));
 
 using Sums = float[PIECES][TILE_N / 2];
 
@@ -49,8 +55,6 @@ struct alignas(8) EpilogueInputs {
   u32 bias[TILE_N / 2];
 };
 
-// The steps for which the weight's scales are copied at once. Small tiles mostly wait for memory, and gain nothing.
-constexpr int SPAN = BLOCK_SCALES && !SHORT_BLOCKS && !GROUPED && TILE_M * TILE_N >= 128 * 128 ? 32 : 1;
 using XScales = StagedScales<TILE_M, STEP, 1, STEP>;
 constexpr int WEIGHT_SCALE_THREADS = SPAN > 1 ? 32 : SCALE_THREADS;
 using WeightScales = StagedScales<TILE_N, SPAN * STEP, SCALE_RUN, STEP, ScaleOrder::rows, WEIGHT_SCALE_THREADS>;

@@ -63,22 +63,37 @@ inline void finish_sums(Results& results, const Sums& sums, const EpilogueInputs
     }
 }
 
+// Returns the room for one of a warp's boxes, once TMA has read whatever was there. With BORROWS_STAGE, the middle two
+// of the four boxes take the place of the warp's own rows of x.
+inline u8* wait_for_box(Shared& shared, int box, u32 last_stage, const Consumer& me) {
+  const bool is_borrowed = BORROWS_STAGE && (box == 1 || box == 2);
+  if (me.lane == 0 && (box == 0 || !BORROWS_STAGE)) wait_for_tma_stores<BOXES - 1>();
+  if (me.lane == 0 && box == 3 && BORROWS_STAGE) wait_for_tma_stores<2>();
+  __syncwarp();
+  return is_borrowed ? shared.x[last_stage] + (me.first_row() + 64 * (box - 1) + me.warp % 4 * 16) * STEP
+                     : shared.staging[me.warp % BUFFERS].result + box % BOXES * BOX_SIZE;
+}
+
+// Releases the borrowed stage. Only the last box may still be on its way out.
+inline void return_stage(Shared& shared, u32 stage, const Consumer& me) {
+  if (me.lane == 0) wait_for_tma_stores<1>();
+  shared.pipeline.release<SHARES_X>(stage);
+}
+
 // Each warp fills its boxes, and TMA writes them out while the next tile is being multiplied.
-inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, const Consumer& me) {
+inline void store_tile(const Sums& sums, Shared& shared, const Arguments& a, Tile tile, u32 last_stage,
+                       const Consumer& me) {
   Results results;
   if (has_epilogue_inputs(a)) finish_sums<true>(results, sums, shared.epilogue[me.warpgroup], me);
   else finish_sums<false>(results, sums, shared.epilogue[me.warpgroup], me);
 
-  u8* boxes = shared.staging[me.warp % BUFFERS].result;
   const u32 row_start = me.lane % 16 * BOX_COLUMNS * 2, swizzle = row_start / 128 % (BOX_COLUMNS / 8);
   const u32 first_octet = kept(row_start + (me.lane / 16 ^ swizzle) * 16);
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
     for (int column = 0; column < TILE_N; column += BOX_COLUMNS) {
-      u8* box = boxes + (piece * TILE_N + column) / BOX_COLUMNS % BOXES * BOX_SIZE;
-      if (me.lane == 0) wait_for_tma_stores<BOXES - 1>();
-      __syncwarp();
+      u8* box = wait_for_box(shared, (piece * TILE_N + column) / BOX_COLUMNS, last_stage, me);
 #pragma unroll
       for (int i = 0; i < BOX_COLUMNS / 8; i += 2) {
         const uint2 left = results[piece][column / 8 + i], right = results[piece][column / 8 + i + 1];

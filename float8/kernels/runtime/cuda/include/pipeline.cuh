@@ -50,6 +50,7 @@ struct PipelineState {
   void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
+  u32 previous_stage() const { return (stage ? stage : STAGES) - 1; }
 };
 
 template <int STAGES>
