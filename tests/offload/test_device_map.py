@@ -29,7 +29,10 @@ def offloaded(model, way, folder, device="cpu"):
     if way == "preloaded":
         return accelerate.cpu_offload(copy.deepcopy(model), torch.device(device), preload_module_classes=["LlamaMLP"])
     if way == "offload_dir":
-        return accelerate.dispatch_model(copy.deepcopy(model), device_map, offload_dir=folder / "offload")
+        twin = copy.deepcopy(model)
+        # accelerate knows a tie by its address, and would take another weight for it if that memory were reused.
+        twin.kept_alive = twin.lm_head.weight.detach()
+        return accelerate.dispatch_model(twin, device_map, offload_dir=folder / "offload")
     model.save_pretrained(folder / "dense")
     if model.config.tie_word_embeddings and way == "disk":  # transformers cannot run a tie that is half on disk
         device_map["lm_head"] = main
