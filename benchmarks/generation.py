@@ -5,6 +5,8 @@ Run: python benchmarks/generation.py {llama,qwen,qwen-moe,long,kernel} ... [--pe
 Each model has a process for each of its weights and batch sizes. They compile side by side, and are then timed in
 turns, so all of them are on the GPU at once: a whole 8B model takes about 60 GB, and 20 more for each peer. For the
 time of a first call, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR at empty folders.
+
+At full depth torchao's weights can take more than seven minutes to compile. Pass `--layers 8`, or an empty `--peers`.
 """
 
 import argparse
@@ -48,6 +50,7 @@ class Way(NamedTuple):
 
 STATIC, DYNAMIC = Way("bf16", "model.generate", "static"), Way("bf16", "model.generate")
 OURS = Way("bf16", "float8.generate"), Way("float8", "float8.generate")
+STATIC_FP8 = Way("float8", "model.generate", "static")
 
 
 class Case(NamedTuple):
@@ -57,7 +60,7 @@ class Case(NamedTuple):
     layers: int | None = None
     prompt_tokens: int = 16
     new_tokens: int = 256
-    ways: tuple = (STATIC, *OURS)
+    ways: tuple = (STATIC, *OURS, STATIC_FP8)
 
     def cells(self):
         return self.model, self.batch, self.samples, f"{self.prompt_tokens} + {self.new_tokens}"
@@ -70,7 +73,8 @@ class Case(NamedTuple):
 
 LONG_WAYS = STATIC, DYNAMIC, *OURS, Way("float8", "float8.generate", "KVCache")
 CASES = {
-    **{name: [Case(name), Case(name, batch=16), Case(name, samples=True)] for name in ("llama", "qwen")},
+    "llama": [Case("llama"), Case("llama", batch=16), Case("llama", samples=True)],
+    "qwen": [Case("qwen"), Case("qwen", batch=16)],
     "qwen-moe": [Case("qwen-moe", layers=16)],
     # A token's time is the difference between these two.
     "long": [Case("llama", 8, False, 8, 8192, new_tokens, LONG_WAYS) for new_tokens in (129, 33)],

@@ -4,7 +4,7 @@ Run: python benchmarks/models.py {llama,qwen,qwen-moe,bert,flux} ... [--eager] [
 
 torchao takes part where it is installed. Compiled contenders each have a process, since it changes Inductor's options.
 They compile side by side, and are then timed in turns. All of them are on the GPU at once: at full depth that takes
-50 GB for each language model.
+about 50 GB for each model. Language models always run eagerly here, and generation.py times their compiled calls.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from timing import print_header, print_machine, print_row, processes, wall_time
 
 import float8
 
-PROMPT_TOKENS, NEW_TOKENS, EAGER_NEW_TOKENS, STEPS = 16, 256, 16, 8
+STEPS = 8
 SIZES_8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
@@ -52,12 +52,10 @@ def flux(layers=19):
     return FluxTransformer2DModel(num_layers=layers, num_single_layers=2 * layers)
 
 
-def generate(model, eager, batch=1, prompt_tokens=PROMPT_TOKENS, new_tokens=None):
-    new_tokens = new_tokens or (EAGER_NEW_TOKENS if eager else NEW_TOKENS)
-    prompt = torch.randint(3, 1000, (batch, prompt_tokens), device="cuda")
+def generate(model, eager, prompt_tokens, new_tokens):
+    prompt = torch.randint(3, 1000, (1, prompt_tokens), device="cuda")
     options = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
-    cache = {} if eager else {"cache_implementation": "static"}
-    return functools.partial(model.generate, prompt, **options, **cache)
+    return functools.partial(model.generate, prompt, **options)
 
 
 def encode(model, eager):
@@ -79,9 +77,8 @@ def denoise(model, eager):
 
 
 GENERATING = {
-    "generate, batch 1": generate,
-    "generate, batch 16": functools.partial(generate, batch=16),
-    "first token after 4,096": lambda model, _: generate(model, True, prompt_tokens=4096, new_tokens=1),
+    "16 tokens after 16": functools.partial(generate, prompt_tokens=16, new_tokens=16),
+    "first token after 4,096": functools.partial(generate, prompt_tokens=4096, new_tokens=1),
 }
 MODELS = {
     "llama": (llama, GENERATING),
@@ -123,7 +120,6 @@ def built(name, contender, layers):
 
 
 def warm_up(name, contender, case, eager, layers):
-    torch.compiler.reset()  # or a second batch size would get a graph with dynamic shapes
     call = CALLS[name, contender] = MODELS[name][1][case](built(name, contender, layers), eager)
     call(), call()
 
@@ -136,7 +132,8 @@ def compare(workers, case, eager, layers):
     """The contenders take turns, because the host's speed drifts, and so does the GPU's pause between kernels."""
     for done in [worker.submit(warm_up, *key, case, eager, layers) for key, worker in workers.items()]:
         done.result()
-    print_header(f"{case}, {'eager' if eager else 'compiled'}", "", "", "ms, median", "ms, best", "speed over bf16")
+    mode = "eager" if eager or case in GENERATING else "compiled"
+    print_header(f"{case}, {mode}", "", "", "ms, median", "ms, best", "speed over bf16")
     rounds = []
     while len(rounds) < 3 or (len(rounds) < 200 and sum(map(sum, rounds)) < 2000 * len(workers)):
         rounds.append([worker.submit(milliseconds, *key).result() for key, worker in workers.items()])
@@ -149,7 +146,7 @@ def compare(workers, case, eager, layers):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--eager", action="store_true", help="no static cache, and nothing compiled")
+    parser.add_argument("--eager", action="store_true", help="compile nothing")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["float8", *PEERS], help="beside bf16")
     parser.add_argument("--layers", type=int)
     arguments = parser.parse_args()

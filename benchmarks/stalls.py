@@ -5,6 +5,7 @@ Run: python benchmarks/stalls.py [--shuffled]
 Only the products of one Llama-3-8B layer run, so prompts follow each other far sooner than a whole model's would.
 """
 
+import functools
 import os
 import random
 import sys
@@ -12,12 +13,25 @@ import tempfile
 
 import torch
 import torch.nn.functional as F
-from timing import print_header, print_machine, print_row, wall_time
+from timing import precompiling_threads, print_header, print_machine, print_row, wait_for_precompiling, wall_time
 
 import float8
 
 SHAPES = [(4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336)]
 LONGEST, STALL_SECONDS = 4096, 0.05
+
+
+def speed_while_compiling():
+    """Returns an eager one-row product's speed over bf16, from its first call until the background has compiled."""
+    dense = torch.randn(SHAPES[0], dtype=torch.bfloat16, device="cuda")
+    w, x = float8.quantize(dense, float8.Recipe("block")), dense[:1].clone()
+    F.linear(x, dense), F.linear(x, w)
+    rounds = []
+    while precompiling_threads():
+        rounds.append([wall_time(functools.partial(F.linear, x, each), 200, 1, warm_up=False) for each in (dense, w)])
+    bf16, fp8 = map(sum, zip(*rounds, strict=True))
+    return bf16 / fp8
+
 
 if __name__ == "__main__":
     print_machine()
@@ -33,8 +47,11 @@ if __name__ == "__main__":
         if "--shuffled" in sys.argv:
             random.Random(0).shuffle(lengths)
         first, *later = map(seconds, lengths)
+        wait_for_precompiling()
+        speed = speed_while_compiling()
     stalls = [time for time in later if time > STALL_SECONDS]
     print_header(
         f"Every length up to {LONGEST}, in seconds", "first call", "later stalls", "their sum", "all later calls"
     )
     print_row(first, len(stalls), float(sum(stalls)), sum(later))
+    print(f"\nOne row while kernels compile: {speed:.2f}x bf16's speed")

@@ -21,9 +21,13 @@ def copies_for(weight_bytes):
     return max(2, math.ceil(ROTATED_BYTES / weight_bytes))
 
 
+def precompiling_threads():
+    """A weight's first product starts them. They compile for other numbers of rows, and slow the host."""
+    return [thread for thread in threading.enumerate() if thread.name == "float8-precompile"]
+
+
 def wait_for_precompiling():
-    """A weight's first product starts threads that compile for other numbers of rows, and they would slow the host."""
-    while workers := [thread for thread in threading.enumerate() if thread.name == "float8-precompile"]:
+    while workers := precompiling_threads():
         workers[0].join()
 
 
