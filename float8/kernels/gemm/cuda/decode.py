@@ -12,6 +12,7 @@ from float8.kernels.gemm.cuda import matmul
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
 from float8.kernels.runtime.cuda import compiler
 from float8.kernels.runtime.cuda.launch import allocator
+from float8.recipe import count_blocks
 
 MOST_ROWS = 128  # it reads the weight again for each group of rows
 CHUNK = 64
@@ -65,6 +66,10 @@ class Tiling(matmul.Tiling):
 
     def fits(self, p: Matmul) -> bool:
         return self.stages(p) >= 2
+
+    def is_plausible(self, p: Matmul) -> bool:
+        """Empty tiles of x take room from the pipeline, which the estimate does not see."""
+        return super().is_plausible(p) and (bool(p.grouping) or self.x_tiles < 2 * count_blocks(p.m, 8))
 
     def work(self, p: Matmul) -> Work:
         x_rows, rows, step = self.shape

@@ -27,10 +27,11 @@ class Tiling(sm90.Tiling):
         return self.wgmma_work(p, 4 * self.consumers)._replace(narrowed=weights, scaled=weights * p.has_block_scales)
 
 
+# Of equal costs the first wins, and fewer resident blocks have deeper pipelines.
 TILINGS = [
+    Tiling(64, 64, 2),
     Tiling(32, 64, resident=2),
     *(Tiling(x_rows, 64, splits, resident=2) for x_rows in (32, 48, 64) for splits in (2, 4)),
-    Tiling(64, 64, 2),
     *(Tiling(x_rows, 128, splits) for x_rows in (64, 96, 112, 128) for splits in (1, 2)),
     Tiling(48, 128),
     Tiling(80, 128),
