@@ -21,7 +21,7 @@ from float8 import reference
 from float8.kernels import casts, proof, specs
 from float8.kernels.casts import plain
 from float8.kernels.gemm import MATMUL, fallback, precompile, scaled_mm
-from float8.kernels.gemm.cuda import sm90_gemm, sm90_mixed_gemm
+from float8.kernels.gemm.cuda import decode, sm90_gemm, sm90_mixed_gemm
 from float8.kernels.gemm.problem import Matmul, WeightLayout
 from float8.kernels.registry import cached_plan
 from float8.kernels.runtime import dry_run
@@ -330,3 +330,20 @@ def test_groups_of_32_take_what_should_be_fastest_with_any_scales(
 def test_resident_blocks_fit_although_their_shared_memory_is_rounded_up(resident):
     allocated = math.ceil((compiler.shared_bytes_per_block(product().device, resident) + 1024) / 128) * 128
     assert 227 * 1024 < resident * allocated <= 228 * 1024
+
+
+@pytest.mark.parametrize("block", [(1, 0), (128, 128)])
+@pytest.mark.parametrize("n", [4096, 6144, 28672])
+@pytest.mark.parametrize("m", [1, 8, 16])
+def test_decode_leaves_no_tile_of_x_empty(m, n, block):
+    tiling = decode.KERNEL.best_tiling(product(m=m, n=n, block=block))
+    assert 8 * (tiling.x_tiles - 1) < m
+
+
+def test_of_two_tilings_with_one_estimate_the_deeper_pipeline_wins():
+    problem = product(m=64, k=14336, activations="none")
+    tiling = sm90_mixed_gemm.KERNEL.best_tiling(problem)
+    shallower = replace(tiling, resident=2)
+    assert tiling.resident == 1
+    assert shallower in sm90_mixed_gemm.TILINGS
+    assert shallower.microseconds(problem) == tiling.microseconds(problem)
