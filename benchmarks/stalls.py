@@ -6,6 +6,7 @@ Only the products of one Llama-3-8B layer run, so prompts follow each other far 
 """
 
 import functools
+import math
 import os
 import random
 import sys
@@ -29,8 +30,7 @@ def speed_while_compiling():
     rounds = []
     while precompiling_threads():
         rounds.append([wall_time(functools.partial(F.linear, x, each), 200, 1, warm_up=False) for each in (dense, w)])
-    bf16, fp8 = map(sum, zip(*rounds, strict=True))
-    return bf16 / fp8
+    return sum(bf16 for bf16, _ in rounds) / sum(fp8 for _, fp8 in rounds) if rounds else math.nan
 
 
 if __name__ == "__main__":

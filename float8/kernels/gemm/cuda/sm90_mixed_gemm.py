@@ -29,8 +29,8 @@ class Tiling(sm90.Tiling):
 
 # Of equal costs the first wins, and fewer resident blocks have deeper pipelines.
 TILINGS = [
-    Tiling(64, 64, 2),
     Tiling(32, 64, resident=2),
+    Tiling(64, 64, 2),
     *(Tiling(x_rows, 64, splits, resident=2) for x_rows in (32, 48, 64) for splits in (2, 4)),
     *(Tiling(x_rows, 128, splits) for x_rows in (64, 96, 112, 128) for splits in (1, 2)),
     Tiling(48, 128),

@@ -43,7 +43,7 @@ constexpr int BOX_COLUMNS = TILE_N % 64 ? 32 : 64;  // a warp stores boxes of 16
 constexpr int BOX_SIZE = 16 * BOX_COLUMNS * 2;
 // The largest tile fills each box several times, which leaves room for a fourth stage.
 constexpr int BOXES = PIECES == 1 ? TILE_N / BOX_COLUMNS : BLOCK_SCALES ? 1 : 2;
-// One box is slow, so the tile then keeps the last stage that it has multiplied, and puts two more boxes there.
+// One box is slow, so a tile with spans keeps the last stage that it has multiplied, and puts two more boxes there.
 constexpr bool BORROWS_STAGE = PIECES == 2 && SPAN > 1;
 static_assert(!BORROWS_STAGE || (TILE_N == 2 * BOX_COLUMNS && BOX_SIZE == 16 * STEP));
 
