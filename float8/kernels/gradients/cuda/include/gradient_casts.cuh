@@ -20,8 +20,7 @@ struct Fit {
 
   static Fit to(float amax) { return {scale_for<FP8>(amax, 0.f, __uint_as_float(0x7f800000u)), amax}; }
 
-  // Masked tokens have gradients of zero. Any divisor gives those their codes, and their own scale is a slow one.
-  Divisor divisor() const { return Divisor(amax == 0.f ? 1.f : scale, amax); }
+  Divisor divisor() const { return Divisor(scale, amax); }
 };
 
 inline uint2 encode(float (&values)[8], Divisor divisor) {

@@ -164,8 +164,11 @@ struct Divisor {
   float scale, reciprocal;
   bool is_moderate;  // nothing can overflow or vanish, so one correction of value * reciprocal is exact
 
-  Divisor(float scale, float amax)
-      : scale(scale), reciprocal(1.f / scale), is_moderate(scale > 1e-18f && scale < 1e18f && amax < 1e18f) {}
+  // Padding and masked tokens are zeros. Their own scale is a slow one, and every positive one gives the same codes.
+  Divisor(float given, float amax)
+      : scale(amax == 0.f && given > 0.f ? 1.f : given),
+        reciprocal(1.f / scale),
+        is_moderate(scale > 1e-18f && scale < 1e18f && amax < 1e18f) {}
 
   void divide(float (&values)[8]) const {
     if (is_moderate) {
