@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8._compat import _torch
 from float8.kernels import casts
 from float8.kernels.gemm import MATMUL
 from float8.kernels.gemm.problem import MatmulOptions, Operands
@@ -71,13 +72,16 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor, weight_dty
 
     dtype = activation_dtype(weight_dtype)
     result = grad.new_zeros(len(spans), grad.shape[1], x.shape[1])
+    # Masking the padding and assigning by an index would each take longer than the products.
+    with_row_of_zeros = [torch.cat([each, each.new_zeros(1, each.shape[1])]) for each in (grad, x)]
     for members in alike.values():
-        experts, starts, stops = torch.tensor(members, device="cpu").to(x.device, non_blocking=True).unbind(1)
+        _, starts, stops = torch.tensor(members, device="cpu").to(x.device, non_blocking=True).unbind(1)
         length = padded_length(max(stop - start for _, start, stop in members))
         rows = starts[:, None] + torch.arange(length, device=x.device)
-        is_padding, rows = (rows >= stops[:, None])[..., None], rows.clamp(max=len(x) - 1)
-        left, right = (quantize_columns(each[rows].masked_fill_(is_padding, 0), dtype) for each in (grad, x))
-        result[experts] = _weight_gradient(left, Quantized(right.columns, right.column_scale, ROW), grad.dtype)
+        rows = rows.where(rows < stops[:, None], len(x))
+        left, right = (quantize_columns(each[rows], dtype) for each in with_row_of_zeros)
+        products = _weight_gradient(left, Quantized(right.columns, right.column_scale, ROW), grad.dtype)
+        _torch.foreach_copy_([result[expert] for expert, _, _ in members], products.unbind())
     return result
 
 
