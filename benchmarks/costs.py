@@ -39,8 +39,8 @@ FP8, SWIGLU = torch.float8_e4m3fn, routing.Activation("silu", gated=True)
 ROW, BLOCK = (1, 0), (128, 128)
 # N x K. Those that are held out show how the model does on shapes that it was not fitted to.
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1024, 4096), (2048, 2048), (10240, 8192)]
-HELD_OUT_SHAPES = [(3072, 3072), (18944, 3584), (3584, 18944)]
-ROW_COUNTS = (1, 8, 16, 32, 48, 64, 100, 128, 200, 256, 333, 512, 1024, 2048, 4096, 8192)
+HELD_OUT_SHAPES = [(3072, 3072), (12288, 4096), (18944, 3584), (3584, 18944)]
+ROW_COUNTS = (1, 8, 16, 32, 48, 64, 100, 128, 160, 200, 256, 333, 512, 1024, 2048, 4096, 8192)
 FEWER_ROW_COUNTS = (1, 16, 64, 128, 333, 1024)
 # Experts, top-k, hidden size and each expert's width. The last one is held out.
 MIXTURES = [(128, 8, 2048, 768), (8, 2, 4096, 14336), (64, 6, 2048, 1408), (512, 10, 2048, 512), (32, 4, 2880, 2880)]

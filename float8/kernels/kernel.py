@@ -65,6 +65,12 @@ class Tiling(abc.ABC):
         return True
 
 
+def best_of(tilings: Sequence[Tiling], problem: Any) -> Tiling | None:
+    plausible = [tiling for tiling in tilings if tiling.is_plausible(problem) and tiling.fits(problem)]
+    fitting = plausible or [tiling for tiling in tilings if tiling.fits(problem)]
+    return min(fitting, key=lambda tiling: tiling.microseconds(problem), default=None)
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
@@ -94,9 +100,7 @@ class Kernel:
         return f"{DISABLING_VARIABLE} names it" if is_named and not self.is_reference else None
 
     def best_tiling(self, problem: Any) -> Tiling | None:
-        plausible = [tiling for tiling in self.tilings if tiling.is_plausible(problem) and tiling.fits(problem)]
-        fitting = plausible or [tiling for tiling in self.tilings if tiling.fits(problem)]
-        return min(fitting, key=lambda tiling: tiling.microseconds(problem), default=None)
+        return best_of(self.tilings, problem)
 
     def microseconds(self, problem: Any) -> float:
         tiling = self.best_tiling(problem)

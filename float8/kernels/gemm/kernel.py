@@ -59,7 +59,10 @@ def with_quantizing(p: Matmul, work: costs.Work) -> costs.Work:
 
 def library_work(p: Matmul, rate: float, value_bytes: int) -> costs.Work:
     """Returns the work of one of torch's GEMMs, at one of the device's `Rates`."""
-    tiles = count_blocks(count_blocks(p.m, _LIBRARY_TILE) * count_blocks(p.n, _LIBRARY_TILE), p.device.multiprocessors)
+    row_tiles = count_blocks(p.m, _LIBRARY_TILE)
+    if p.device.capability == 90 and value_bytes == 1 and row_tiles > 1:
+        row_tiles += row_tiles % 2  # As measured, an odd number of them takes as long as the next even one.
+    tiles = count_blocks(row_tiles * count_blocks(p.n, _LIBRARY_TILE), p.device.multiprocessors)
     size = value_bytes * (p.m + p.n) * p.k + p.dtype.itemsize * p.m * p.n
     # The rates are those of whole kernels, so they already hold every latency but that of the first tile.
     return costs.Work(size, tiles, waves=1, steps=1, warps=2**10, tensor_cycles=_LIBRARY_TILE**2 * p.k / rate)

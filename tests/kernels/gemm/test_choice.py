@@ -77,10 +77,10 @@ def test_each_gpu_gets_its_kernels(every_mode_works, monkeypatch):
 sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul
 sm80: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm rounded_matmul dequantize_matmul rounded_matmul
 sm86: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm rounded_matmul dequantize_matmul rounded_matmul
-sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor cuda_mma_gemm_mxfp8 cuda_mma_gemm_mxfp8
+sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor cuda_mma_gemm_mxfp8 rounded_matmul
 sm90: cuda_decode sm90_gemm sm90_gemm sm90_gemm sm90_gemm sm90_dequant_gemm rounded_matmul
 sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor scaled_mm_mxfp8 rounded_matmul
-sm120: cuda_decode cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm_mxfp8 cuda_mma_gemm_mxfp8""",
+sm120: cuda_decode cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm_mxfp8 rounded_matmul""",
     )
 
 
@@ -333,17 +333,31 @@ def test_resident_blocks_fit_although_their_shared_memory_is_rounded_up(resident
 
 
 @pytest.mark.parametrize("block", [(1, 0), (128, 128)])
-@pytest.mark.parametrize("n", [4096, 6144, 28672])
-@pytest.mark.parametrize("m", [1, 8, 16])
-def test_decode_leaves_no_tile_of_x_empty(m, n, block):
-    tiling = decode.KERNEL.best_tiling(product(m=m, n=n, block=block))
-    assert 8 * (tiling.x_tiles - 1) < m
+@pytest.mark.parametrize("sizes", [[4096], [6144], [28672], [4096, 1024, 1024], [14336, 14336]])
+@pytest.mark.parametrize("m", [1, 8, 12, 16])
+def test_decode_leaves_no_tile_of_x_empty(m, sizes, block):
+    siblings = product(m=m, block=block, weights=tuple(product(n=n).weight for n in sizes))
+    assert 8 * (decode.KERNEL.best_tiling(siblings).x_tiles - 1) < m
 
 
-def test_of_two_tilings_with_one_estimate_the_deeper_pipeline_wins():
-    problem = product(m=64, k=14336, activations="none")
+@pytest.mark.parametrize("k", [2048, 3072, 4096, 14336])
+def test_up_to_eight_rows_always_take_decode_with_one_tiling(every_mode_works, k):
+    for n in range(1024, 32769, 1024):
+        problems = [product(m=m, n=n, k=k) for m in (1, 5, 8)]
+        assert {MATMUL.choose(each) for each in problems} == {decode.KERNEL}
+        assert len({decode.KERNEL.best_tiling(each) for each in problems}) == 1
+
+
+@pytest.mark.parametrize(("k", "resident", "other"), [(14336, 1, 2), (2048, 2, 1)])
+def test_of_two_tilings_with_one_estimate_only_a_long_sum_takes_the_deeper_pipeline(k, resident, other):
+    problem = product(m=64, k=k, activations="none")
     tiling = sm90_mixed_gemm.KERNEL.best_tiling(problem)
-    shallower = replace(tiling, resident=2)
-    assert tiling.resident == 1
-    assert shallower in sm90_mixed_gemm.TILINGS
-    assert shallower.microseconds(problem) == tiling.microseconds(problem)
+    twin = replace(tiling, resident=other)
+    assert tiling.resident == resident
+    assert twin in sm90_mixed_gemm.TILINGS
+    assert twin.microseconds(problem) == tiling.microseconds(problem)
+
+
+@pytest.mark.parametrize(("n", "k"), [(9216, 3072), (18944, 3584)])
+def test_hopper_keeps_its_own_kernel_just_past_a_tile(every_mode_works, n, k):
+    assert {MATMUL.choose(product(m=m, n=n, k=k)).name for m in range(513, 2048, 128)} == {"sm90_gemm"}

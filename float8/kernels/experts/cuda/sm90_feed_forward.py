@@ -36,6 +36,11 @@ class Tiling(sm90_mixed_gemm.Tiling):
     def is_plausible(self, mixture: Mixture) -> bool:  # type: ignore[override]
         return super().is_plausible(_products(mixture)[0])
 
+    def work(self, p: Matmul) -> costs.Work:
+        """As measured, block scales cost low tiles nothing once there is a row for each expert."""
+        work = super().work(p)
+        return work._replace(scaled=0) if self.x_rows <= 32 and p.m >= p.groups else work
+
     def microseconds(self, mixture: Mixture) -> float:  # type: ignore[override]
         """Estimates one run of sm90_mixed_gemm's main loop, over the tiles of both products."""
         (first, second), device = _products(mixture), mixture.x.device

@@ -10,6 +10,7 @@ from float8.kernels.costs import Work, streaming
 from float8.kernels.gemm import kernel
 from float8.kernels.gemm.cuda import matmul
 from float8.kernels.gemm.problem import Matmul, Multiply, Operands
+from float8.kernels.kernel import best_of
 from float8.kernels.runtime.cuda import compiler
 from float8.kernels.runtime.cuda.launch import allocator
 from float8.recipe import count_blocks
@@ -22,6 +23,10 @@ _MOST_STAGES = 5  # with more bytes in flight the memory is no faster, and the f
 def _runs_in_chunk(p: Matmul) -> int:
     """Returns the runs of columns in a chunk that each share a scale, which decode.cu calls RUNS."""
     return 2 if p.has_block_scales and p.block[1] % CHUNK else 1
+
+
+def _is_one_tile_high(p: Matmul) -> bool:
+    return p.m <= 8 and not p.grouping
 
 
 @dataclass(frozen=True)
@@ -82,8 +87,8 @@ class Tiling(matmul.Tiling):
 # Of equal costs the first wins, and fewer resident blocks have deeper pipelines. The contract forces the last of each
 # kind, which must have room for block scales.
 _SHAPES_BY_X_TILES = {
-    1: [(1, 1, 8, 2), (1, 1, 8, 3), (1, 1, 4, 3), (1, 1, 4, 5), (1, 1, 4, 7)],
-    2: [(1, 1, 8, 2), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (2, 1, 8, 1)],
+    1: [(1, 1, 8, 2), (1, 1, 8, 3), (1, 1, 4, 3), (1, 1, 4, 5), (1, 1, 4, 6), (2, 1, 4, 4), (1, 1, 4, 7)],
+    2: [(1, 1, 8, 2), (1, 1, 4, 3), (1, 1, 4, 5), (2, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4, 4), (3, 1, 8, 1), (2, 1, 8, 1)],
     4: [(3, 1, 8, 1), (2, 1, 8, 1), (2, 1, 4, 2), (2, 1, 4, 3), (1, 1, 8, 1)],
     8: [(3, 1, 8, 1), (2, 1, 8, 1), (3, 1, 4, 2), (2, 1, 4, 2), (2, 4, 1, 2)],
 }
@@ -99,15 +104,16 @@ GROUPED_TILINGS = [
 class _Decode(kernel.MatmulKernel):
     def microseconds(self, p: Matmul) -> float:
         """Estimates the time. With one tile of x the kernel reads as fast as the memory allows, and none is faster."""
-        return streaming(p.device, p.weight_bytes) if p.m <= 8 and not p.grouping else super().microseconds(p)
+        return streaming(p.device, p.weight_bytes, launches=0) if _is_one_tile_high(p) else super().microseconds(p)
 
     def best_tiling(self, p: Matmul) -> Any:
         """Chooses a tiling in which siblings split k as each would alone. Nothing else changes the order of a sum."""
+        if _is_one_tile_high(p):  # Copying more rows of x costs it next to nothing.
+            p = replace(p, batch_shape=(1,))
         if len(p.weights) == 1:
             return super().best_tiling(p)
         k_warps = self.best_tiling(p.apart()[0]).k_warps
-        alike = (tiling for tiling in TILINGS if tiling.k_warps == k_warps and tiling.fits(p))
-        return min(alike, key=lambda tiling: tiling.microseconds(p))
+        return best_of([tiling for tiling in TILINGS if tiling.k_warps == k_warps], p)
 
 
 def refusal(p: Matmul) -> str | None:

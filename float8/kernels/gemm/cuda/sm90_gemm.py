@@ -44,12 +44,13 @@ class Tiling(sm90.Tiling):
 
 
 TILINGS = [
-    *(Tiling(64, weight_rows, splits, resident=2) for weight_rows, splits in ((32, 2), (32, 4), (64, 1), (64, 2))),
+    *(Tiling(64, *shape, resident=2) for shape in ((32, 2), (32, 4), (64, 1), (64, 2), (128, 1))),
     *(Tiling(64, weight_rows, splits) for weight_rows, splits in ((64, 1), (64, 2), (96, 1))),
     *(Tiling(128, weight_rows, splits) for weight_rows in (64, 96, 128) for splits in (1, 2)),
-    *(Tiling(192, weight_rows, splits) for weight_rows, splits in ((96, 1), (96, 2), (128, 2))),
+    *(Tiling(192, weight_rows, splits) for weight_rows, splits in ((64, 2), (96, 1), (96, 2), (128, 1), (128, 2))),
     Tiling(128, 160),
     Tiling(128, 192),
+    Tiling(256, 128),  # It wins by only 3%, but on products of one wave, where a pair starts too slowly.
     Tiling(256, 128, shares_x=True),
 ]
 GROUPED_TILINGS = [

@@ -22,20 +22,26 @@ class Tiling(sm90.Tiling):
     def kind(self) -> Hashable:
         return self.consumers, self.splits > 1
 
+    def is_plausible(self, p: Matmul) -> bool:
+        return super().is_plausible(p) and (p.k >= _LONG_SUM or self != _DEEP)
+
     def work(self, p: Matmul) -> Work:
         weights = self.weight_rows * self.depth
         return self.wgmma_work(p, 4 * self.consumers)._replace(narrowed=weights, scaled=weights * p.has_block_scales)
 
 
-# Of equal costs the first wins, and fewer resident blocks have deeper pipelines.
+# It ties with its twin of two resident blocks, and wins by coming first. Its pipeline is deeper, but leaves the next
+# kernel no room to start early, which only a long sum makes up for.
+_DEEP, _LONG_SUM = Tiling(64, 64, 2), 4096
 TILINGS = [
     Tiling(32, 64, resident=2),
-    Tiling(64, 64, 2),
+    _DEEP,
+    Tiling(80, 64, 2),
     *(Tiling(x_rows, 64, splits, resident=2) for x_rows in (32, 48, 64) for splits in (2, 4)),
     *(Tiling(x_rows, 128, splits) for x_rows in (64, 96, 112, 128) for splits in (1, 2)),
     Tiling(48, 128),
     Tiling(80, 128),
-    *(Tiling(x_rows, 192, splits) for x_rows, splits in ((48, 2), (64, 1), (64, 2))),
+    *(Tiling(x_rows, 192, splits) for x_rows, splits in ((32, 1), (32, 2), (48, 2), (64, 1), (64, 2))),
 ]
 GROUPED_TILINGS = [
     Tiling(16, 64, resident=2),
