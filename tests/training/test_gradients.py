@@ -363,6 +363,15 @@ def test_autocast(device):
     assert_near(in_bf16[0], under_autocast[0])
 
 
+def test_experts_in_float16_train_under_autocast_to_bfloat16(device):
+    w = in_fp8(weight(2, 32, 48, dtype=torch.float16, device=device))
+    x, grad = (torch.randn(8, size).to(device, torch.float16) for size in (48, 32))
+    out = F.grouped_mm(x, w.mT, offs=torch.tensor([3, 8], device=device).int())
+    expected = torch.autograd.grad(out, w, grad, retain_graph=True)
+    with torch.autocast(device, torch.bfloat16):
+        assert_equal(torch.autograd.grad(out, w, grad), expected)
+
+
 def test_siblings_keep_one_fp8_copy_of_their_input():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):

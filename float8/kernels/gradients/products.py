@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from float8._compat import _torch
@@ -73,7 +74,7 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, offsets: Tensor, weight_dty
     dtype = activation_dtype(weight_dtype)
     result = grad.new_zeros(len(spans), grad.shape[1], x.shape[1])
     # Masking the padding and assigning by an index would each take longer than the products.
-    with_row_of_zeros = [torch.cat([each, each.new_zeros(1, each.shape[1])]) for each in (grad, x)]
+    with_row_of_zeros = [F.pad(each, (0, 0, 0, 1)) for each in (grad, x)]
     for members in alike.values():
         _, starts, stops = torch.tensor(members, device="cpu").to(x.device, non_blocking=True).unbind(1)
         length = padded_length(max(stop - start for _, start, stop in members))
