@@ -7,8 +7,13 @@ from support import assert_equal, exact, relative_error, weight
 
 from float8 import Float8Tensor, ops
 from float8.kernels.experts import mixture, steps
-from float8.kernels.experts.problems import Activate
+from float8.kernels.experts.problems import Activate, Experts, Mixture
+from float8.kernels.gemm.contract.speeds import weight_spec
+from float8.kernels.gemm.problem import MatmulOptions
 from float8.kernels.registry import cached_plan
+from float8.kernels.runtime.cuda import compiler
+from float8.kernels.runtime.device import Device
+from float8.kernels.specs import TensorSpec
 from float8.reference import routing
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 272, 144, 8, 2
@@ -112,6 +117,17 @@ def test_a_repeat_reads_its_own_tensors_and_is_planned_again_only_for_another_la
     wider = torch.cat([down.qdata.view(torch.uint8)] * 2, dim=-1).view(down.qdata.dtype)
     strided = Float8Tensor(wider[..., :WIDTH], down.scale, down.recipe, down.dtype)
     assert_equal(fused(inputs, (second[0], strided, *second[2:])), fused(inputs, second))
+
+
+@pytest.mark.parametrize("block", [(1, 0), (128, 128)])
+@pytest.mark.parametrize("tokens", [16, 128, 256, 384])
+def test_hopper_fuses_qwens_experts_up_to_24_rows_each(block, tokens, monkeypatch):
+    monkeypatch.setattr(compiler, "nvrtc_refusal", lambda capability: None)
+    x = TensorSpec((tokens, 2048), (2048, 1), torch.bfloat16, Device(torch.device("cuda", 0), 90, 132))
+    up, down = (Experts(weight_spec(x, block, 128, *sizes)) for sizes in ((1536, 2048), (2048, 768)))
+    choices = x.new(tokens, 8, dtype=torch.int64), x.new(tokens, 8)
+    problem = Mixture(x, *choices, up, down, routing.Activation("silu", gated=True), MatmulOptions("auto"))
+    assert mixture.MIXTURE.ranked(problem)[0].name == "sm90_feed_forward"
 
 
 def test_what_does_not_fit_is_refused(device):

@@ -77,10 +77,10 @@ def test_each_gpu_gets_its_kernels(every_mode_works, monkeypatch):
 sm75: dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul dequantize_matmul
 sm80: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm rounded_matmul dequantize_matmul rounded_matmul
 sm86: cuda_decode cuda_mma_mixed_gemm dequantize_matmul cuda_mma_mixed_gemm rounded_matmul dequantize_matmul rounded_matmul
-sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor cuda_mma_gemm_mxfp8 rounded_matmul
+sm89: cuda_decode cuda_mma_gemm scaled_mm_row cuda_mma_gemm scaled_mm_tensor cuda_mma_gemm_mxfp8 cuda_mma_gemm_mxfp8
 sm90: cuda_decode sm90_gemm sm90_gemm sm90_gemm sm90_gemm sm90_dequant_gemm rounded_matmul
 sm100: cuda_decode scaled_mm_row scaled_mm_row dequantize_matmul scaled_mm_tensor scaled_mm_mxfp8 rounded_matmul
-sm120: cuda_decode cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm_mxfp8 rounded_matmul""",
+sm120: cuda_decode cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm cuda_mma_gemm_mxfp8 cuda_mma_gemm_mxfp8""",
     )
 
 

@@ -50,7 +50,7 @@ TILINGS = [
     *(Tiling(192, weight_rows, splits) for weight_rows, splits in ((64, 2), (96, 1), (96, 2), (128, 1), (128, 2))),
     Tiling(128, 160),
     Tiling(128, 192),
-    Tiling(256, 128),  # It wins by only 3%, but on products of one wave, where a pair starts too slowly.
+    Tiling(256, 128),  # On products of one wave a pair starts too slowly, and this is 3% faster.
     Tiling(256, 128, shares_x=True),
 ]
 GROUPED_TILINGS = [
