@@ -43,8 +43,6 @@ class _MatmulOperation(Operation):
         return super().refusal(kernel, p) or (activations.objection_to_fp8(p) if kernel.multiplies_fp8 else None)
 
     def fastest_first(self, kernels: list[MatmulKernel], p: Matmul) -> list[MatmulKernel]:
-        if decode.KERNEL in kernels and decode.is_one_tile_high(p):
-            return [decode.KERNEL, *super().fastest_first([each for each in kernels if each is not decode.KERNEL], p)]
         if mma_gemm.MXFP8 in kernels:
             return sorted(kernels, key=lambda kernel: _microseconds_with_any_scales(kernel, p))
         in_fp8 = [kernel for kernel in kernels if kernel.multiplies_fp8]

@@ -37,7 +37,9 @@ def before_another(matmul: Callable[[], Operation]) -> MatmulKernel:
         return None if fastest(p).is_cuda else "needs a CUDA kernel to be the fastest for the product in 16 bits"
 
     def microseconds(p: Matmul) -> float:
-        return costs.streaming(p.device, 4 * p.m * p.k) + fastest(p).microseconds(in_16_bits(p))
+        # Decode's estimate for a few rows leaves its launch out.
+        product = max(fastest(p).microseconds(in_16_bits(p)), costs.streaming(p.device, p.weight_bytes))
+        return costs.streaming(p.device, 4 * p.m * p.k) + product
 
     def plan(p: Matmul) -> Multiply:
         kernel = matmul().choose(in_16_bits(p))

@@ -348,6 +348,13 @@ def test_up_to_eight_rows_always_take_decode_with_one_tiling(every_mode_works, k
         assert len({decode.KERNEL.best_tiling(each) for each in problems}) == 1
 
 
+@pytest.mark.parametrize("kernel", [decode.KERNEL, fallback.REFERENCE], ids=lambda kernel: kernel.name)
+def test_for_one_row_too_the_first_of_the_lowest_estimates_wins(every_mode_works, monkeypatch, kernel):
+    planted = replace(kernel, name="planted", estimate=lambda p: 0)
+    monkeypatch.setattr(MATMUL, "kernels", [planted, *MATMUL.kernels])
+    assert MATMUL.ranked(product(m=1, n=48, k=1024))[:2] == [planted, decode.KERNEL]
+
+
 @pytest.mark.parametrize(("k", "resident", "other"), [(14336, 1, 2), (2048, 2, 1)])
 def test_of_two_tilings_with_one_estimate_only_a_long_sum_takes_the_deeper_pipeline(k, resident, other):
     problem = product(m=64, k=k, activations="none")

@@ -25,8 +25,7 @@ def _runs_in_chunk(p: Matmul) -> int:
     return 2 if p.has_block_scales and p.block[1] % CHUNK else 1
 
 
-def is_one_tile_high(p: Matmul) -> bool:
-    """Tells whether x fits in one tile. The kernel then reads as fast as the memory allows, and none is faster."""
+def _is_one_tile_high(p: Matmul) -> bool:
     return p.m <= 8 and not p.grouping
 
 
@@ -104,11 +103,12 @@ GROUPED_TILINGS = [
 
 class _Decode(kernel.MatmulKernel):
     def microseconds(self, p: Matmul) -> float:
-        return streaming(p.device, p.weight_bytes) if is_one_tile_high(p) else super().microseconds(p)
+        """Estimates the time. With one tile of x no kernel is faster, so it gives a bound below every estimate."""
+        return streaming(p.device, p.weight_bytes, launches=0) if _is_one_tile_high(p) else super().microseconds(p)
 
     def best_tiling(self, p: Matmul) -> Any:
         """Chooses a tiling in which siblings split k as each would alone. Nothing else changes the order of a sum."""
-        if is_one_tile_high(p):  # Copying more rows of x costs it next to nothing.
+        if _is_one_tile_high(p):  # Copying more rows of x costs it next to nothing.
             p = replace(p, batch_shape=(1,))
         if len(p.weights) == 1:
             return super().best_tiling(p)
