@@ -6,8 +6,8 @@ Each model has a process for each of its weights and batch sizes. They compile s
 turns, so all of them are on the GPU at once: a whole 8B model takes about 60 GB, and 20 more for each peer. For the
 time of a first call, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR at empty folders.
 
-torchao's weights take minutes to compile. `--layers 8 --peers torchao-row` takes about one, and a bare `--peers` runs
-no peer.
+torchao's weights take two minutes to compile with row scales, and seven with weights only. A bare `--peers` runs no
+peer.
 """
 
 import argparse
