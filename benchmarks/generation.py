@@ -2,9 +2,9 @@
 
 Run: python benchmarks/generation.py {llama,qwen,qwen-moe,long,kernel} ... [--peers [NAME ...]] [--layers N]
 
-Each model has a process for each of its weights and batch sizes. They compile side by side, and are then timed in
-turns, so all of them are on the GPU at once: a whole 8B model takes about 60 GB, and 20 more for each peer. For the
-time of a first call, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR at empty folders.
+Each batch size has a process for each kind of weights. They compile side by side, and are then timed in turns, so all
+of them are on the GPU at once: a whole 8B model takes about 30 GB, and 10 more for each peer. For the time of a first
+call, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR at empty folders.
 
 torchao's weights take two minutes to compile with row scales, and seven with weights only. A bare `--peers` runs no
 peer.
@@ -107,10 +107,10 @@ def seconds(case, way):
 
 def compare(cases):
     calls = [(case, way) for case in cases for way in case.ways]
-    with processes({(case.batch, way.weights) for case, way in calls}) as workers:
+    with processes({way.weights for _, way in calls}) as workers:
 
         def submit(job, case, way):
-            return workers[case.batch, way.weights].submit(job, case, way)
+            return workers[way.weights].submit(job, case, way)
 
         for call in calls:  # In turns, since each model is dense at first.
             concurrent.futures.wait([submit(build, *call)])
@@ -173,4 +173,5 @@ if __name__ == "__main__":
             kernel()
         else:
             cases = [case._replace(layers=arguments.layers or case.layers) for case in CASES[part]]
-            compare([case.beside(arguments.peers) for case in cases])
+            for batch in sorted({case.batch for case in cases}):
+                compare([case.beside(arguments.peers) for case in cases if case.batch == batch])
