@@ -37,7 +37,7 @@ def before_another(matmul: Callable[[], Operation]) -> MatmulKernel:
         return None if fastest(p).is_cuda else "needs a CUDA kernel to be the fastest for the product in 16 bits"
 
     def microseconds(p: Matmul) -> float:
-        # Decode's estimate for a few rows leaves its launch out.
+        # No product is faster than a launch that reads the weight, though decode's estimate for a few rows is.
         product = max(fastest(p).microseconds(in_16_bits(p)), costs.streaming(p.device, p.weight_bytes))
         return costs.streaming(p.device, 4 * p.m * p.k) + product
 
