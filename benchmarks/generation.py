@@ -6,8 +6,7 @@ Each batch size has a process for each kind of weights. They compile side by sid
 of them are on the GPU at once: a whole 8B model takes about 30 GB, and 10 more for each peer. For the time of a first
 call, point FLOAT8_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR at empty folders.
 
-torchao's weights take two minutes to compile with row scales, and seven with weights only. A bare `--peers` runs no
-peer.
+torchao's weights take several minutes to compile. A bare `--peers` runs no peer.
 """
 
 import argparse
